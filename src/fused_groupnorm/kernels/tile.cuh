@@ -1,0 +1,86 @@
+// Which elements a thread owns. In both layouts it keeps the same channels and steps along the
+// spatial dimension, so its coefficients are constants of the inner loops.
+#pragma once
+
+#include "parameters.cuh"
+
+// A thread's place in its team, which is the same in every domain.
+template <class V>
+struct Seat {
+  u32 team, member, row_part, column, lane;
+  u32 first_channel;  // of this block, counted from the start of the slab
+  u32 channel;        // of this thread, likewise
+
+  FG_DEVICE explicit Seat(const Geometry& g) {
+    team = g.team_size.divide(block_index());
+    member = block_index() - team * g.team_size.value;
+    const u32 column_part = g.row_parts.divide(member);
+    row_part = member - column_part * g.row_parts.value;
+    const u32 major = g.adjacent_threads.divide(thread_index());
+    const u32 minor = thread_index() - major * g.adjacent_threads.value;
+    column = V::kChannelsLast ? minor : major;
+    lane = V::kChannelsLast ? major : minor;
+    first_channel = column_part * g.columns * V::kChannels;
+    channel = first_channel + column * V::kChannels;
+  }
+
+  FG_DEVICE Domain first_domain(const Geometry& g) const {
+    const u32 sample = g.slabs.divide(team);
+    return {sample, team - sample * g.slabs.value};
+  }
+
+  // Counted from the start of the slab.
+  FG_DEVICE u32 group(const Geometry& g, int bundle) const {
+    return g.group_channels.divide(channel + bundle * V::kBundleChannels);
+  }
+};
+
+FG_DEVICE Domain advance(Domain domain, Domain distance, const Geometry& g) {
+  const u32 slab = domain.slab + distance.slab;
+  const bool wraps = slab >= g.slabs.value;
+  return {domain.sample + distance.sample + wraps, wraps ? slab - g.slabs.value : slab};
+}
+
+// A thread's share of one domain: `steps` vectors, g.step_stride apart.
+template <class V>
+struct Tile {
+  i64 offset;
+  int steps;
+  u32 channel;
+  bool has_channels;  // false in threads that pad a block or a slab
+
+  FG_DEVICE Tile(const Geometry& g, const Seat<V>& seat, Domain domain) {
+    channel = domain.slab * g.slab_channels + seat.channel;
+    has_channels = seat.column < g.columns && seat.lane < g.lanes &&
+                   seat.channel < g.slab_channels && channel < g.channels;
+    team_lane = seat.row_part * g.lanes + seat.lane;
+    u32 longer_lanes = g.longer_lanes;
+    if constexpr (V::kChannelsLast) {
+      offset = (domain.sample * g.spatial + team_lane) * g.channels + channel;
+    } else {
+      row_start = (domain.sample * g.channels + channel) * g.spatial;
+      offset = row_start + head() + team_lane * V::kWidth;
+      longer_lanes -= head() > u32(g.spatial) % V::kWidth;  // such a row holds one vector fewer
+    }
+    steps = has_channels ? g.base_steps + (team_lane < longer_lanes) : 0;
+  }
+
+  // A contiguous row need not start or end on a vector. Visits the offsets of the elements outside.
+  template <class Visit>
+  FG_DEVICE void for_each_edge(const Geometry& g, Visit visit) const {
+    if constexpr (!V::kChannelsLast && V::kWidth > 1) {
+      if (u32(g.spatial) % V::kWidth == 0 || !has_channels) return;
+      const u32 edges = head() + (u32(g.spatial) - head()) % V::kWidth;
+#pragma unroll 1
+      for (u32 edge = team_lane; edge < edges; edge += g.row_parts.value * g.lanes) {
+        visit(row_start + (edge < head() ? edge : g.spatial - (edges - edge)));
+      }
+    }
+  }
+
+ private:
+  i64 row_start;
+  u32 team_lane;
+
+  FG_DEVICE u32 head() const { return -u32(row_start) % V::kWidth; }
+};
