@@ -1,0 +1,1 @@
+"""Planning, compiling and launching the CUDA kernels."""

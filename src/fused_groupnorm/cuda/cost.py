@@ -1,0 +1,161 @@
+"""Estimates how long a plan takes, from bytes, instructions and waits. Only the order matters."""
+
+import math
+from typing import NamedTuple
+
+from .geometry import Plan, Strategy
+from .problem import WARP, DeviceLimits, ceil_div
+
+_SECTOR_BYTES = 32  # the least that memory moves
+
+
+class Rates(NamedTuple):
+    """Times are in microseconds. tools/fit_cost.py fits these to a sweep."""
+
+    memory: float = 22700.0  # bytes per microsecond and SM, when all SMs share the bus
+    sm_port: float = 55000.0  # the most that one SM can move by itself
+    l2_hit: float = 0.3  # the cost of a byte that is read again from L2, against one from memory
+    short_run: float = 24.0  # bytes wasted per contiguous run that a block reads
+    split_sector: float = 16.0  # more, if runs do not end on sectors
+    memory_latency: float = 0.8
+    forward_element: float = 0.0025  # for one warp to handle one element per thread
+    backward_element: float = 0.005
+    step: float = 0.002  # a warp's addressing, per vector
+    tile: float = 0.05  # a warp's set-up, per domain
+    merge: float = 0.003  # a warp's merge of one value across one distance
+    half_rate_warps: float = 6.0  # resident warps at which an SM issues at half its peak
+    block_wait: float = 1.0  # per domain, with nothing to issue
+    cluster_wait: float = 0.4
+    cluster_member: float = 0.03
+    grid_wait: float = 1.8
+    board_entry: float = 0.3  # per partial that one thread reads from scratch memory
+    second_kernel: float = 2.0
+    channel_sums: float = 1.0  # the kernel that adds them up
+    overlap: float = 3.0  # how well moving and working overlap: 1 is not at all
+    exposure: float = 0.5  # the share of a lone block's work that no transfer hides
+
+
+class Load(NamedTuple):
+    """What a plan asks of the busiest SM, unless a name says otherwise."""
+
+    mean_bytes: float  # per SM, through memory
+    mean_l2_bytes: float
+    port_bytes: float
+    runs_per_byte: float
+    split_runs_per_byte: float
+    refills: float  # times in a row that a ring's worth of data is waited for
+    forward_elements: float
+    backward_elements: float
+    steps: float
+    tiles: float
+    merges: float
+    resident_warps: float
+    resident_blocks: float
+    waves: float
+    in_cluster: float
+    cluster_members: float
+    in_grid: float
+    board_entries: float
+    is_split: float
+    sums_channels: float
+
+
+def load_of(plan: Plan, device: DeviceLimits) -> Load:
+    problem, cut, strategy = plan.problem, plan.cut, plan.strategy
+    is_split, in_grid = strategy is Strategy.SPLIT, strategy is Strategy.GRID
+    in_cluster = strategy is Strategy.CLUSTER
+
+    # Clusters cannot span the GPU's partitions, which strands a few SMs in each.
+    sms = device.sm_count * (1 - plan.team_size / 128) if in_cluster else device.sm_count
+    blocks = math.ceil(plan.blocks / sms)
+    resident = min(blocks, plan.blocks_per_sm)
+    tiles = blocks * ceil_div(plan.domains, plan.teams)
+    warps = plan.threads // WARP
+    steps = tiles * warps * plan.steps
+
+    reread = problem.read_size * (1 if is_split else 1 - plan.ring_steps / plan.steps)
+    at_once = 1 if is_split else min(resident / tiles, 1)
+    read_since = problem.elements * problem.read_size * at_once
+    # Half of L2 is usable: data read from its far half is cached in both.
+    in_l2 = min(
+        max(device.l2_bytes * 0.5 - read_since * (1 - reread / problem.read_size) / 2, 0), 1e30
+    )
+    hits = min(in_l2 / (problem.elements * reread * at_once), 1) if reread else 0
+    moved = problem.read_size + problem.write_size
+    mean_elements = problem.elements / device.sm_count
+
+    if problem.channels_last:
+        run = cut.columns * cut.width
+        is_whole_row = run == problem.channels
+        values = cut.width // plan.bundle + cut.width * problem.affine_gradients / 2
+        distances = max(math.log2(WARP / cut.columns), 0) + 2
+    else:
+        run, is_whole_row, values = cut.lanes * cut.width, False, 1 + problem.affine_gradients
+        distances = min(math.log2(cut.lanes), 5) + 2
+    run_bytes = run * problem.input.size
+    runs_per_byte = 0 if is_whole_row else 1 / run_bytes
+
+    return Load(
+        mean_bytes=mean_elements * (moved + reread * (1 - hits)),
+        mean_l2_bytes=mean_elements * reread * hits,
+        port_bytes=steps * WARP * cut.width * (moved + reread),
+        runs_per_byte=runs_per_byte,
+        split_runs_per_byte=runs_per_byte * (run_bytes % _SECTOR_BYTES != 0),
+        refills=tiles / resident * (2 * plan.steps / plan.ring_steps - 1 + is_split),
+        forward_elements=steps * cut.width * (not problem.backward),
+        backward_elements=steps * cut.width * problem.backward,
+        steps=steps,
+        tiles=tiles * warps * (1 + is_split),
+        merges=tiles * warps * values * distances,
+        resident_warps=resident * warps,
+        resident_blocks=resident,
+        waves=tiles / resident,
+        in_cluster=in_cluster,
+        cluster_members=plan.team_size * in_cluster,
+        in_grid=in_grid,
+        board_entries=plan.team_size
+        * max(cut.slab_groups / plan.threads, 1 / WARP)
+        * (in_grid or is_split),
+        is_split=is_split,
+        sums_channels=math.log2(2 + plan.sum_rows) / 4 if plan.sum_rows else 0,
+    )
+
+
+def microseconds(load: Load, rates: Rates) -> float:
+    """Arithmetic operators only, so that the fit can run it on arrays."""
+    waste = 1 + rates.short_run * load.runs_per_byte + rates.split_sector * load.split_runs_per_byte
+    bus = (load.mean_bytes + rates.l2_hit * load.mean_l2_bytes) / rates.memory
+    moving = _larger(bus, load.port_bytes / rates.sm_port, 6) * waste
+
+    issuing = (
+        rates.forward_element * load.forward_elements
+        + rates.backward_element * load.backward_elements
+        + rates.step * load.steps
+        + rates.tile * load.tiles
+        + rates.merge * load.merges
+    ) * (1 + rates.half_rate_warps / load.resident_warps)
+    wait = (
+        rates.block_wait
+        + rates.cluster_wait * load.in_cluster
+        + rates.cluster_member * load.cluster_members
+        + rates.grid_wait * load.in_grid
+        + rates.board_entry * load.board_entries
+    )
+    working = issuing + rates.memory_latency * load.refills
+
+    # The first wave's wait is never hidden. Later ones hide behind the SM's other blocks.
+    hidden = (load.waves - 1) * wait
+    alone = rates.exposure * (issuing + hidden) / load.resident_blocks
+    return (
+        _larger(moving, working + hidden, rates.overlap)
+        + alone
+        + wait
+        + rates.second_kernel * load.is_split
+        + rates.channel_sums * load.sums_channels
+    )
+
+
+def _larger(a: float, b: float, sharpness: float) -> float:
+    """A soft maximum: two limits that are close slow each other."""
+    larger: float = (a**sharpness + b**sharpness) ** (1 / sharpness)
+    return larger

@@ -1,0 +1,41 @@
+"""Which of PyTorch's devices run kernels."""
+
+import contextlib
+import functools
+import importlib
+
+import torch
+
+from .device import Device
+from .errors import KernelError
+
+# ROCm calls its devices "cuda" too.
+KERNEL_DEVICE_TYPES: tuple[str, ...] = () if torch.version.hip else ("cuda",)
+
+if torch.version.cuda:
+    # This calls no driver function, but takes 0.1 s that the first call should not have to wait.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("cuda.bindings.driver")
+
+
+def has_kernels(device: torch.device) -> bool:
+    return device.type in KERNEL_DEVICE_TYPES
+
+
+@functools.cache
+def open_device(device: torch.device) -> Device:
+    try:
+        from .driver import Gpu  # cuda-bindings is absent where there is no CUDA
+    except ImportError as error:
+        raise KernelError(
+            f"cuda-bindings cannot be imported ({error}). Install the release of PyTorch's major "
+            "CUDA version"
+        ) from error
+    return Gpu(device.index)
+
+
+def default_device() -> torch.device:
+    """The current NVIDIA GPU, or the CPU if there is none."""
+    if "cuda" in KERNEL_DEVICE_TYPES and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")

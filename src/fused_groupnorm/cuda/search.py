@@ -1,0 +1,97 @@
+"""Lists the plans worth considering for a problem. At least one of them always exists."""
+
+import math
+from collections.abc import Iterator
+
+from .geometry import Cut, Plan, Strategy, lay_out, row_vectors, sm_threads
+from .problem import MAX_BLOCKS, WARP, DeviceLimits, Problem, ceil_div
+
+_BLOCK_SIZES = (64, 128, 256, 512, 1024)
+_MOST_COLUMNS = 256
+
+
+def plans(problem: Problem, device: DeviceLimits, width: int) -> Iterator[Plan]:
+    for cut in _block_cuts(problem, device, width):
+        for plan in _team_plans(problem, device, cut):
+            if plan is not None and plan.blocks <= MAX_BLOCKS:
+                yield plan
+
+
+def vector_width(problem: Problem) -> int:
+    width = max(problem.alignment // max(problem.input.size, problem.result.size), 1)
+    if not problem.channels_last:
+        # Rows that are not whole vectors have scalar edges, which pay off in long rows only.
+        return width if problem.spatial >= 8 * width else math.gcd(width, problem.spatial)
+    width = math.gcd(width, problem.channels)
+    if math.lcm(problem.group_channels, width) > _MOST_COLUMNS * width:
+        width = math.gcd(width, problem.group_channels)  # a column part lies within one group
+    return width
+
+
+def _slabs(problem: Problem, width: int) -> Iterator[tuple[int, int]]:
+    """Groups per slab, with columns per block."""
+    thread_channels = width if problem.channels_last else 1
+    group_channels = problem.group_channels
+    groups = math.lcm(group_channels, thread_channels) // group_channels
+    columns = groups * group_channels // thread_channels
+    if columns > _MOST_COLUMNS:
+        yield 1, ceil_div(columns, ceil_div(columns, _MOST_COLUMNS))
+    if not problem.channels_last and 1 < columns <= _MOST_COLUMNS:
+        yield from ((1, columns // parts) for parts in (2, 4, 8) if columns % parts == 0)
+    while (columns := groups * group_channels // thread_channels) <= _MOST_COLUMNS:
+        yield groups, columns
+        if groups == problem.groups:
+            return
+        groups = min(2 * groups, problem.groups)
+
+
+def _block_cuts(problem: Problem, device: DeviceLimits, width: int) -> list[Cut]:
+    vectors = row_vectors(problem, width)
+    cuts: dict[Cut, None] = {}  # a set that keeps its order
+    for slab_groups, columns in _slabs(problem, width):
+        for size in _BLOCK_SIZES:
+            if not columns <= size <= sm_threads(problem, device):
+                continue
+            lanes = min(size // columns, vectors)
+            if not problem.channels_last:
+                lanes = lanes // WARP * WARP or 1 << (lanes.bit_length() - 1)
+            cuts[Cut(width, slab_groups, columns, lanes, 1)] = None
+    return list(cuts)
+
+
+def _team_plans(problem: Problem, device: DeviceLimits, cut: Cut) -> Iterator[Plan | None]:
+    alone = lay_out(problem, device, Strategy.BLOCK, cut, 1)
+    if alone is None:
+        return
+    column_parts, domains = alone.team_size, alone.domains
+    most_sharing = min(sm_threads(problem, device) // alone.threads, device.blocks_per_sm)
+
+    def cut_rows(strategy: Strategy, row_parts: int, sharing: int) -> Plan | None:
+        row_parts = max(min(row_parts, alone.steps), 1)
+        return lay_out(problem, device, strategy, cut._replace(row_parts=row_parts), sharing)
+
+    def on_chip_or_streamed(strategy: Strategy, row_parts: int) -> Iterator[Plan | None]:
+        plan = cut_rows(strategy, row_parts, 1)
+        yield plan
+        if plan is not None and plan.blocks_per_sm == 1 < most_sharing:
+            yield cut_rows(strategy, row_parts, 2)
+
+    if column_parts == 1:
+        yield from on_chip_or_streamed(Strategy.BLOCK, 1)
+    for row_parts in (1, 2, 4, 8, 16):
+        if 1 < column_parts * row_parts <= device.cluster_size and row_parts <= alone.steps:
+            yield from on_chip_or_streamed(Strategy.CLUSTER, row_parts)
+
+    tile_bytes = alone.steps * alone.threads * cut.width * problem.read_size * column_parts
+    for sharing in (1, 2, 4):
+        if sharing > most_sharing:
+            break
+        room = sharing * device.sm_count // column_parts
+        if device.cooperative and room:
+            fit = device.sm_count * device.shared_per_block * 9 // 10 // tile_bytes
+            choices = {max(min(teams, domains, room), 1) for teams in (fit // 2, fit, 2 * fit + 1)}
+            for teams in sorted({ceil_div(domains, ceil_div(domains, t)) for t in choices}):
+                yield cut_rows(Strategy.GRID, room // teams, sharing)
+    row_parts = most_sharing * device.sm_count // (column_parts * domains)
+    splits = (cut_rows(Strategy.SPLIT, row_parts, n) for n in range(most_sharing, 0, -1))
+    yield next(filter(None, splits), None)

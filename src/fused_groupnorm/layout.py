@@ -1,0 +1,23 @@
+"""Which memory layout a result gets."""
+
+import torch
+from torch import Tensor
+
+
+def output_format(input: Tensor) -> torch.memory_format:
+    """Channels-last for a channels-last input of rank 4 or 5, sliced or not; else contiguous.
+
+    The stride of a dimension of size 1 says nothing, and is ignored.
+    """
+    rank = input.dim()
+    if rank not in (4, 5) or input.shape[1] <= 1:
+        return torch.contiguous_format
+    spatial = [dim for dim in range(rank - 1, 1, -1) if input.shape[dim] > 1]
+    if not spatial:
+        return torch.contiguous_format
+    previous = 0
+    for dim in [1, *spatial, 0] if input.shape[0] > 1 else [1, *spatial]:
+        if input.stride(dim) <= previous:
+            return torch.contiguous_format
+        previous = input.stride(dim)
+    return torch.channels_last if rank == 4 else torch.channels_last_3d
