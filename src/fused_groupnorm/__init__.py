@@ -1,0 +1,8 @@
+"""GroupNorm + SiLU for PyTorch as one fused CUDA kernel."""
+
+from .explanation import explain
+from .functional import group_norm_silu
+from .modules import GroupNormSiLU
+
+__all__ = ["GroupNormSiLU", "explain", "group_norm_silu"]
+__version__ = "0.1.0"

@@ -1,0 +1,64 @@
+"""What PyTorch is doing around a call. Its private queries are all here."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_PLAIN_OR_ABSENT = _PLAIN | {type(None)}
+
+is_compiling = torch.compiler.is_compiling
+any_autocast = torch._C._is_any_autocast_enabled
+_jit_tracing = torch._C._is_tracing
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._is_torch_function_mode_enabled
+_func_transforms = torch._C._are_functorch_transforms_active
+
+
+def is_plain_eager() -> bool:
+    """Whether nothing is watching the ops that run, so that a kernel may be launched unseen."""
+    return not (
+        is_compiling()
+        or _dispatch_modes()
+        or _function_modes()
+        or _func_transforms()
+        or _jit_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def are_plain(input: object, weight: object, bias: object) -> bool:
+    """Whether these are ordinary tensors, not subclasses that must see each op."""
+    return (
+        type(input) in _PLAIN
+        and type(weight) in _PLAIN_OR_ABSENT
+        and type(bias) in _PLAIN_OR_ABSENT
+    )
+
+
+def is_jit_tracing() -> bool:
+    return not is_compiling() and _jit_tracing()
+
+
+def is_transforming() -> bool:
+    """Under ``torch.func`` or forward-mode differentiation, which our op has no rules for."""
+    return _func_transforms() or forward_ad._current_level >= 0
+
+
+def is_batched(gradient: Tensor) -> bool:
+    """``is_grads_batched=True`` uses an older vmap, which only the tensor itself reveals."""
+    return not is_compiling() and torch._C._functorch.is_legacy_batchedtensor(gradient)
+
+
+def is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+# Traced by Dynamo, the query is true under torch.compile as well (PyTorch 2.11). This mark has it
+# called instead. torch.compiler.assume_constant_result sets it too, but takes seconds to import.
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def is_autocast(input: object) -> bool:
+    """Under CUDA autocast, which makes PyTorch's group_norm return float32."""
+    return isinstance(input, Tensor) and input.is_cuda and torch.is_autocast_enabled("cuda")

@@ -1,0 +1,107 @@
+"""Rejects bad arguments, with the exception types that ``F.group_norm`` raises."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
+
+
+class _ZeroGroupsError(RuntimeError, ZeroDivisionError):
+    """For zero groups ``torch.group_norm`` raises the first, and ``F.group_norm`` the second."""
+
+
+def plain_numbers(num_groups: Any, eps: Any) -> tuple[int, float]:
+    """Both as Python numbers: PyTorch also takes NumPy's, and tensors of one element."""
+    if isinstance(num_groups, bool) or not isinstance(num_groups, int):
+        if isinstance(num_groups, bool) or not hasattr(num_groups, "__index__"):
+            raise TypeError(f"num_groups must be an int, but got {num_groups!r}")
+        num_groups = operator.index(num_groups)
+    if not isinstance(eps, (int, float)) and not hasattr(eps, "__float__"):
+        raise TypeError(f"eps must be a float, but got {eps!r}")
+    return num_groups, float(eps)
+
+
+def checked_out_dtype(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    autocast: bool,
+) -> torch.dtype:
+    """Checks the arguments, and returns the dtype of the result."""
+    _check_input(input)
+    _check_groups(input, num_groups)
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is not None:
+            _check_parameter(name, parameter, input, autocast)
+    if out_dtype is None:
+        return torch.float32 if autocast and input.dtype != torch.float64 else input.dtype
+    if not isinstance(out_dtype, torch.dtype) or out_dtype not in FLOAT_DTYPES:
+        raise TypeError(f"out_dtype must be one of {FLOAT_DTYPES}, but got {out_dtype!r}")
+    return out_dtype
+
+
+def _check_dense_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a Tensor, but got {type(value).__name__}")
+    if value.is_nested:
+        raise RuntimeError(f"Expected {name} to be a dense tensor, but got a nested tensor")
+    if value.layout != torch.strided:
+        raise RuntimeError(f"Expected {name} to be a dense tensor, but got layout {value.layout}")
+
+
+def _check_input(input: Tensor) -> None:
+    _check_dense_tensor("input", input)
+    if input.dim() < 2:
+        raise RuntimeError(
+            f"Expected at least 2 dimensions for input tensor but received {input.dim()}"
+        )
+    if input.dtype not in FLOAT_DTYPES:
+        raise NotImplementedError(
+            f"Expected input to be float16, bfloat16, float32 or float64, but got {input.dtype}"
+        )
+
+
+def _check_groups(input: Tensor, num_groups: int) -> None:
+    if num_groups <= 0:
+        error = _ZeroGroupsError if num_groups == 0 else RuntimeError
+        raise error(f"Expected num_groups to be greater than 0, but got {num_groups}")
+    if input.shape[1] % num_groups != 0:
+        raise RuntimeError(
+            "Expected number of channels in input to be divisible by num_groups, but got input of "
+            f"shape {list(input.shape)} and num_groups={num_groups}"
+        )
+    if input.numel() == num_groups:
+        raise ValueError(
+            "Expected more than 1 value per channel when training, but input of shape "
+            f"{list(input.shape)} has a single value for each of num_groups={num_groups}"
+        )
+
+
+def _check_parameter(name: str, parameter: Tensor, input: Tensor, autocast: bool) -> None:
+    _check_dense_tensor(name, parameter)
+    if parameter.dim() != 1 or parameter.shape[0] != input.shape[1]:
+        raise RuntimeError(
+            f"Expected {name} to be a vector of size equal to the number of channels in input, but "
+            f"got {name} of shape {list(parameter.shape)} and input of shape {list(input.shape)}"
+        )
+    if parameter.device != input.device:
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but {name} is on {parameter.device} "
+            f"and input is on {input.device}"
+        )
+    allowed: tuple[torch.dtype, ...] = (input.dtype,)
+    if autocast and input.dtype != torch.float64:
+        allowed = (*_HALF_DTYPES, torch.float32)
+    elif input.dtype in _HALF_DTYPES:
+        allowed = (input.dtype, torch.float32)
+    if parameter.dtype not in allowed:
+        raise RuntimeError(
+            f"Expected {name} to be {' or '.join([str(dtype) for dtype in allowed])} for input of "
+            f"{input.dtype}, but got {parameter.dtype}"
+        )
