@@ -1,0 +1,182 @@
+"""Checks and times many plans per case on the GPU: the data behind the planner's cost model.
+
+    python tools/sweep.py sweep.jsonl [--random 40] [--plans 150]
+
+Writes a line per case and pass, and prints the planner's choice beside the best plan found.
+"""
+
+import argparse
+import dataclasses
+import json
+import math
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from fused_groupnorm.bench.cases import LAYOUTS, Case, scorecard
+from fused_groupnorm.cuda import compiler, devices
+from fused_groupnorm.cuda.call import KernelCall
+from fused_groupnorm.cuda.geometry import Strategy
+from fused_groupnorm.cuda.launch import Launcher, kernel_launches
+from fused_groupnorm.cuda.plan import candidates
+
+CUDA = torch.device("cuda", 0)
+
+
+def random_cases(count, seed):
+    rng = random.Random(seed)
+    while count:
+        channels = rng.choice([32, 64, 96, 128, 192, 256, 320, 512, 640, 960, 1280, 1920, 2048])
+        groups = rng.choice([32] * 7 + [1, 8, 16, channels])
+        side = round(2 ** rng.uniform(2, 9))
+        side = rng.choice([side, max(side // 8, 1) * 8])
+        shape = (round(2 ** rng.uniform(0, 2.7) ** 2), channels, side, side)
+        dtype = rng.choice(["bfloat16", "bfloat16", "float32"])
+        case = Case("random", shape, groups, dtype, rng.choice(LAYOUTS))
+        if 2**19 < case.bytes < 2**28:
+            count -= 1
+            yield case
+
+
+class Bench:
+    """A case's tensors, enough of them to overflow L2, on which any plan can be run."""
+
+    def __init__(self, case, backward):
+        copies = min(max(math.ceil(200e6 / case.bytes), 2), 64)
+        self.sets = [[case.random_input(CUDA) for _ in range(2 + backward)] for _ in range(copies)]
+        self.weight, self.bias = case.random_affine(CUDA), case.random_affine(CUDA)
+        self.grads = torch.empty(2, case.shape[1], dtype=case.torch_dtype, device=CUDA)
+        self.flush = torch.zeros(2**24, device=CUDA)
+        self.backward = backward
+        x = self.sets[0][0]
+        exact = x.float().contiguous().requires_grad_()
+        normalised, mean, rstd = torch.native_group_norm(
+            exact,
+            self.weight.float(),
+            self.bias.float(),
+            *x.shape[:2],
+            x[0, 0].numel(),
+            case.groups,
+            1e-5,
+        )
+        self.statistics = torch.stack([mean, 0 * mean, rstd], -1).detach()
+        expected = torch.nn.functional.silu(normalised)
+        if backward:
+            (expected,) = torch.autograd.grad(expected, exact, self.sets[0][2].float())
+        self.expected = torch.empty_like(x).copy_(expected.detach())
+
+    def run(self, launcher, scratch, x, output, dy=None):
+        tensors = [x, output, self.weight, self.bias]
+        tensors += [self.statistics, dy, *self.grads] if self.backward else [None] * 4
+        addresses = [0 if t is None else t.data_ptr() for t in (*tensors, scratch)]
+        return lambda: launcher.run(*addresses, 1e-5)
+
+    def time_plan(self, plan, device):
+        launcher = Launcher(plan, device)
+        scratch = torch.full((launcher.scratch_bytes,), 255, dtype=torch.uint8, device=CUDA)
+        output = self.sets[0][1].fill_(math.nan)
+        microseconds = self.time([self.run(launcher, scratch, *tensors) for tensors in self.sets])
+        assert (output - self.expected).abs_().max() <= 0.26, plan
+        return microseconds
+
+    def time_floor(self):
+        if self.backward:
+            return self.time([lambda s=s: torch.add(s[0], s[2], out=s[1]) for s in self.sets])
+        return self.time([lambda s=s: torch.neg(s[0], out=s[1]) for s in self.sets])
+
+    def time(self, calls):
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin()
+        for call in calls:
+            call()
+        graph.capture_end()
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(3)]
+        for start, end in events:
+            self.flush.neg_()
+            start.record()
+            graph.replay()
+            end.record()
+        torch.cuda.synchronize()
+        return min(start.elapsed_time(end) for start, end in events) * 1000 / len(calls)
+
+
+def problem_of(case, backward):
+    meta = torch.device("meta")
+    affine = case.random_affine(meta)
+    call = KernelCall(case.random_input(meta), case.groups, affine, affine, case.torch_dtype)
+    return call.problem._replace(backward=backward, affine_gradients=backward)
+
+
+def plans_to_try(problem, limits, most, rng):
+    """The planner's favourites, and a sample of the rest."""
+    ranked = list(candidates(problem, limits))
+    rest = [p for p in ranked[most // 2 :] if p.blocks * 2**21 > problem.elements]
+    return ranked[: most // 2] + rng.sample(rest, min(most // 2, len(rest)))
+
+
+def hint_variations(plan, limits):
+    yield dataclasses.replace(plan, stream_output=not plan.stream_output)
+    at_once = plan.blocks_per_sm * limits.sm_count // plan.team_size
+    for distance in [plan.teams] if plan.strategy is Strategy.GRID else [at_once // 2 + 1, at_once]:
+        for steps in sorted({0, plan.ring_steps // 4, plan.ring_steps // 2, plan.ring_steps}):
+            if distance < plan.domains:
+                yield dataclasses.replace(plan, prefetch_steps=steps, prefetch_domains=distance)
+
+
+def describe(plan, microseconds):
+    sizes = ("ring_steps", "steps", "teams", "blocks_per_sm", "prefetch_steps", "prefetch_domains")
+    return {
+        "us": round(microseconds, 3),
+        "strategy": plan.strategy.name,
+        "cut": plan.cut,
+        "stream_output": plan.stream_output,
+        **{name: getattr(plan, name) for name in sizes},
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output")
+    parser.add_argument("--random", type=int, default=0, help="random cases after the scorecard")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--plans", type=int, default=150, help="plans per case and pass")
+    options = parser.parse_args()
+
+    torch.cuda.set_stream(torch.cuda.Stream())
+    device, rng = devices.open_device(CUDA), random.Random(options.seed)
+    work = [
+        (case, plans_to_try(problem_of(case, backward), device.limits, options.plans, rng))
+        for case in [*scorecard(), *random_cases(options.random, options.seed)]
+        for backward in (False, True)
+    ]
+    variants = {k.variant for _, plans in work for plan in plans for k in kernel_launches(plan)}
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda variant: compiler.binary_for(variant, device.capability), variants))
+
+    with open(options.output, "x") as file:
+        for case, plans in work:
+            problem = plans[0].problem
+            bench = Bench(case, problem.backward)
+            plans = [p for p in plans if all(map(device.can_run, kernel_launches(p)))]
+            timed = [(plan, bench.time_plan(plan, device)) for plan in plans]
+            for plan, _ in sorted(timed, key=lambda pair: pair[1])[:5]:
+                variations = hint_variations(plan, device.limits)
+                timed += [(other, bench.time_plan(other, device)) for other in variations]
+            floor = bench.time_floor()
+            rows = [describe(*pair) for pair in timed]
+            line = {"case": dataclasses.asdict(case), "backward": problem.backward, "floor": floor}
+            print(
+                json.dumps({**line, "limits": device.limits, "plans": rows}), file=file, flush=True
+            )
+            best = min(rows, key=lambda row: row["us"])
+            print(
+                f"{case.name} {case.layout[:4]} {'bwd' if problem.backward else 'fwd'}:",
+                f"floor {floor:.1f} us, chosen {rows[0]['us'] / floor:.2f}, best {best['us'] / floor:.2f}",
+                f"{best['strategy']} {tuple(best['cut'])}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
