@@ -1,0 +1,126 @@
+"""Points the tests at the GPU if there is one, and otherwise at the simulator."""
+
+import os
+import random
+
+import pytest
+import torch
+
+from fused_groupnorm import dispatch
+from fused_groupnorm.cuda import devices, launch, plan, search
+from fused_groupnorm.cuda.geometry import Strategy
+
+from hardware import HAS_GPU, TINY
+from simt import Simulator
+
+os.environ["FUSED_GROUPNORM_STRICT"] = "1"
+torch.set_num_threads(1)  # the tensors are small, and pytest may run a process per core
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-clusters", action="store_true", help="plan as for a GPU without clusters"
+    )
+
+
+def pytest_report_header():
+    return f"kernels run on: {torch.cuda.get_device_name() if HAS_GPU else 'the CPU simulator'}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("simulator") and HAS_GPU:
+        pytest.skip("tests the simulator, which is not used where there is a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state(request, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(dispatch, "_calls", {})
+    monkeypatch.setattr(dispatch, "_warned", set())
+    if request.config.getoption("--no-clusters"):
+        monkeypatch.setattr(
+            launch,
+            "candidates",
+            lambda problem, limits: plan.candidates(problem, limits._replace(cluster_size=1)),
+        )
+
+
+@pytest.fixture(scope="session")
+def simulator():
+    return Simulator(TINY)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The plans that have run so far."""
+    plans, run = [], launch.Launcher.run
+
+    def recording_run(self, *tensors):
+        plans.append(self.plan)
+        run(self, *tensors)
+
+    monkeypatch.setattr(launch.Launcher, "run", recording_run)
+    return plans
+
+
+@pytest.fixture
+def device(monkeypatch, simulator):
+    """A device whose tensors get the real kernels."""
+    if HAS_GPU:
+        return torch.device("cuda", 0)
+    monkeypatch.setattr(devices, "KERNEL_DEVICE_TYPES", ("cpu",))
+    monkeypatch.setattr(devices, "open_device", lambda _: simulator)
+    return torch.device("cpu")
+
+
+@pytest.fixture
+def force(request, monkeypatch):
+    """force(strategy) has later calls take a random plan of that strategy for the tiny device."""
+    rng = random.Random(request.node.name)
+
+    def force(strategy, accept=lambda _: True):
+        if strategy is Strategy.CLUSTER and (
+            request.config.getoption("--no-clusters")
+            or (HAS_GPU and torch.cuda.get_device_capability() < (9, 0))
+        ):
+            pytest.skip("no clusters")
+
+        def candidates(problem, _):
+            plans = search.plans(problem, TINY, search.vector_width(problem))
+            plans = [p for p in plans if p.strategy is strategy and accept(p)]
+            assert plans, f"no such {strategy} plan for {problem}"
+            return [plan.with_cache_hints(rng.choice(plans), TINY)]
+
+        monkeypatch.setattr(launch, "candidates", candidates)
+        dispatch._calls.clear()
+
+    return force
+
+
+@pytest.fixture(params=["planned", *(s.name.lower() for s in Strategy), "fallback"])
+def any_path(request, force, launches):
+    """A device, with calls steered down each path in turn: the contract holds on all of them."""
+    if request.param == "fallback":
+        yield torch.device("cpu")
+        assert not launches
+        return
+    device = request.getfixturevalue("device")
+    if request.param != "planned":
+        force(Strategy[request.param.upper()])
+    yield device
+    assert launches
+
+
+@pytest.fixture(params=["contiguous", "channels_last"])
+def layout(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=[torch.float16, torch.bfloat16, torch.float32, torch.float64],
+    ids=lambda dtype: str(dtype).removeprefix("torch."),
+)
+def dtype(request):
+    return request.param

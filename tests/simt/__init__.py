@@ -1,0 +1,89 @@
+"""A device that runs the real kernel source on the CPU."""
+
+import ctypes
+import struct
+import threading
+
+from fused_groupnorm.cuda import compiler
+from fused_groupnorm.cuda.arguments import PARAMETERS
+from fused_groupnorm.cuda.variant import ENTRY_POINT
+
+from . import build
+
+_machine_lock = threading.Lock()
+
+
+class SimulatorFault(Exception):
+    pass
+
+
+class Launch(ctypes.Structure):
+    _fields_ = (
+        ("kernel", ctypes.c_void_p),
+        ("parameters", ctypes.c_void_p),
+        *((name, ctypes.c_uint) for name in ("parameter_bytes", "blocks", "threads", "shared")),
+        *((name, ctypes.c_uint) for name in ("cluster", "cooperative", "seed", "region_count")),
+        ("regions", ctypes.c_char_p),
+    )
+
+
+class Simulator:
+    def __init__(self, limits, headers=None):
+        self.limits = limits
+        self.headers = headers or compiler.headers()
+        self.launches = 0
+        self._kernels = {}
+
+    def can_run(self, launch):
+        limits = self.limits
+        per_sm = min(
+            limits.shared_per_sm // (launch.shared_bytes + limits.shared_reserved),
+            limits.threads_per_sm // launch.threads,
+            limits.blocks_per_sm,
+        )
+        at_once = launch.blocks if launch.cooperative else launch.cluster_size
+        return (
+            launch.shared_bytes <= limits.shared_per_block and at_once <= per_sm * limits.sm_count
+        )
+
+    def bind(self, launch, plan):
+        if launch.variant not in self._kernels:
+            library = build.kernel(launch.variant.source(), self.headers)
+            self._kernels[launch.variant] = ctypes.c_char.in_dll(library, ENTRY_POINT)
+        kernel = ctypes.addressof(self._kernels[launch.variant])
+
+        def start(pointers):
+            parameters = ctypes.c_void_p.from_address(pointers).value
+            regions = _regions(parameters, plan)
+            with _machine_lock:
+                self.launches += 1  # each launch gets another order of warps
+                request = Launch(
+                    *(kernel, parameters, PARAMETERS.size),
+                    *(launch.blocks, launch.threads, launch.shared_bytes),
+                    *(launch.cluster_size, launch.cooperative, self.launches, len(regions)),
+                    b"".join(struct.pack("3Q", *region) for region in regions),
+                )
+                if fault := build.machine().simt_run(ctypes.byref(request)):
+                    raise SimulatorFault(f"{fault.decode()} in {launch}")
+
+        return start
+
+
+def _regions(parameters, plan):
+    """Start, end and writability of each tensor, as its problem defines them."""
+    p = plan.problem
+    addresses = PARAMETERS.unpack(ctypes.string_at(parameters, PARAMETERS.size))
+    affine = p.channels * p.affine.size
+    extents = [
+        (p.elements * p.input.size, False),
+        (p.elements * p.write_size, True),
+        (affine, False),
+        (affine, False),
+        (p.samples * p.groups * 3 * p.real.size, not p.backward),
+        (p.elements * p.result.size, False),
+        (affine, True),
+        (affine, True),
+        (plan.scratch_bytes, True),
+    ]
+    pairs = zip(addresses, extents, strict=False)
+    return [(start, start + size, writable) for start, (size, writable) in pairs if start]

@@ -1,0 +1,40 @@
+// What a simulated thread may ask of the machine.
+#pragma once
+
+namespace simt {
+
+struct Kernel {
+  void (*body)(const void* parameters);
+  unsigned max_threads, parameter_bytes;
+};
+
+struct Place {
+  unsigned thread, block, block_threads, grid_blocks;
+  char* shared;
+};
+extern Place place;
+
+void sync_block(int line);
+unsigned shuffle_down(unsigned word, unsigned distance);
+
+float half_to_float(unsigned short bits);
+unsigned short round_to_half(float value);
+unsigned short round_to_bfloat(float value);
+
+void load(void* value, const void* source, int bytes);
+void store(void* target, const void* value, int bytes);
+void copy_async(void* target, const void* source, int bytes);
+void commit_copies();
+void wait_for_copies(int pending);
+
+unsigned add_and_release(unsigned* counter, unsigned amount);
+unsigned poll_and_acquire(const unsigned* counter);
+unsigned* grid_barrier_word();
+
+void open_mailbox(unsigned long long* mailbox, unsigned bytes);
+void arrive_at_cluster();
+void wait_for_cluster();
+void send_to_block(unsigned rank, unsigned long long* target, unsigned long long value, unsigned long long* mailbox);
+void wait_for_mailbox(unsigned long long* mailbox);
+
+}  // namespace simt

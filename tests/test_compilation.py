@@ -1,0 +1,77 @@
+"""NVRTC builds the kernels for every supported GPU. None is needed for that."""
+
+import re
+
+import pytest
+import torch
+
+from fused_groupnorm.bench.cases import scorecard
+from fused_groupnorm.cuda import compiler
+from fused_groupnorm.cuda.call import KernelCall
+from fused_groupnorm.cuda.errors import KernelError
+from fused_groupnorm.cuda.geometry import Strategy
+from fused_groupnorm.cuda.launch import kernel_launches
+from fused_groupnorm.cuda.plan import candidates
+from fused_groupnorm.cuda.problem import BFLOAT16, DOUBLE, FLOAT, HALF, Problem
+
+from hardware import BY_ARCHITECTURE
+
+every_architecture = pytest.mark.parametrize("architecture", BY_ARCHITECTURE)
+
+
+@pytest.fixture(autouse=True)
+def _needs_nvrtc():
+    if torch.version.cuda is None:
+        pytest.skip("a CPU build of PyTorch brings no NVRTC")
+
+
+def spilled_bytes(variant, architecture):
+    if compiler.target_for(architecture) != f"sm_{architecture}":
+        pytest.skip("this NVRTC is older than the architecture")
+    binary, log = compiler.compile_source(variant.source(), f"sm_{architecture}", "-Xptxas=-v")
+    assert binary.startswith(b"\x7fELF")
+    assert "warning" not in log, log
+    return max(int(size) for size in re.findall(r"(\d+) bytes (?:spill stores|stack frame)", log))
+
+
+@every_architecture
+def test_every_strategy_compiles(architecture):
+    limits = BY_ARCHITECTURE[architecture]
+    scalars = [HALF, BFLOAT16, FLOAT, DOUBLE]
+    variants = set()
+    for number, strategy in enumerate(Strategy):
+        if strategy is Strategy.CLUSTER and limits.cluster_size == 1:
+            continue
+        for backward in (False, True):
+            scalar = scalars[(number + backward) % 4]
+            last = (number + backward + architecture) % 2 == 0
+            problem = Problem(2, 64, 4096, 8, last, scalar, scalar, scalar, 16, backward, backward)
+            plan = next(p for p in candidates(problem, limits) if p.strategy is strategy)
+            variants |= {launch.variant for launch in kernel_launches(plan)}
+    assert len(variants) >= 8
+    for variant in variants:
+        spilled_bytes(variant, architecture)
+
+
+@every_architecture
+def test_scorecard_kernels_do_not_spill(architecture):
+    meta, variants = torch.device("meta"), set()
+    for case in scorecard():
+        forward = KernelCall(case.random_input(meta), case.groups, None, None, case.torch_dtype)
+        backward = forward.problem._replace(backward=True, affine_gradients=True)
+        for problem in (forward.problem, backward):
+            plan = next(candidates(problem, BY_ARCHITECTURE[architecture]))
+            variants |= {launch.variant for launch in kernel_launches(plan)}
+    assert {v: size for v in variants if (size := spilled_bytes(v, architecture))} == {}
+
+
+def test_gpu_newer_than_the_compiler_gets_ptx():
+    target = compiler.target_for(990)
+    problem = Problem(1, 8, 64, 2, False, FLOAT, FLOAT, FLOAT)
+    launch = kernel_launches(next(candidates(problem, BY_ARCHITECTURE[120])))[0]
+    assert b".entry fused_groupnorm" in compiler.compile_source(launch.variant.source(), target)[0]
+
+
+def test_compiler_error_carries_the_log():
+    with pytest.raises(KernelError, match="planted"):
+        compiler.compile_source("#error planted", "sm_80")

@@ -1,0 +1,64 @@
+"""Exported models hold standard ops, and run without this package."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from fused_groupnorm import GroupNormSiLU
+
+from checks import make
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+RUN_ELSEWHERE = """
+import sys, torch
+sys.modules["fused_groupnorm"] = None
+input, expected = torch.load("data.pt")
+for name in sys.argv[1:]:
+    model = torch.export.load(name).module() if name.endswith("pt2") else torch.jit.load(name)
+    torch.testing.assert_close(model(input), expected)
+"""
+
+
+@pytest.fixture
+def model(device):
+    model = nn.Sequential(GroupNormSiLU(2, 8), GroupNormSiLU(4, 8, bias=False)).to(device).eval()
+    for parameter in model.parameters():
+        nn.init.normal_(parameter)
+    return model
+
+
+def test_artefacts_run_without_this_package(model, device, layout, tmp_path):
+    example, other = (make(s, device, layout=layout)[0] for s in [(3, 8, 5, 4), (5, 8, 5, 4)])
+    torch.save((other, model(other).detach()), tmp_path / "data.pt")
+    batch = ({0: torch.export.Dim.DYNAMIC},)
+    for strict in (True, False):
+        program = torch.export.export(model, (example,), dynamic_shapes=batch, strict=strict)
+        assert "aten.group_norm" in str(program.graph)
+        torch.export.save(program, tmp_path / f"{strict}.pt2")
+    torch.jit.script(model).save(tmp_path / "script.pt")
+    torch.jit.trace(model, example).save(tmp_path / "trace.pt")
+    names = ["True.pt2", "False.pt2", "script.pt", "trace.pt"]
+    subprocess.run([sys.executable, "-c", RUN_ELSEWHERE, *names], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_onnx(model, device, tmp_path, dynamo):
+    import onnxruntime
+
+    example, other = torch.randn(2, 3, 8, 5, 4, device=device)
+    path = str(tmp_path / "model.onnx")
+    torch.onnx.export(model, (example,), path, input_names=["x"], dynamo=dynamo, verbose=False)
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    (output,) = session.run(None, {"x": other.cpu().numpy()})
+    torch.testing.assert_close(torch.from_numpy(output), model(other).cpu())
+
+
+def test_fx_records_the_call_whole(model, device, launches):
+    traced = torch.fx.symbolic_trace(model)
+    input = torch.randn(3, 8, 5, 4, device=device)
+    assert torch.equal(traced(input), model(input))
+    assert len(launches) == 4
