@@ -90,10 +90,12 @@ def check(
     assert all(map(torch.equal, tensors, before)), "an input was written to"
     assert [t.dtype for t in ours] == [grad_output.dtype] + [t.dtype for t in tensors[:-1]]
 
+    if num_groups > 65535:  # more than PyTorch's CUDA backward can launch
+        arguments = [a.cpu() if isinstance(a, torch.Tensor) else a for a in arguments]
     exact = results(unfused, *arguments, torch.float64, eps=eps)
     pytorch = results(unfused, *arguments, torch.float32, eps=eps)
     names = ["output", *(f"gradient {i}" for i in range(3))]
     for name, value, truth, theirs in zip(names, ours, exact, pytorch, strict=False):
         assert value.shape == truth.shape
-        assert_accurate(name, value, truth, None if beat_pytorch else theirs)
+        assert_accurate(name, value.to(truth.device), truth, None if beat_pytorch else theirs)
     return ours

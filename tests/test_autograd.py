@@ -138,3 +138,10 @@ def test_transforms(device, layout, name):
     ours = transform(lambda x, w, b: group_norm_silu(x, 2, w, b), input, weight, bias)
     theirs = transform(lambda x, w, b: unfused(x, 2, w, b), input.contiguous(), weight, bias)
     assert_close(ours, theirs)
+
+
+def test_gradient_that_stands_for_zeros(device, layout):
+    """The derivative of sgn is a tensor without memory."""
+    input, weight, bias = trainable(*make(SHAPE, device, layout=layout))
+    group_norm_silu(input, 2, weight, bias).sgn().sum().backward()
+    assert not any(tensor.grad.any() for tensor in (input, weight, bias))

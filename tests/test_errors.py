@@ -6,6 +6,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from fused_groupnorm import explain, group_norm_silu
 from fused_groupnorm.cuda import devices
@@ -82,6 +83,18 @@ def test_missing_kernel_warns_once_and_falls_back(device, layout, monkeypatch):
     assert ["NVRTC is missing. Install it" in str(w.message) for w in caught].count(True) == 1
     assert explain(input, 2).path == explain(input, 2, weight, bias).path == "pytorch"
     assert "NVRTC is missing" in str(explain(input, 2, weight, bias))
+
+
+@pytest.mark.filterwarnings("ignore:fused_groupnorm is using")
+def test_first_call_to_fall_back_is_like_any_other(device, monkeypatch):
+    def checkpointed(*arguments, **keywords):
+        output = checkpoint(group_norm_silu, *arguments, **keywords, use_reentrant=False)
+        return output.neg_().neg_()
+
+    break_kernels(monkeypatch)
+    monkeypatch.delenv("FUSED_GROUPNORM_STRICT")
+    input, weight, bias = make((2, 8, 6, 6), device, layout="channels_last")
+    check(input, 2, weight, bias, function=checkpointed)
 
 
 def test_missing_kernel_raises_when_strict(device, monkeypatch):

@@ -9,11 +9,11 @@ import pytest
 
 from fused_groupnorm.cuda import plan as planner
 from fused_groupnorm.cuda.arguments import divisor, pack_geometry
-from fused_groupnorm.cuda.geometry import Strategy, row_vectors
+from fused_groupnorm.cuda.geometry import Strategy, row_vectors, sm_threads
 from fused_groupnorm.cuda.launch import kernel_launches
 from fused_groupnorm.cuda.plan import candidates
 from fused_groupnorm.cuda.problem import BFLOAT16, DOUBLE, FLOAT, HALF, Problem
-from fused_groupnorm.cuda.variant import chunk_steps, thread_limit
+from fused_groupnorm.cuda.variant import chunk_steps
 
 from hardware import GPUS, TINY
 
@@ -49,9 +49,7 @@ def random_problem(rng):
 def assert_valid(plan, device):
     problem, cut = plan.problem, plan.cut
     assert plan.threads % 32 == 0
-    assert (
-        cut.columns * cut.lanes <= plan.threads <= thread_limit(problem.real, problem.channels_last)
-    )
+    assert cut.columns * cut.lanes <= plan.threads <= sm_threads(problem, device)
     assert 0 < plan.blocks < 2**31
     assert plan.shared_bytes <= device.shared_per_block
     assert plan.table_offset % 16 == plan.totals_offset % 16 == plan.inbox_offset % 16 == 0

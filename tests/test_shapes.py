@@ -54,8 +54,8 @@ def test_more_samples_or_groups_than_a_grid_dimension_holds(device, shape, group
     check(input, groups, weight, bias)
 
 
-@pytest.mark.parametrize("shape", [(0, 8, 4, 4), (2, 8, 0, 4)], ids=str)
-def test_empty_input(device, shape):
+def test_empty_batch(device):
+    shape = (0, 8, 4, 4)
     input, weight, bias = make(shape, device)
     output, grad_input, *affine = results(group_norm_silu, input, 2, weight, bias, input)
     assert output.shape == grad_input.shape == shape

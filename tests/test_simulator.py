@@ -26,7 +26,7 @@ FAULTS = {
         "sync_block();  // the totals",
         "if (thread_index() < 32) sync_block();  //",
     ),
-    "out of bounds": ("tile.cuh", "g.spatial - (edges - edge)", "g.spatial + edge"),
+    "out of bounds": ("tile.cuh", "row_start + (edge <", "-1 - row_start + (edge <"),
     "misaligned": ("tile.cuh", "row_start + head() +", "row_start +"),
     "deadlock": ("exchange.cuh", "kTopBit - (blocks - 1)", "kTopBit - blocks"),
 }

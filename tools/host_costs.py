@@ -31,6 +31,7 @@ def compare(title, fused, stock, repeats):
 
 
 def main():
+    os.environ["FUSED_GROUPNORM_STRICT"] = "1"
     print(torch.cuda.get_device_name(), "PyTorch", torch.__version__)
     x = torch.randn(1, 256, 24, 24, device="cuda")
     weight, bias = torch.randn(2, 256, device="cuda")

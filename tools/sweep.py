@@ -50,7 +50,7 @@ class Bench:
         self.flush = torch.zeros(2**24, device=CUDA)
         self.backward = backward
         x = self.sets[0][0]
-        exact = x.float().contiguous().requires_grad_()
+        exact = x.detach().float().contiguous().requires_grad_()
         normalised, mean, rstd = torch.native_group_norm(
             exact,
             self.weight.float(),
@@ -77,7 +77,9 @@ class Bench:
         scratch = torch.full((launcher.scratch_bytes,), 255, dtype=torch.uint8, device=CUDA)
         output = self.sets[0][1].fill_(math.nan)
         microseconds = self.time([self.run(launcher, scratch, *tensors) for tensors in self.sets])
-        assert (output - self.expected).abs_().max() <= 0.26, plan
+        if not (output - self.expected).abs_().max() <= 0.26:  # coarse: the tests judge accuracy
+            print(f"WRONG: {plan}")
+            return math.inf
         return microseconds
 
     def time_floor(self):
@@ -172,8 +174,8 @@ def main():
             best = min(rows, key=lambda row: row["us"])
             print(
                 f"{case.name} {case.layout[:4]} {'bwd' if problem.backward else 'fwd'}:",
-                f"floor {floor:.1f} us, chosen {rows[0]['us'] / floor:.2f}, best {best['us'] / floor:.2f}",
-                f"{best['strategy']} {tuple(best['cut'])}",
+                f"floor {floor:.1f} us, chosen {rows[0]['us'] / floor:.2f},",
+                f"best {best['us'] / floor:.2f} {best['strategy']} {tuple(best['cut'])}",
                 flush=True,
             )
 

@@ -21,7 +21,7 @@ _warned: set[str] = set()
 class Call:
     """The checked arguments of a call, less their values, and how it runs."""
 
-    __slots__ = ("failure", "kernels", "num_groups", "out_dtype")
+    __slots__ = ("failure", "is_for_kernels", "kernels", "num_groups", "out_dtype")
 
     def __init__(
         self,
@@ -35,7 +35,9 @@ class Call:
         self.out_dtype = out_dtype
         self.failure: KernelError | None = None  # remembered, as a compilation is slow to fail
         self.kernels: KernelCall | None = None
-        if devices.has_kernels(input.device) and input.numel() > 0:
+        # Stays true if they fail: a checkpoint must save the same tensors when it runs again.
+        self.is_for_kernels = devices.has_kernels(input.device) and input.numel() > 0
+        if self.is_for_kernels:
             self.kernels = KernelCall(input, num_groups, weight, bias, out_dtype)
 
     def forward(
@@ -52,9 +54,11 @@ class Call:
                 return self.kernels.forward(input, weight, bias, eps, statistics)
             except KernelError as error:
                 self.give_up(error)
-        if statistics is not None and input.numel() > 0:
-            statistics.copy_(reference.statistics(input, self.num_groups, eps))
-        return reference.forward(input, self.num_groups, weight, bias, eps, self.out_dtype)
+        output = reference.forward(input, self.num_groups, weight, bias, eps, self.out_dtype)
+        if statistics is None or input.numel() == 0:
+            return output
+        statistics.copy_(reference.statistics(input, self.num_groups, eps))
+        return output.clone()  # autograd forbids in-place ops on a view that a function returns
 
     def backward(
         self,

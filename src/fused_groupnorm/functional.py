@@ -1,5 +1,7 @@
 """The public function, and its choice of path."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.fx import Proxy
@@ -52,7 +54,7 @@ def group_norm_silu(
     )
     if (
         torch.is_grad_enabled()
-        and call.kernels is not None
+        and call.is_for_kernels
         and (
             input.requires_grad
             or (weight is not None and weight.requires_grad)
@@ -75,12 +77,11 @@ def _observed_call(
     out_dtype: torch.dtype | None,
 ) -> Tensor:
     """A call that a compiler, tracer, transform, mode or tensor subclass has to see."""
-    output: Tensor
-    if isinstance(input, Proxy):  # torch.fx knows no shapes, and records the call whole
-        arguments = (input, num_groups, weight, bias, eps)
-        keywords = {"out_dtype": out_dtype}
-        output = input.tracer.create_proxy("call_function", group_norm_silu, arguments, keywords)
-        return output
+    arguments = (input, num_groups, weight, bias, eps)
+    for argument in arguments:
+        if isinstance(argument, Proxy):  # torch.fx knows no shapes, and records the call whole
+            record: Callable[..., Tensor] = argument.tracer.create_proxy
+            return record("call_function", group_norm_silu, arguments, {"out_dtype": out_dtype})
 
     num_groups, eps = plain_numbers(num_groups, eps)
     if is_jit_tracing():  # sizes are tensors here, so the checks are left to PyTorch
@@ -94,5 +95,5 @@ def _observed_call(
         return reference.in_format(output, output_format(input))
     if is_transforming() or not devices.has_kernels(input.device) or input.numel() == 0:
         return reference.forward(input, num_groups, weight, bias, eps, out_dtype)
-    output = ops.forward_op(input, weight, bias, num_groups, eps, out_dtype)[0]
-    return output
+    results: tuple[Tensor, Tensor] = ops.forward_op(input, weight, bias, num_groups, eps, out_dtype)
+    return results[0]

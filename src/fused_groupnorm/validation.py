@@ -50,9 +50,11 @@ def _check_dense_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a Tensor, but got {type(value).__name__}")
     if value.is_nested:
-        raise RuntimeError(f"Expected {name} to be a dense tensor, but got a nested tensor")
+        raise NotImplementedError(f"Expected {name} to be a dense tensor, but got a nested tensor")
     if value.layout != torch.strided:
-        raise RuntimeError(f"Expected {name} to be a dense tensor, but got layout {value.layout}")
+        raise NotImplementedError(
+            f"Expected {name} to be a dense tensor, but got layout {value.layout}"
+        )
 
 
 def _check_input(input: Tensor) -> None:
@@ -76,6 +78,8 @@ def _check_groups(input: Tensor, num_groups: int) -> None:
             "Expected number of channels in input to be divisible by num_groups, but got input of "
             f"shape {list(input.shape)} and num_groups={num_groups}"
         )
+    if input.numel() == 0:  # newer releases of PyTorch refuse empty groups; do as this one does
+        torch.group_norm(torch.empty(input.shape, device="cpu"), num_groups)
     if input.numel() == num_groups:
         raise ValueError(
             "Expected more than 1 value per channel when training, but input of shape "

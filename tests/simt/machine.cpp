@@ -45,6 +45,7 @@ struct Thread {
   bool done = false;
   const unsigned* watched = nullptr;  // sleeps while this still holds `seen`
   unsigned seen = 0;
+  unsigned polled = 0;  // the last value that it read from a counter
   std::vector<Copy> copies;
 };
 
@@ -242,7 +243,7 @@ void wait_for_copies(int pending) {
 
 unsigned add_and_release(unsigned* counter, unsigned amount) {
   check_global(counter, 4, true);
-  thread->seen = *counter;
+  thread->polled = *counter;
   *counter += amount;
   return *counter - amount;
 }
@@ -250,8 +251,8 @@ unsigned add_and_release(unsigned* counter, unsigned amount) {
 // Sleeps rather than return the same value twice, so that a spin without end is seen as a deadlock.
 unsigned poll_and_acquire(const unsigned* counter) {
   check_global(counter, 4, false);
-  if (*counter == thread->seen) sleep_while_unchanged(*counter);
-  return thread->seen = *counter;
+  if (*counter == thread->polled) sleep_while_unchanged(*counter);
+  return thread->polled = *counter;
 }
 
 unsigned* grid_barrier_word() {

@@ -65,6 +65,13 @@ def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
 
     name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
     print(f"fused-groupnorm {__version__}, PyTorch {torch.__version__}, {name}")
+    environment = {
+        "fused_groupnorm": __version__,
+        "torch": str(torch.__version__),
+        "device": name,
+        "kernels_timed": on_gpu,
+        "date": datetime.date.today().isoformat(),
+    }
     results: list[Result] = []
     work = [(case, mode) for mode in dict.fromkeys(options.mode) for case in cases]
     try:
@@ -75,17 +82,10 @@ def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
                     results.append(measure(case, mode, baselines, device))
                 except RuntimeError as error:
                     print(f"FAILED: {case.name} {case.layout} {mode}: {error}", file=sys.stderr)
-    finally:  # an interrupted run keeps what it has
+                if options.json is not None:  # after every case, in case the process is killed
+                    options.json.write_text(report.as_json(results, environment), encoding="utf-8")
+    finally:  # an interrupted run shows what it has
         _print_tables(results, on_gpu)
-        if options.json is not None:
-            environment = {
-                "fused_groupnorm": __version__,
-                "torch": str(torch.__version__),
-                "device": name,
-                "kernels_timed": on_gpu,
-                "date": datetime.date.today().isoformat(),
-            }
-            options.json.write_text(report.as_json(results, environment), encoding="utf-8")
     return 0 if len(results) == len(work) else 1
 
 

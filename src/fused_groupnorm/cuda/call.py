@@ -110,7 +110,8 @@ class KernelCall:
         given_weight, given_bias = weight, bias
         if self.copies_input:
             input = self._dense_copy(input)
-        if not self._is_dense(grad_output):
+        # Autograd may pass a tensor that stands for zeros, and has no memory.
+        if not self._is_dense(grad_output) or grad_output._is_zerotensor():
             grad_output = self._dense_copy(grad_output)
         if self._copies_affine:
             weight, bias = self._affine_copy(weight), self._affine_copy(bias)
@@ -180,7 +181,10 @@ class KernelCall:
         return tensor.is_contiguous(memory_format=self.memory_format) and not tensor.is_neg()
 
     def _dense_copy(self, tensor: Tensor) -> Tensor:
-        return tensor.new_empty_strided(self._shape, self._strides).copy_(tensor)
+        copy = torch.empty_strided(
+            self._shape, self._strides, dtype=tensor.dtype, device=self._device
+        )
+        return copy.copy_(tensor)
 
     def _affine_copy(self, tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else tensor.to(self._affine_dtype).resolve_neg().contiguous()

@@ -103,7 +103,8 @@ def row_vectors(problem: Problem, width: int) -> int:
 
 
 def sm_threads(problem: Problem, device: DeviceLimits) -> int:
-    return min(thread_limit(problem.real, problem.channels_last), device.threads_per_sm)
+    by_registers = thread_limit(problem.real, problem.channels_last, problem.backward)
+    return min(by_registers, device.threads_per_sm)
 
 
 def lay_out(

@@ -83,9 +83,7 @@ def _team_plans(problem: Problem, device: DeviceLimits, cut: Cut) -> Iterator[Pl
             yield from on_chip_or_streamed(Strategy.CLUSTER, row_parts)
 
     tile_bytes = alone.steps * alone.threads * cut.width * problem.read_size * column_parts
-    for sharing in (1, 2, 4):
-        if sharing > most_sharing:
-            break
+    for sharing in sorted({min(n, most_sharing) for n in (1, 2, 4)}):
         room = sharing * device.sm_count // column_parts
         if device.cooperative and room:
             fit = device.sm_count * device.shared_per_block * 9 // 10 // tile_bytes

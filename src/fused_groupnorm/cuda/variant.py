@@ -33,7 +33,7 @@ class PassVariant(NamedTuple):
         body = "group_norm<Variant<{}>, {}, {}>".format(
             ", ".join(arguments), "Backward" if self.backward else "Forward", self.exchange
         )
-        threads = thread_limit(self.real, self.channels_last)
+        threads = thread_limit(self.real, self.channels_last, self.backward)
         return _entry_point("group_norm.cuh", threads, body)
 
 
@@ -58,13 +58,15 @@ def chunk_steps(backward: bool) -> int:
     return 2 if backward else 4
 
 
-def thread_limit(real: Scalar, channels_last: bool) -> int:
+def thread_limit(real: Scalar, channels_last: bool, backward: bool) -> int:
     """The threads that one SM's 65,536 registers are sure to hold, and so the largest block.
 
-    A channels-last thread has coefficients for each element of its vector, which do not fit in 64
-    registers; nor does float64 arithmetic.
+    That is 128 registers each with coefficients for every element of a vector, or with float64;
+    otherwise 80 in backward and 64 in forward. With fewer, kernels spill.
     """
-    return 512 if channels_last or real == DOUBLE else 1024
+    if channels_last or real == DOUBLE:
+        return 512
+    return 768 if backward else 1024
 
 
 def _entry_point(header: str, threads: int, body: str) -> str:
