@@ -12,8 +12,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .problem import WARP, DeviceLimits, Problem, ceil_div, round_up
-from .variant import AFFINE_GRADIENT_THREADS, chunk_steps, thread_limit
+from .problem import DOUBLE, WARP, DeviceLimits, Problem, ceil_div, round_up
+from .variant import AFFINE_GRADIENT_THREADS, chunk_steps
 
 _SHARED_GRANULE = 256  # the coarsest unit in which a supported GPU allocates shared memory
 _COUNTER_BYTES = 128  # kCounterBytes in kernels/exchange.cuh
@@ -55,6 +55,7 @@ class Plan:
     totals_offset: int
     inbox_offset: int
     shared_bytes: int
+    sm_threads: int
     blocks_per_sm: int
     prefetch_steps: int = 0
     prefetch_domains: int = 0
@@ -103,8 +104,15 @@ def row_vectors(problem: Problem, width: int) -> int:
 
 
 def sm_threads(problem: Problem, device: DeviceLimits) -> int:
-    by_registers = thread_limit(problem.real, problem.channels_last, problem.backward)
-    return min(by_registers, device.threads_per_sm)
+    """The threads that one SM's 65,536 registers are made to hold, and so the largest block.
+
+    A thread needs 128 registers with coefficients for every element of a vector, with float64, or
+    where loads pass through registers (sm_75, which has the fewest thread slots). Otherwise it
+    needs 80 in backward and 64 in forward. With fewer, kernels spill.
+    """
+    if problem.channels_last or problem.real == DOUBLE or device.threads_per_sm <= 1024:
+        return min(512, device.threads_per_sm)
+    return 768 if problem.backward else 1024
 
 
 def lay_out(
@@ -176,6 +184,7 @@ def lay_out(
         totals_offset=ring_bytes + table_bytes,
         inbox_offset=ring_bytes + table_bytes + totals_bytes,
         shared_bytes=shared_bytes,
+        sm_threads=sm_threads(problem, device),
         blocks_per_sm=blocks_per_sm,
     )
 

@@ -25,6 +25,7 @@ def kernel_launches(plan: Plan) -> list[KernelLaunch]:
                 channels_last=problem.channels_last,
                 width=plan.cut.width,
                 bundle=plan.bundle,
+                sm_threads=plan.sm_threads,
             ),
             plan.blocks,
             plan.threads,

@@ -5,7 +5,7 @@ Sizes and launch geometry are run-time values, so a new shape rarely needs a new
 
 from typing import NamedTuple
 
-from .problem import DOUBLE, Scalar
+from .problem import Scalar
 
 ENTRY_POINT = "fused_groupnorm"
 
@@ -22,6 +22,7 @@ class PassVariant(NamedTuple):
     channels_last: bool
     width: int  # elements per vector
     bundle: int  # neighbouring channels of a thread that always share a group
+    sm_threads: int  # the compiler leaves registers for this many
 
     def source(self) -> str:
         arguments = (
@@ -33,8 +34,7 @@ class PassVariant(NamedTuple):
         body = "group_norm<Variant<{}>, {}, {}>".format(
             ", ".join(arguments), "Backward" if self.backward else "Forward", self.exchange
         )
-        threads = thread_limit(self.real, self.channels_last, self.backward)
-        return _entry_point("group_norm.cuh", threads, body)
+        return _entry_point("group_norm.cuh", self.sm_threads, body)
 
 
 class AffineGradientsVariant(NamedTuple):
@@ -56,17 +56,6 @@ AFFINE_GRADIENT_THREADS = 256
 def chunk_steps(backward: bool) -> int:
     """Steps that a thread unrolls: four vectors, of one tensor or of two."""
     return 2 if backward else 4
-
-
-def thread_limit(real: Scalar, channels_last: bool, backward: bool) -> int:
-    """The threads that one SM's 65,536 registers are sure to hold, and so the largest block.
-
-    That is 128 registers each with coefficients for every element of a vector, or with float64;
-    otherwise 80 in backward and 64 in forward. With fewer, kernels spill.
-    """
-    if channels_last or real == DOUBLE:
-        return 512
-    return 768 if backward else 1024
 
 
 def _entry_point(header: str, threads: int, body: str) -> str:

@@ -1,4 +1,5 @@
-// An activation gives its value and its slope at z. Both must be finite for every finite z.
+// An activation gives its value at z, and a gradient times its slope there. Both
+// must be finite for every finite z.
 #pragma once
 
 #include "ptx.cuh"
@@ -10,9 +11,10 @@ struct SiLU {
   }
 
   template <class Real>
-  FG_DEVICE static Real slope(Real z) {
+  FG_DEVICE static Real backward(Real gradient, Real z) {
     const Real s = sigmoid(z);
-    return s + s * (z - z * s);
+    const Real scaled = gradient * s;
+    return scaled + scaled * (z - z * s);
   }
 
  private:

@@ -118,7 +118,7 @@ class Backward : public Pass<V> {
 
   template <class Item>
   FG_DEVICE Real preactivation_gradient(const Item& item, int i) const {
-    return Real(item.gradient[i]) * V::Activation::slope(this->preactivation(item.x, i));
+    return V::Activation::backward(Real(item.gradient[i]), this->preactivation(item.x, i));
   }
 
   FG_DEVICE Partial channel_sums(int c) const {

@@ -4,6 +4,8 @@
 #include "moments.cuh"
 #include "tile.cuh"
 
+FG_DEVICE int ceil_log2(u32 value) { return 32 - leading_zeros(value - 1); }
+
 template <class T>
 FG_DEVICE T shuffle_down(const T& value, u32 distance) {
   auto bits = bit_cast<Bits<sizeof(T)>>(value);
@@ -29,22 +31,15 @@ FG_DEVICE void write_table(T* table, T (&values)[kCount], const Geometry& g, con
     }
   }
 
-  u32 row;
-  bool writes;
   if constexpr (V::kChannelsLast) {
-    row = g.columns > kWarpSize ? seat.lane : thread_index() / kWarpSize;
-    writes = warp_lane < g.columns && row < g.table_rows;
-  } else {
-    row = seat.lane / kWarpSize;
-    writes = seat.lane % kWarpSize == 0 && seat.column < g.columns;
-  }
-  if (writes) {
+    const u32 row = g.columns > kWarpSize ? seat.lane : thread_index() / kWarpSize;
+    if (warp_lane >= g.columns || row >= g.table_rows) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) table[(seat.column * kCount + i) * g.table_rows + row] = values[i];
+  } else if ((warp_lane & (reach - 1)) == 0 && thread_index() < g.columns * g.lanes) {
+    table[thread_index() >> ceil_log2(reach)] = values[0];
   }
 }
-
-FG_DEVICE int ceil_log2(u32 value) { return 32 - leading_zeros(value - 1); }
 
 // For each of `count` segments, merges read(segment, 0 .. length - 1) and calls
 // finish(segment, total) in one thread. A segment gets as much of a warp as the block can spare.
