@@ -45,7 +45,7 @@ def run_with(device, force, monkeypatch):
         headers[name] = headers[name].replace(old, new)
         simulator = Simulator(TINY, headers)
         monkeypatch.setattr(devices, "open_device", lambda _: simulator)
-        input, weight, bias = make((12, 96, 201), device)
+        input, weight, bias = make((12, 96, 121), device)
         for strategy in 5 * [Strategy.GRID, Strategy.BLOCK]:
             force(strategy, needs_every_barrier)
             check(input + torch.randn(12, 96, 1), 48, weight, bias)

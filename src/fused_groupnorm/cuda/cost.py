@@ -3,10 +3,8 @@
 import math
 from typing import NamedTuple
 
-from .geometry import Plan, Strategy
-from .problem import WARP, DeviceLimits, ceil_div
-
-_SECTOR_BYTES = 32  # the least that memory moves
+from .geometry import Plan, Strategy, run_elements
+from .problem import SECTOR_BYTES, WARP, DeviceLimits, ceil_div
 
 
 class Rates(NamedTuple):
@@ -73,25 +71,23 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
     warps = plan.threads // WARP
     steps = tiles * warps * plan.steps
 
-    reread = problem.read_size * (1 if is_split else 1 - plan.ring_steps / plan.steps)
-    at_once = 1 if is_split else min(resident / tiles, 1)
-    read_since = problem.elements * problem.read_size * at_once
-    # Half of L2 is usable: data read from its far half is cached in both.
-    in_l2 = min(
-        max(device.l2_bytes * 0.5 - read_since * (1 - reread / problem.read_size) / 2, 0), 1e30
-    )
-    hits = min(in_l2 / (problem.elements * reread * at_once), 1) if reread else 0
+    evicted = 1 if is_split else 1 - plan.ring_steps / plan.steps
+    reread = problem.read_size * evicted
+    # The domains in flight compete for half of L2: data read from its far half is cached in both.
+    in_flight = problem.elements * problem.read_size * (1 if is_split else resident / tiles)
+    l2_room = max(device.l2_bytes - in_flight * (1 - evicted), 0) / 2
+    hits = min(l2_room / (in_flight * evicted), 1) if evicted else 0
     moved = problem.read_size + problem.write_size
     mean_elements = problem.elements / device.sm_count
 
     if problem.channels_last:
-        run = cut.columns * cut.width
-        is_whole_row = run == problem.channels
         values = cut.width // plan.bundle + cut.width * problem.affine_gradients / 2
         distances = max(math.log2(WARP / cut.columns), 0) + 2
     else:
-        run, is_whole_row, values = cut.lanes * cut.width, False, 1 + problem.affine_gradients
+        values = 1 + problem.affine_gradients
         distances = min(math.log2(cut.lanes), 5) + 2
+    run = run_elements(problem, cut)
+    is_whole_row = problem.channels_last and run == problem.channels
     run_bytes = run * problem.input.size
     runs_per_byte = 0 if is_whole_row else 1 / run_bytes
 
@@ -100,7 +96,7 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
         mean_l2_bytes=mean_elements * reread * hits,
         port_bytes=steps * WARP * cut.width * (moved + reread),
         runs_per_byte=runs_per_byte,
-        split_runs_per_byte=runs_per_byte * (run_bytes % _SECTOR_BYTES != 0),
+        split_runs_per_byte=runs_per_byte * (run_bytes % SECTOR_BYTES != 0),
         refills=tiles / resident * (2 * plan.steps / plan.ring_steps - 1 + is_split),
         forward_elements=steps * cut.width * (not problem.backward),
         backward_elements=steps * cut.width * problem.backward,

@@ -103,6 +103,11 @@ def row_vectors(problem: Problem, width: int) -> int:
     return problem.spatial if problem.channels_last else problem.spatial // width
 
 
+def run_elements(problem: Problem, cut: Cut) -> int:
+    """How many adjacent elements a block reads in one step."""
+    return (cut.columns if problem.channels_last else cut.lanes) * cut.width
+
+
 def sm_threads(problem: Problem, device: DeviceLimits) -> int:
     """The threads that one SM's 65,536 registers are made to hold, and so the largest block.
 

@@ -17,6 +17,7 @@ DOUBLE = Scalar("double", 8)
 
 WARP = 32
 VECTOR_BYTES = 16
+SECTOR_BYTES = 32  # the least that memory moves
 MAX_BLOCKS = 2**31 - 1
 MAX_CHANNELS = 2**31 - 2**16  # channel indices, padding included, stay under 2^31
 

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from .geometry import Cut, Plan, Strategy, lay_out, row_vectors, sm_threads
-from .problem import MAX_BLOCKS, WARP, DeviceLimits, Problem, ceil_div
+from .geometry import Cut, Plan, Strategy, lay_out, row_vectors, run_elements, sm_threads
+from .problem import MAX_BLOCKS, SECTOR_BYTES, WARP, DeviceLimits, Problem, ceil_div
 
 _BLOCK_SIZES = (64, 128, 256, 512, 1024)
 _MOST_COLUMNS = 256
+_SMALL_SLAB_BYTES = 16 * 1024
 
 
 def plans(problem: Problem, device: DeviceLimits, width: int) -> Iterator[Plan]:
@@ -40,7 +41,11 @@ def _slabs(problem: Problem, width: int) -> Iterator[tuple[int, int]]:
         yield from ((1, columns // parts) for parts in (2, 4, 8) if columns % parts == 0)
     while (columns := groups * group_channels // thread_channels) <= _MOST_COLUMNS:
         yield groups, columns
-        if groups == problem.groups:
+        # Contiguous groups gain nothing from sharing a block unless they are too small to fill one.
+        is_large = (
+            groups * group_channels * problem.spatial * problem.input.size >= _SMALL_SLAB_BYTES
+        )
+        if groups == problem.groups or (is_large and not problem.channels_last):
             return
         groups = min(2 * groups, problem.groups)
 
@@ -56,7 +61,10 @@ def _block_cuts(problem: Problem, device: DeviceLimits, width: int) -> list[Cut]
             if not problem.channels_last:
                 lanes = lanes // WARP * WARP or 1 << (lanes.bit_length() - 1)
             cuts[Cut(width, slab_groups, columns, lanes, 1)] = None
-    return list(cuts)
+    whole_sectors = [
+        cut for cut in cuts if run_elements(problem, cut) * problem.input.size >= SECTOR_BYTES
+    ]
+    return whole_sectors or list(cuts)
 
 
 def _team_plans(problem: Problem, device: DeviceLimits, cut: Cut) -> Iterator[Plan | None]:
