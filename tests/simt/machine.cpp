@@ -1,8 +1,8 @@
 // Runs a kernel on the CPU, one fiber per thread, and reports what a GPU would get wrong silently.
 //
 // Each warp runs as far as it can before another gets a turn, in an order drawn from a seed: taking
-// turns evenly would hide a missing barrier. Shared memory starts as NaN, an asynchronous copy lands
-// only when it is waited for, and global accesses must be aligned and inside a known tensor.
+// turns evenly would hide a missing barrier. Shared memory starts as NaN, an asynchronous copy
+// lands only when it is waited for, and global accesses must be aligned and inside a known tensor.
 #include "machine.h"
 
 #include <math.h>
@@ -23,7 +23,8 @@ Place place;
 struct Launch {
   const Kernel* kernel;
   const void* parameters;
-  unsigned parameter_bytes, blocks, threads, shared_bytes, cluster_size, cooperative, seed, region_count;
+  unsigned parameter_bytes, blocks, threads, shared_bytes, cluster_size, cooperative, seed,
+      region_count;
   const uintptr_t (*regions)[3];  // start, end, whether it may be written
 };
 
@@ -71,7 +72,8 @@ std::string fault;
 unsigned cluster_arrivals, driver_word;
 
 void fail(const std::string& what) {
-  fault = what + " (block " + std::to_string(place.block) + ", thread " + std::to_string(place.thread) + ")";
+  fault = what + " (block " + std::to_string(place.block) + ", thread " +
+          std::to_string(place.thread) + ")";
   thread->fiber.switch_to(scheduler);
 }
 
@@ -94,7 +96,8 @@ void check_global(const void* pointer, int bytes, bool writes) {
 
 size_t shared_offset(const void* pointer, int bytes) {
   const size_t offset = static_cast<const char*>(pointer) - place.shared;
-  if (offset > launch.shared_bytes || offset + bytes > launch.shared_bytes) fail("shared memory overrun");
+  if (offset > launch.shared_bytes || offset + bytes > launch.shared_bytes)
+    fail("shared memory overrun");
   if (offset % bytes) fail("misaligned shared access");
   return offset;
 }
@@ -171,7 +174,8 @@ void run_together(unsigned first, unsigned count, std::mt19937& random) {
 }  // namespace
 
 void sync_block(int line) {
-  if (block->live < launch.threads || (block->arrived && block->barrier_line != line)) fail("divergent barrier");
+  if (block->live < launch.threads || (block->arrived && block->barrier_line != line))
+    fail("divergent barrier");
   block->barrier_line = line;
   const unsigned last = launch.threads - 1;
   if (block->arrived++ < last) return sleep_while_unchanged(block->generation);
@@ -195,8 +199,9 @@ unsigned shuffle_down(unsigned word, unsigned distance) {
 
 float half_to_float(unsigned short bits) {
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  const float size = exponent == 31 ? (fraction ? NAN : INFINITY)
-                                    : ldexpf(exponent ? fraction + 1024 : fraction, std::max(exponent, 1) - 25);
+  const float size =
+      exponent == 31 ? (fraction ? NAN : INFINITY)
+                     : ldexpf(exponent ? fraction + 1024 : fraction, std::max(exponent, 1) - 25);
   return bits >> 15 ? -size : size;
 }
 
@@ -269,13 +274,16 @@ void open_mailbox(unsigned long long* mailbox, unsigned bytes) {
 void arrive_at_cluster() { ++cluster_arrivals; }
 
 void wait_for_cluster() {
-  while (cluster_arrivals < launch.cluster_size * launch.threads) sleep_while_unchanged(cluster_arrivals);
+  while (cluster_arrivals < launch.cluster_size * launch.threads)
+    sleep_while_unchanged(cluster_arrivals);
 }
 
-void send_to_block(unsigned rank, unsigned long long* target, unsigned long long value, unsigned long long*) {
+void send_to_block(unsigned rank, unsigned long long* target, unsigned long long value,
+                   unsigned long long*) {
   if (rank >= launch.cluster_size) fail("send outside the cluster");
   Block& peer = blocks[rank];
-  if (!peer.mailbox_open || !peer.live || !peer.bytes_awaited) fail("send to a block that does not expect it");
+  if (!peer.mailbox_open || !peer.live || !peer.bytes_awaited)
+    fail("send to a block that does not expect it");
   memcpy(&peer.shared[shared_offset(target, 8)], &value, 8);
   peer.bytes_awaited -= 8;
 }
@@ -288,8 +296,10 @@ void wait_for_mailbox(unsigned long long*) {
 extern "C" const char* simt_run(const Launch* requested) {
   launch = *requested;
   fault.clear();
-  if (launch.parameter_bytes != launch.kernel->parameter_bytes) return "parameters of the wrong size";
-  if (launch.threads % kWarp || launch.threads > launch.kernel->max_threads) return "invalid block size";
+  if (launch.parameter_bytes != launch.kernel->parameter_bytes)
+    return "parameters of the wrong size";
+  if (launch.threads % kWarp || launch.threads > launch.kernel->max_threads)
+    return "invalid block size";
   if (launch.blocks % launch.cluster_size) return "the grid is not whole clusters";
 
   std::mt19937 random(launch.seed);

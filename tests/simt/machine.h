@@ -34,7 +34,8 @@ unsigned* grid_barrier_word();
 void open_mailbox(unsigned long long* mailbox, unsigned bytes);
 void arrive_at_cluster();
 void wait_for_cluster();
-void send_to_block(unsigned rank, unsigned long long* target, unsigned long long value, unsigned long long* mailbox);
+void send_to_block(unsigned rank, unsigned long long* target, unsigned long long value,
+                   unsigned long long* mailbox);
 void wait_for_mailbox(unsigned long long* mailbox);
 
 }  // namespace simt

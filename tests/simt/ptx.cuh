@@ -9,11 +9,11 @@
 #include "machine.h"
 #include "types.cuh"
 
-#define FG_KERNEL(name, max_threads, Parameters)                   \
-  static void name##_body(const Parameters& parameters);           \
-  extern "C" const simt::Kernel name = {                           \
+#define FG_KERNEL(name, max_threads, Parameters)                                                \
+  static void name##_body(const Parameters& parameters);                                        \
+  extern "C" const simt::Kernel name = {                                                        \
       [](const void* parameters) { name##_body(*static_cast<const Parameters*>(parameters)); }, \
-      max_threads, sizeof(Parameters)};                            \
+      max_threads, sizeof(Parameters)};                                                         \
   static void name##_body(const Parameters& parameters)
 
 inline u32 thread_index() { return simt::place.thread; }

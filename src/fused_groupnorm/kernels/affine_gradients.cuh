@@ -10,8 +10,10 @@ FG_DEVICE GradientSums<Real>* channel_sum_rows(const Tensors& tensors, const Geo
 }
 
 template <class Affine, class Real>
-FG_DEVICE void store_affine_gradients(const Tensors& tensors, u32 channel, const GradientSums<Real>& sums) {
-  if (tensors.grad_weight != nullptr) store_rounded<Affine>(tensors.grad_weight, channel, sums.times_normalised);
+FG_DEVICE void store_affine_gradients(const Tensors& tensors, u32 channel,
+                                      const GradientSums<Real>& sums) {
+  if (tensors.grad_weight != nullptr)
+    store_rounded<Affine>(tensors.grad_weight, channel, sums.times_normalised);
   if (tensors.grad_bias != nullptr) store_rounded<Affine>(tensors.grad_bias, channel, sums.plain);
 }
 
@@ -51,6 +53,9 @@ FG_DEVICE void sum_affine_gradients(const Parameters& parameters) {
   table[column * lanes + lane] = total;
   sync_block();  // every lane's total is written
   reduce_segments<Sums>(
-      smaller(g.sum_columns, g.channels - first), lanes, [&](u32 own, u32 i) { return table[own * lanes + i]; },
-      [&](u32 own, const Sums& sums) { store_affine_gradients<Affine>(parameters.tensors, first + own, sums); });
+      smaller(g.sum_columns, g.channels - first), lanes,
+      [&](u32 own, u32 i) { return table[own * lanes + i]; },
+      [&](u32 own, const Sums& sums) {
+        store_affine_gradients<Affine>(parameters.tensors, first + own, sums);
+      });
 }

@@ -1,7 +1,8 @@
-// The backward pass. With n the normalised input, z = weight * n + bias and dz = dy * activation'(z):
+// The backward pass. With n the normalised input, z = weight * n + bias and dz = dy *
+// activation'(z):
 //   dx = inverse_deviation * (weight * dz - mean(weight * dz) - n * mean(weight * dz * n))
-// with means over the group. The first sweep sums dz and dz * n per channel, which gives those means
-// and the gradients of bias and weight. The second recomputes dz rather than keep it rounded.
+// with means over the group. The first sweep sums dz and dz * n per channel, which gives those
+// means and the gradients of bias and weight. The second recomputes dz rather than keep it rounded.
 #pragma once
 
 #include "affine_gradients.cuh"
@@ -22,7 +23,8 @@ class Backward : public Pass<V> {
   using Total = GradientSums<Real>;
   static constexpr bool kReadsGradient = true;
 
-  FG_DEVICE Backward(const Parameters& parameters, const Seat<V>& seat, const Tile<V>& tile, Domain domain)
+  FG_DEVICE Backward(const Parameters& parameters, const Seat<V>& seat, const Tile<V>& tile,
+                     Domain domain)
       : Base(parameters, seat, tile, domain) {
     if (!tile.has_channels) return;
 #pragma unroll
@@ -85,13 +87,15 @@ class Backward : public Pass<V> {
       if (g.channel_sums_offset < 0) {
         store_affine_gradients<typename V::Affine>(tensors, first + channel, total);
       } else {
-        store_partial(channel_sum_rows<Real>(tensors, g) + row * g.channels + (first + channel), total);
+        store_partial(channel_sum_rows<Real>(tensors, g) + row * g.channels + (first + channel),
+                      total);
       }
     });
   }
 
   FG_DEVICE Total conclude(u32, const Partial& total) const {
-    return {total.plain * Real(g.inverse_group_size), total.times_normalised * Real(g.inverse_group_size)};
+    return {total.plain * Real(g.inverse_group_size),
+            total.times_normalised * Real(g.inverse_group_size)};
   }
 
   FG_DEVICE void receive(int bundle, const Total& means) {
@@ -105,7 +109,8 @@ class Backward : public Pass<V> {
     Real dx[Item::kElements];
 #pragma unroll
     for (int i = 0; i < Item::kElements; ++i) {
-      const Real correction = tilt[V::bundle_of(i)] * this->centred(item.x, i) + level[V::bundle_of(i)];
+      const Real correction =
+          tilt[V::bundle_of(i)] * this->centred(item.x, i) + level[V::bundle_of(i)];
       dx[i] = this->gain[V::channel_of(i)] * preactivation_gradient(item, i) + correction;
     }
     this->template store_output<typename V::Input>(at, dx);

@@ -1,7 +1,8 @@
 // The strategies: how the blocks of a team turn their partial results into a group's total.
 //
-// A block calls publish(group, partial, conclude) once per group, from any one thread; then arrive()
-// and gather(conclude) from all. conclude(group, total) has then been called once per group.
+// A block calls prepare() from all threads; publish(group, partial, conclude) once per group, from
+// any one thread; then arrive() and gather(conclude) from all. conclude(group, total) has then been
+// called once per group.
 #pragma once
 
 #include "reduce.cuh"
@@ -32,7 +33,9 @@ struct Exchange {
 
   template <class Conclude>
   FG_DEVICE void merge_board(const Partial* board, Conclude conclude) const {
-    const auto read = [&](u32 group, u32 member) { return load_partial(board + entry(group, member)); };
+    const auto read = [&](u32 group, u32 member) {
+      return load_partial(board + entry(group, member));
+    };
     reduce_segments<Partial>(g.slab_groups, g.team_size.value, read, conclude);
   }
 };
@@ -51,15 +54,18 @@ struct WithinBlock : Exchange<V, Partial> {
   FG_DEVICE void gather(Conclude) {}
 };
 
-// The team is a cluster, and handles one domain. Each block sends its partials into the shared memory
-// of all. None can exit before it has received everything, so nothing is sent to a block that is gone.
+// The team is a cluster, and handles one domain. Each block sends its partials into the shared
+// memory of all. None can exit before it has received everything, so nothing is sent to a block
+// that is gone.
 template <class V, class Partial>
 struct WithinCluster : Exchange<V, Partial> {
   using Base = Exchange<V, Partial>;
   using Base::g;
 
-  FG_DEVICE WithinCluster(const Parameters& parameters, const Seat<V>& seat) : Base(parameters, seat) {
-    if (thread_index() == 0) open_mailbox(mailbox(), g.slab_groups * g.team_size.value * sizeof(Partial));
+  FG_DEVICE WithinCluster(const Parameters& parameters, const Seat<V>& seat)
+      : Base(parameters, seat) {
+    if (thread_index() == 0)
+      open_mailbox(mailbox(), g.slab_groups * g.team_size.value * sizeof(Partial));
     arrive_at_cluster();
   }
 
@@ -75,7 +81,8 @@ struct WithinCluster : Exchange<V, Partial> {
 #pragma unroll 1
     for (u32 rank = 0; rank < g.team_size.value; ++rank) {
 #pragma unroll
-      for (u32 i = 0; i < sizeof(Partial) / 8; ++i) send_to_block(rank, target + i, message.part[i], mailbox());
+      for (u32 i = 0; i < sizeof(Partial) / 8; ++i)
+        send_to_block(rank, target + i, message.part[i], mailbox());
     }
   }
 

@@ -19,8 +19,8 @@ class Forward : public Pass<V> {
   FG_DEVICE void prepare() {}
   FG_DEVICE bool has_output() const { return true; }
 
-  // A run sums deviations from the thread's mean so far. The first has none, and takes the mean of its
-  // first item: one element could be an outlier. Runs are short, so their sums cannot drift.
+  // A run sums deviations from the thread's mean so far. The first has none, and takes the mean of
+  // its first item: one element could be an outlier. Runs are short, so their sums cannot drift.
   template <class Item, class ForEachItem>
   FG_DEVICE void accumulate(const Item& first, int items, ForEachItem for_each_item) {
     constexpr int kPerBundle = Item::kElements / V::kBundles;
@@ -63,7 +63,8 @@ class Forward : public Pass<V> {
 
   FG_DEVICE Total conclude(u32 group, const Partial& total) const {
     const Real variance = total.m2 * Real(g.inverse_group_size);
-    const Total statistics = {total.centre, total.residual, inverse_sqrt(variance + Real(tensors.eps))};
+    const Total statistics = {total.centre, total.residual,
+                              inverse_sqrt(variance + Real(tensors.eps))};
     const bool exists = this->domain.slab * g.slab_groups + group < g.groups;
     if (tensors.statistics != nullptr && this->seat.member == 0 && exists) {
       Real* saved = this->saved_statistics(group);
@@ -80,7 +81,8 @@ class Forward : public Pass<V> {
   FG_DEVICE void apply(const Item& item, i64 at) const {
     Real y[Item::kElements];
 #pragma unroll
-    for (int i = 0; i < Item::kElements; ++i) y[i] = V::Activation::value(this->preactivation(item.x, i));
+    for (int i = 0; i < Item::kElements; ++i)
+      y[i] = V::Activation::value(this->preactivation(item.x, i));
     this->template store_output<typename V::Result>(at, y);
   }
 
@@ -94,7 +96,8 @@ class Forward : public Pass<V> {
     if constexpr (kCount == 1) {
       return x[first];
     } else {
-      return Real(0.5) * (mean_of<kCount / 2>(x, first) + mean_of<kCount / 2>(x, first + kCount / 2));
+      return Real(0.5) *
+             (mean_of<kCount / 2>(x, first) + mean_of<kCount / 2>(x, first + kCount / 2));
     }
   }
 };

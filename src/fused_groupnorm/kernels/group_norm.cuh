@@ -1,5 +1,5 @@
-// The kernel, for either pass and any strategy: sweep the tile to reduce it, exchange the result with
-// the team, and sweep it again to write the output.
+// The kernel, for either pass and any strategy: sweep the tile to reduce it, exchange the result
+// with the team, and sweep it again to write the output.
 #pragma once
 
 #include "backward.cuh"
@@ -43,7 +43,8 @@ FG_DEVICE void applying_sweep(const P& pass, Ring<V, P::kReadsGradient>& ring, c
     const u32 chunk = turn < g.ring_chunks ? evicted + turn : g.chunks - 1 - turn;
     if (turn >= landed) ring.await_oldest();
     const int length = all_at_once ? tile.steps : ring.length_of(chunk);
-    ring.template for_each_item<false>(chunk, length, [&](const auto& item, i64 at) { pass.apply(item, at); });
+    ring.template for_each_item<false>(chunk, length,
+                                       [&](const auto& item, i64 at) { pass.apply(item, at); });
     if (turn < evicted) {
       ring.refill(evicted - 1 - turn);
     } else {
@@ -89,9 +90,12 @@ FG_DEVICE void group_norm(const Parameters& parameters) {
   do {
     const Tile<V> tile(g, seat, domain);
     P pass(parameters, seat, tile, domain);
-    Ring<V, P::kReadsGradient> ring(parameters, tile, Team::kReduces ? 0 : g.chunks - g.ring_chunks);
+    Ring<V, P::kReadsGradient> ring(parameters, tile,
+                                    Team::kReduces ? 0 : g.chunks - g.ring_chunks);
     pass.prepare();
-    const auto conclude = [&](u32 group, const Partial& total) { totals[group] = pass.conclude(group, total); };
+    const auto conclude = [&](u32 group, const Partial& total) {
+      totals[group] = pass.conclude(group, total);
+    };
 
     if constexpr (Team::kReduces) {
       reducing_sweep(pass, ring, tile, parameters);
@@ -101,7 +105,8 @@ FG_DEVICE void group_norm(const Parameters& parameters) {
       team.prepare();
       sync_block();  // the table is written
       reduce_segments<Partial>(
-          g.slab_groups, g.group_entries, [&](u32 group, u32 i) { return table[group * g.group_entries + i]; },
+          g.slab_groups, g.group_entries,
+          [&](u32 group, u32 i) { return table[group * g.group_entries + i]; },
           [&](u32 group, const Partial& partial) { team.publish(group, partial, conclude); });
       team.arrive();
       prefetch_ahead<V, P::kReadsGradient>(parameters, seat, domain);

@@ -3,8 +3,8 @@
 
 #include "ptx.cuh"
 
-// The mean is centre + residual. One float cannot hold the mean of 100 + 0.01 * randn to better than
-// 4e-4 of a deviation; the residual keeps the rest, and costs the inner loops nothing.
+// The mean is centre + residual. One float cannot hold the mean of 100 + 0.01 * randn to better
+// than 4e-4 of a deviation; the residual keeps the rest, and costs the inner loops nothing.
 template <class Real>
 struct alignas(16) Moments {
   Real count, centre, residual;

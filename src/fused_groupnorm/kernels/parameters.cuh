@@ -5,7 +5,7 @@
 #include "ptx.cuh"
 
 template <class RealType, class InputType, class ResultType, class AffineType, class ActivationType,
-          bool kIsChannelsLast, int kVectorWidth, int kSharedWidth, int kStepsPerChunk>
+          bool kIsChannelsLast, int kVectorWidth, int kBundleWidth, int kStepsPerChunk>
 struct Variant {
   using Real = RealType;
   using Input = InputType;    // x and its gradient
@@ -16,20 +16,24 @@ struct Variant {
   static constexpr int kWidth = kVectorWidth;
   static constexpr int kChunkSteps = kStepsPerChunk;
 
-  // The channels of one thread, and how many neighbours among them always share a group.
+  // The channels of one thread. A bundle is neighbours among them that always share a group.
   static constexpr int kChannels = kChannelsLast ? kWidth : 1;
-  static constexpr int kBundleChannels = kSharedWidth;
+  static constexpr int kBundleChannels = kBundleWidth;
   static constexpr int kBundles = kChannels / kBundleChannels;
 
   FG_DEVICE static constexpr int channel_of(int element) { return kChannelsLast ? element : 0; }
-  FG_DEVICE static constexpr int bundle_of(int element) { return channel_of(element) / kBundleChannels; }
+  FG_DEVICE static constexpr int bundle_of(int element) {
+    return channel_of(element) / kBundleChannels;
+  }
 };
 
 // Divides numbers under 2^31 with one multiplication.
 struct Divisor {
   u32 value, multiplier, shift;
 
-  FG_DEVICE u32 divide(u32 number) const { return (multiply_high(number, multiplier) + number) >> shift; }
+  FG_DEVICE u32 divide(u32 number) const {
+    return (multiply_high(number, multiplier) + number) >> shift;
+  }
 };
 
 // A sample and a slab of it, or the distance between two of those.

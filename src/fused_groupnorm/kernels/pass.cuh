@@ -11,8 +11,13 @@ class Pass {
   using Real = typename V::Real;
 
   // Only starts the loads: they are first used once the tile's own loads are under way.
-  FG_DEVICE Pass(const Parameters& parameters, const Seat<V>& seat, const Tile<V>& tile, Domain domain)
-      : tensors(parameters.tensors), g(parameters.geometry), seat(seat), tile(tile), domain(domain) {
+  FG_DEVICE Pass(const Parameters& parameters, const Seat<V>& seat, const Tile<V>& tile,
+                 Domain domain)
+      : tensors(parameters.tensors),
+        g(parameters.geometry),
+        seat(seat),
+        tile(tile),
+        domain(domain) {
     load_affine(weights, tensors.weight, 1);
     load_affine(biases, tensors.bias, 0);
   }

@@ -80,22 +80,22 @@ FG_DEVICE u32 round_to_bfloats(float low, float high) {
 // ---- Global memory
 
 // Volatile, so that a load written early to hide its latency is not moved down to its use.
-#define FG_LOAD(instruction)                                                                  \
-  Bits<kBytes> bits;                                                                          \
-  auto& w = bits.word;                                                                        \
-  if constexpr (kBytes == 2) {                                                                \
-    asm volatile(instruction ".b16 %0, [%1];" : "=h"(w[0]) : "l"(source));                    \
-  } else if constexpr (kBytes == 4) {                                                         \
-    asm volatile(instruction ".b32 %0, [%1];" : "=r"(w[0]) : "l"(source));                    \
-  } else if constexpr (kBytes == 8) {                                                         \
+#define FG_LOAD(instruction)                                                                    \
+  Bits<kBytes> bits;                                                                            \
+  auto& w = bits.word;                                                                          \
+  if constexpr (kBytes == 2) {                                                                  \
+    asm volatile(instruction ".b16 %0, [%1];" : "=h"(w[0]) : "l"(source));                      \
+  } else if constexpr (kBytes == 4) {                                                           \
+    asm volatile(instruction ".b32 %0, [%1];" : "=r"(w[0]) : "l"(source));                      \
+  } else if constexpr (kBytes == 8) {                                                           \
     asm volatile(instruction ".v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(source)); \
-  } else {                                                                                    \
-    _Pragma("unroll") for (int i = 0; i < kBytes / 4; i += 4) {                               \
-      asm volatile(instruction ".v4.b32 {%0, %1, %2, %3}, [%4];"                              \
-                   : "=r"(w[i]), "=r"(w[i + 1]), "=r"(w[i + 2]), "=r"(w[i + 3])               \
-                   : "l"(static_cast<const u32*>(source) + i));                               \
-    }                                                                                         \
-  }                                                                                           \
+  } else {                                                                                      \
+    _Pragma("unroll") for (int i = 0; i < kBytes / 4; i += 4) {                                 \
+      asm volatile(instruction ".v4.b32 {%0, %1, %2, %3}, [%4];"                                \
+                   : "=r"(w[i]), "=r"(w[i + 1]), "=r"(w[i + 2]), "=r"(w[i + 3])                 \
+                   : "l"(static_cast<const u32*>(source) + i));                                 \
+    }                                                                                           \
+  }                                                                                             \
   return bits
 
 // For data that nothing writes while the kernel runs.
@@ -111,30 +111,31 @@ FG_DEVICE Bits<kBytes> load_coherent(const void* source) {
 }
 #undef FG_LOAD
 
-#define FG_STORE(instruction)                                                                    \
-  auto& w = bits.word;                                                                           \
-  if constexpr (kBytes == 2) {                                                                   \
-    asm volatile(instruction ".b16 [%0], %1;" ::"l"(target), "h"(w[0]));                         \
-  } else if constexpr (kBytes == 4) {                                                            \
-    asm volatile(instruction ".b32 [%0], %1;" ::"l"(target), "r"(w[0]));                         \
-  } else if constexpr (kBytes == 8) {                                                            \
-    asm volatile(instruction ".v2.b32 [%0], {%1, %2};" ::"l"(target), "r"(w[0]), "r"(w[1]));     \
-  } else {                                                                                       \
-    _Pragma("unroll") for (int i = 0; i < kBytes / 4; i += 4) {                                  \
-      asm volatile(instruction ".v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(static_cast<u32*>(target) + i), \
-                   "r"(w[i]), "r"(w[i + 1]), "r"(w[i + 2]), "r"(w[i + 3]));                      \
-    }                                                                                            \
+#define FG_STORE(instruction)                                                                \
+  auto& w = bits.word;                                                                       \
+  if constexpr (kBytes == 2) {                                                               \
+    asm volatile(instruction ".b16 [%0], %1;" ::"l"(target), "h"(w[0]));                     \
+  } else if constexpr (kBytes == 4) {                                                        \
+    asm volatile(instruction ".b32 [%0], %1;" ::"l"(target), "r"(w[0]));                     \
+  } else if constexpr (kBytes == 8) {                                                        \
+    asm volatile(instruction ".v2.b32 [%0], {%1, %2};" ::"l"(target), "r"(w[0]), "r"(w[1])); \
+  } else {                                                                                   \
+    _Pragma("unroll") for (int i = 0; i < kBytes / 4; i += 4) {                              \
+      asm volatile(instruction                                                               \
+                   ".v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(static_cast<u32*>(target) + i),   \
+                   "r"(w[i]), "r"(w[i + 1]), "r"(w[i + 2]), "r"(w[i + 3]));                  \
+    }                                                                                        \
   }
 
 template <int kBytes>
 FG_DEVICE void store(void* target, const Bits<kBytes>& bits) {
-  FG_STORE("st.global")
+  FG_STORE("st.global");
 }
 
 // Marks the line as the first to leave L2.
 template <int kBytes>
 FG_DEVICE void store_streaming(void* target, const Bits<kBytes>& bits) {
-  FG_STORE("st.global.cs")
+  FG_STORE("st.global.cs");
 }
 #undef FG_STORE
 
@@ -150,7 +151,8 @@ constexpr bool kCanCopyAsync = __CUDA_ARCH__ >= 800 && kBytes >= 4;
 template <int kBytes>
 FG_DEVICE void copy_async(Bits<kBytes>* target, const void* source) {
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)),
+                 "l"(source)
                  : "memory");
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(target)),

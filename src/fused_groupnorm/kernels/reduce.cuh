@@ -35,7 +35,8 @@ FG_DEVICE void write_table(T* table, T (&values)[kCount], const Geometry& g, con
     const u32 row = g.columns > kWarpSize ? seat.lane : thread_index() / kWarpSize;
     if (warp_lane >= g.columns || row >= g.table_rows) return;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) table[(seat.column * kCount + i) * g.table_rows + row] = values[i];
+    for (int i = 0; i < kCount; ++i)
+      table[(seat.column * kCount + i) * g.table_rows + row] = values[i];
   } else if ((warp_lane & (reach - 1)) == 0 && thread_index() < g.columns * g.lanes) {
     table[thread_index() >> ceil_log2(reach)] = values[0];
   }

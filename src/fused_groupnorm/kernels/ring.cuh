@@ -77,7 +77,8 @@ class Ring {
       Item items[kSteps];
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        if (step < length_of(chunk)) items[step] = Item::load(tensors, offset + step * g.step_stride);
+        if (step < length_of(chunk))
+          items[step] = Item::load(tensors, offset + step * g.step_stride);
       }
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
@@ -115,7 +116,9 @@ class Ring {
     }
   }
 
-  FG_DEVICE u32 slot(int step) const { return (oldest * kSteps + step) * block_threads() + thread_index(); }
+  FG_DEVICE u32 slot(int step) const {
+    return (oldest * kSteps + step) * block_threads() + thread_index();
+  }
   FG_DEVICE X* x_slot(int step) const { return shared_at<X>(0) + slot(step); }
   FG_DEVICE Gradient* gradient_slot(int step) const {
     return shared_at<Gradient>(g.ring_steps * block_threads() * X::kBytes) + slot(step);

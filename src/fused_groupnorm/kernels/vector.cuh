@@ -31,7 +31,8 @@ struct Vector {
     return vector;
   }
 
-  // A float, or a double for doubles. `i` must be known at compile time, or `bits` leaves registers.
+  // A float, or a double for doubles. `i` must be known at compile time, or `bits` leaves
+  // registers.
   FG_DEVICE auto operator[](int i) const {
     if constexpr (kSameType<T, Half>) {
       return half_to_float(u16(bits.word[i / 2] >> i % 2 * 16));
