@@ -5,7 +5,7 @@ import torch
 
 from fused_groupnorm import group_norm_silu
 
-from checks import check, in_layout, make, results, unfused
+from checks import check, make, results
 
 
 @pytest.mark.parametrize("per_group", [1, 2, 3, 10, 30])
@@ -60,30 +60,3 @@ def test_empty_batch(device):
     output, grad_input, *affine = results(group_norm_silu, input, 2, weight, bias, input)
     assert output.shape == grad_input.shape == shape
     assert all(torch.equal(gradient, torch.zeros_like(weight)) for gradient in affine)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("samples", "groups", "elements"), [(1, 32, 2**32), (1, 1, 2**32), (601, 32, 2**31)]
-)
-def test_more_elements_than_32_bits_count(device, layout, samples, groups, elements):
-    """Repeating a tensor along a spatial dimension repeats its output and its gradient."""
-    if torch.cuda.get_device_properties(device).total_memory < 10 * elements:
-        pytest.skip("needs more GPU memory")
-    tile, weight, bias = make((samples, 128, 1, 1021), device, torch.bfloat16, layout)
-    weight, bias, grad_tile = weight.float(), bias.float(), torch.randn_like(tile)
-    repeats = elements // tile.numel() + 2
-    input, grad_output = (
-        in_layout(t.expand(-1, -1, repeats, -1), layout) for t in (tile, grad_tile)
-    )
-    ours = results(group_norm_silu, input, groups, weight, bias, grad_output)
-    del input, grad_output
-
-    exact = results(unfused, tile, groups, weight, bias, grad_tile, torch.float64)
-    for value, truth in zip(ours[:2], exact, strict=False):
-        for extreme in (value.amin(2, keepdim=True), value.amax(2, keepdim=True)):
-            torch.testing.assert_close(extreme.double(), truth, rtol=2**-8, atol=1e-5)
-    for value, truth in zip(ours[2:], exact[2:], strict=True):
-        assert (value / repeats - truth).norm() <= 1e-5 * truth.norm()
-    del ours, value
-    torch.cuda.empty_cache()

@@ -23,14 +23,17 @@ class Launch(ctypes.Structure):
         ("parameters", ctypes.c_void_p),
         *((name, ctypes.c_uint) for name in ("parameter_bytes", "blocks", "threads", "shared")),
         *((name, ctypes.c_uint) for name in ("cluster", "cooperative", "seed", "region_count")),
+        ("skipped_blocks", ctypes.c_uint),
         ("regions", ctypes.c_char_p),
     )
 
 
 class Simulator:
-    def __init__(self, limits, headers=None):
+    def __init__(self, limits, headers=None, async_copies=True, last_blocks=None):
         self.limits = limits
         self.headers = headers or compiler.headers()
+        self.prelude = f"#define SIMT_ASYNC_COPIES {async_copies:d}\n"
+        self.last_blocks = last_blocks  # if given, only so many run
         self.launches = 0
         self._kernels = {}
 
@@ -48,7 +51,7 @@ class Simulator:
 
     def bind(self, launch, plan):
         if launch.variant not in self._kernels:
-            library = build.kernel(launch.variant.source(), self.headers)
+            library = build.kernel(self.prelude + launch.variant.source(), self.headers)
             self._kernels[launch.variant] = ctypes.c_char.in_dll(library, ENTRY_POINT)
         kernel = ctypes.addressof(self._kernels[launch.variant])
 
@@ -61,6 +64,7 @@ class Simulator:
                     *(kernel, parameters, PARAMETERS.size),
                     *(launch.blocks, launch.threads, launch.shared_bytes),
                     *(launch.cluster_size, launch.cooperative, self.launches, len(regions)),
+                    launch.blocks - (self.last_blocks or launch.blocks),
                     b"".join(struct.pack("3Q", *region) for region in regions),
                 )
                 if fault := build.machine().simt_run(ctypes.byref(request)):

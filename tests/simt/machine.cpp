@@ -25,6 +25,7 @@ struct Launch {
   const void* parameters;
   unsigned parameter_bytes, blocks, threads, shared_bytes, cluster_size, cooperative, seed,
       region_count;
+  unsigned skipped_blocks;        // the first ones are not run
   const uintptr_t (*regions)[3];  // start, end, whether it may be written
 };
 
@@ -306,8 +307,10 @@ extern "C" const char* simt_run(const Launch* requested) {
   driver_word = random() & 1u << 31;
   const unsigned together = launch.cooperative ? launch.blocks : launch.cluster_size;
   const bool backwards = random() % 2;
-  for (unsigned done = 0; done < launch.blocks && fault.empty(); done += together) {
-    run_together(backwards ? launch.blocks - together - done : done, together, random);
+  for (unsigned done = 0; done < launch.blocks - launch.skipped_blocks && fault.empty();
+       done += together) {
+    run_together(backwards ? launch.blocks - together - done : launch.skipped_blocks + done,
+                 together, random);
   }
   if (fault.empty() && driver_word << 1) fault = "the driver's barrier was left dirty";
   return fault.c_str();

@@ -62,7 +62,7 @@ void store_streaming(void* target, const Bits<kBytes>& bits) {
 inline void prefetch_to_l2(const void* source) { load_constant<2>(source); }
 
 template <int kBytes>
-constexpr bool kCanCopyAsync = kBytes >= 4;
+constexpr bool kCanCopyAsync = SIMT_ASYNC_COPIES && kBytes >= 4;
 template <int kBytes>
 void copy_async(Bits<kBytes>* target, const void* source) {
   simt::copy_async(target, source, kBytes);
