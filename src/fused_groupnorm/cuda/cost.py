@@ -10,27 +10,27 @@ from .problem import SECTOR_BYTES, WARP, DeviceLimits, ceil_div
 class Rates(NamedTuple):
     """Times are in microseconds. tools/fit_cost.py fits these to a sweep."""
 
-    memory: float = 22700.0  # bytes per microsecond and SM, when all SMs share the bus
-    sm_port: float = 55000.0  # the most that one SM can move by itself
-    l2_hit: float = 0.3  # the cost of a byte that is read again from L2, against one from memory
-    short_run: float = 24.0  # bytes wasted per contiguous run that a block reads
-    split_sector: float = 16.0  # more, if runs do not end on sectors
-    memory_latency: float = 0.8
-    forward_element: float = 0.0025  # for one warp to handle one element per thread
-    backward_element: float = 0.005
-    step: float = 0.002  # a warp's addressing, per vector
-    tile: float = 0.05  # a warp's set-up, per domain
-    merge: float = 0.003  # a warp's merge of one value across one distance
-    half_rate_warps: float = 6.0  # resident warps at which an SM issues at half its peak
-    block_wait: float = 1.0  # per domain, with nothing to issue
-    cluster_wait: float = 0.4
-    cluster_member: float = 0.03
-    grid_wait: float = 1.8
-    board_entry: float = 0.3  # per partial that one thread reads from scratch memory
-    second_kernel: float = 2.0
-    channel_sums: float = 1.0  # the kernel that adds them up
-    overlap: float = 3.0  # how well moving and working overlap: 1 is not at all
-    exposure: float = 0.5  # the share of a lone block's work that no transfer hides
+    memory: float = 20900.0  # bytes per microsecond and SM, when all SMs share the bus
+    sm_port: float = 62800.0  # the most that one SM can move by itself
+    l2_hit: float = 0.668  # the cost of a byte that is read again from L2, against one from memory
+    short_run: float = 11.7  # bytes wasted per contiguous run that a block reads
+    split_sector: float = 16.8  # more, if runs do not end on sectors
+    memory_latency: float = 0.0591
+    forward_element: float = 0.00155  # for one warp to handle one element per thread
+    backward_element: float = 0.00292
+    step: float = 0.00409  # a warp's addressing, per vector
+    tile: float = 0.00498  # a warp's set-up, per domain
+    merge: float = 0.000487  # a warp's merge of one value across one distance
+    half_rate_warps: float = 8.06  # resident warps at which an SM issues at half its peak
+    block_wait: float = 2.77  # per domain, with nothing to issue
+    cluster_wait: float = 0.393
+    cluster_member: float = 0.038
+    grid_wait: float = 1.64
+    board_entry: float = 0.12  # per partial that one thread reads from scratch memory
+    second_kernel: float = 1.68
+    channel_sums: float = 1.51  # the kernel that adds them up
+    overlap: float = 3.23  # how well moving and working overlap: 1 is not at all
+    exposure: float = 0.0956  # the share of a lone block's work that no transfer hides
 
 
 class Load(NamedTuple):
