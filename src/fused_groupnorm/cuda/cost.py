@@ -8,7 +8,7 @@ from .problem import SECTOR_BYTES, WARP, DeviceLimits, ceil_div
 
 
 class Rates(NamedTuple):
-    """Times are in microseconds. tools/fit_cost.py fits these to a sweep."""
+    """Times are in microseconds. Fitted together by tools/fit_cost.py, to a sweep on an H100."""
 
     memory: float = 20900.0  # bytes per microsecond and SM, when all SMs share the bus
     sm_port: float = 62800.0  # the most that one SM can move by itself
