@@ -1,5 +1,6 @@
 """Runs a pass on real tensors: with a kernel, or with PyTorch's ops if no kernel can be had."""
 
+import functools
 import os
 import warnings
 
@@ -10,6 +11,7 @@ from . import reference
 from .cuda import devices
 from .cuda.call import KernelCall
 from .cuda.errors import KernelError
+from .cuda.memory import allocator
 from .validation import checked_out_dtype
 
 _CALLS_REMEMBERED = 2048
@@ -21,7 +23,14 @@ _warned: set[str] = set()
 class Call:
     """The checked arguments of a call, less their values, and how it runs."""
 
-    __slots__ = ("failure", "is_for_kernels", "kernels", "num_groups", "out_dtype")
+    __slots__ = (
+        "failure",
+        "is_for_kernels",
+        "kernels",
+        "new_statistics",
+        "num_groups",
+        "out_dtype",
+    )
 
     def __init__(
         self,
@@ -33,6 +42,9 @@ class Call:
     ) -> None:
         self.num_groups = num_groups
         self.out_dtype = out_dtype
+        self.new_statistics = functools.partial(
+            allocator(input.device), *statistics_layout(input, num_groups)
+        )
         self.failure: KernelError | None = None  # remembered, as a compilation is slow to fail
         self.kernels: KernelCall | None = None
         # Stays true if they fail: a checkpoint must save the same tensors when it runs again.
@@ -127,6 +139,9 @@ def look_up(
     return call
 
 
-def new_statistics(input: Tensor, num_groups: int) -> Tensor:
+def statistics_layout(
+    input: Tensor, num_groups: int
+) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    """The shape, strides and dtype of what forward saves."""
     real = torch.float64 if input.dtype == torch.float64 else torch.float32
-    return input.new_empty((input.shape[0], num_groups, 3), dtype=real)
+    return (input.shape[0], num_groups, 3), (3 * num_groups, 3, 1), real

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import context, reference
-from .dispatch import Call, look_up, new_statistics
+from .dispatch import Call, look_up, statistics_layout
 from .layout import output_format
 
 _library = torch.library.Library("fused_groupnorm", "DEF")
@@ -44,8 +44,8 @@ def _forward(
     eps: float,
     out_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    statistics = new_statistics(input, num_groups)
     call = _checked_call(input, num_groups, weight, bias, out_dtype)
+    statistics = call.new_statistics()
     return call.forward(input, weight, bias, eps, statistics), statistics
 
 
@@ -58,7 +58,8 @@ def _fake_forward(
     out_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     output = torch.empty_like(input, dtype=out_dtype, memory_format=output_format(input))
-    return output, new_statistics(input, num_groups)
+    shape, strides, dtype = statistics_layout(input, num_groups)
+    return output, input.new_empty_strided(shape, strides, dtype=dtype)
 
 
 def _backward(
@@ -145,7 +146,7 @@ class FusedGroupNorm(torch.autograd.Function):
         eps: float,
         call: Call,
     ) -> Tensor:
-        statistics = new_statistics(input, num_groups)
+        statistics = call.new_statistics()
         ctx.save_for_backward(input, weight, bias, statistics)
         ctx.numbers = num_groups, eps
         return call.forward(input, weight, bias, eps, statistics)

@@ -9,6 +9,7 @@ from ..layout import output_format
 from ..reference import Gradients
 from . import devices
 from .launch import Launcher, choose_plan
+from .memory import allocator
 from .problem import BFLOAT16, DOUBLE, FLOAT, HALF, MAX_CHANNELS, VECTOR_BYTES, Problem
 
 SCALARS = {
@@ -40,7 +41,7 @@ class KernelCall:
         self._device = input.device
         self._shape = tuple(input.shape)
         self._strides = _dense_strides(self._shape, self.memory_format)
-        self._output_is_like_input = input.stride() == self._strides and input.dtype == out_dtype
+        self._empty = allocator(input.device)
 
         affine = [tensor for tensor in (weight, bias) if tensor is not None]
         dtypes = {tensor.dtype for tensor in affine} or {input.dtype}
@@ -78,10 +79,7 @@ class KernelCall:
             weight, bias = self._affine_copy(weight), self._affine_copy(bias)
         address = input.data_ptr()
         launcher = self._launchers.get(address % VECTOR_BYTES) or self.forward_launcher(address)
-        if self._output_is_like_input:
-            output = torch.empty_like(input)
-        else:
-            output = input.new_empty_strided(self._shape, self._strides, dtype=self.out_dtype)
+        output = self._empty(self._shape, self._strides, self.out_dtype)
         scratch = self._new_scratch(launcher) if launcher.scratch_bytes else None
         launcher.run(
             address,
@@ -120,14 +118,12 @@ class KernelCall:
         launcher = self.backward_launcher(address | grad_address, needs[1] or needs[2])
 
         grad_input = grad_weight = grad_bias = None
-        if needs[0] and self._output_is_like_input:
-            grad_input = torch.empty_like(input)
-        elif needs[0]:
-            grad_input = input.new_empty_strided(self._shape, self._strides)
-        if needs[1] and weight is not None:
-            grad_weight = torch.empty_like(weight)
-        if needs[2] and bias is not None:
-            grad_bias = torch.empty_like(bias)
+        if needs[0]:
+            grad_input = self._empty(self._shape, self._strides, input.dtype)
+        if needs[1]:
+            grad_weight = self._empty(self._shape[1:2], (1,), self._affine_dtype)
+        if needs[2]:
+            grad_bias = self._empty(self._shape[1:2], (1,), self._affine_dtype)
         scratch = self._new_scratch(launcher) if launcher.scratch_bytes else None
         launcher.run(
             address,
@@ -175,16 +171,13 @@ class KernelCall:
 
     def _new_scratch(self, launcher: Launcher) -> Tensor:
         """Freed on return: the allocator hands it out again only behind this call on its stream."""
-        return torch.empty(launcher.scratch_bytes, dtype=torch.uint8, device=self._device)
+        return self._empty((launcher.scratch_bytes,), (1,), torch.uint8)
 
     def _is_dense(self, tensor: Tensor) -> bool:
         return tensor.is_contiguous(memory_format=self.memory_format) and not tensor.is_neg()
 
     def _dense_copy(self, tensor: Tensor) -> Tensor:
-        copy = torch.empty_strided(
-            self._shape, self._strides, dtype=tensor.dtype, device=self._device
-        )
-        return copy.copy_(tensor)
+        return self._empty(self._shape, self._strides, tensor.dtype).copy_(tensor)
 
     def _affine_copy(self, tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else tensor.to(self._affine_dtype).resolve_neg().contiguous()

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from . import cache
@@ -13,13 +13,13 @@ from .variant import Variant
 @functools.cache
 def headers() -> dict[str, str]:
     """The kernel sources by file name."""
-    folder = resources.files("fused_groupnorm") / "kernels"
-    files = [f for f in folder.iterdir() if f.name.endswith(".cuh")] if folder.is_dir() else []
+    folder = Path(__file__).parents[1] / "kernels"
+    files = sorted(folder.glob("*.cuh"))
     if not files:
         raise KernelError(
             f"the kernel sources are missing from {folder}. Reinstall fused-groupnorm"
         )
-    return {f.name: f.read_text(encoding="utf-8") for f in sorted(files, key=lambda f: f.name)}
+    return {f.name: f.read_text(encoding="utf-8") for f in files}
 
 
 @functools.cache

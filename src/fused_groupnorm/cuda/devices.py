@@ -13,9 +13,10 @@ from .errors import KernelError
 KERNEL_DEVICE_TYPES: tuple[str, ...] = () if torch.version.hip else ("cuda",)
 
 if torch.version.cuda:
-    # This calls no driver function, but takes 0.1 s that the first call should not have to wait.
+    # These call no driver function, but take 0.1 s that the first call should not have to wait.
     with contextlib.suppress(ImportError):
-        importlib.import_module("cuda.bindings.driver")
+        importlib.import_module(".driver", __package__)
+        importlib.import_module("cuda.bindings.nvrtc")
 
 
 def has_kernels(device: torch.device) -> bool:
