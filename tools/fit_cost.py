@@ -15,7 +15,6 @@ from sweep import problem_of
 from fused_groupnorm.bench.cases import Case
 from fused_groupnorm.cuda import search
 from fused_groupnorm.cuda.cost import Load, Rates, load_of, microseconds
-from fused_groupnorm.cuda.plan import with_cache_hints
 from fused_groupnorm.cuda.problem import DeviceLimits
 
 
@@ -24,18 +23,18 @@ class Swept:
 
     def __init__(self, line):
         self.case, limits = Case(**line["case"]), DeviceLimits(*line["limits"])
-        self.problem, self.floor = problem_of(self.case, line["backward"]), line["floor"]
+        problem = problem_of(self.case, line["backward"])
         times = {}
         for row in line["plans"]:  # the first row of a plan has the planner's own hints
             key = row["strategy"], *row["cut"], row["ring_steps"], row["teams"]
             times.setdefault(key, row["us"])
-        self.plans, measured = [], []
-        for plan in search.plans(self.problem, limits, search.vector_width(self.problem)):
+        loads, measured = [], []
+        for plan in search.plans(problem, limits, search.vector_width(problem)):
             if (key := (plan.strategy.name, *plan.cut, plan.ring_steps, plan.teams)) in times:
-                self.plans.append(with_cache_hints(plan, limits))
+                loads.append(load_of(plan, limits))
                 measured.append(times.pop(key))
         self.times = numpy.array(measured)
-        self.load = Load(*numpy.array([load_of(plan, limits) for plan in self.plans], float).T)
+        self.load = Load(*numpy.array(loads, float).T)
 
     def errors(self, rates):
         """Fast plans count most, and an error common to a case's plans hardly at all."""
