@@ -1,11 +1,12 @@
 """Compares a call with PyTorch in float64, by the limits of docs/accuracy.md."""
 
 import contextlib
+import functools
 
 import torch
 import torch.nn.functional as F
 
-from fused_groupnorm import group_norm_silu
+from fused_groupnorm import group_norm, group_norm_silu
 
 
 def unfused(input, num_groups, weight=None, bias=None, eps=1e-5):
@@ -98,4 +99,51 @@ def check(
     for name, value, truth, theirs in zip(names, ours, exact, pytorch, strict=False):
         assert value.shape == truth.shape
         assert_accurate(name, value.to(truth.device), truth, None if beat_pytorch else theirs)
+    return ours
+
+
+ACTIVATIONS = {
+    None: lambda z: z,
+    "silu": F.silu,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "mish": F.mish,
+}
+
+
+def unfused_general(
+    input, num_groups, weight=None, bias=None, *, activation=None, add=0, scale=0, shift=0
+):
+    if weight is None and bias is not None:
+        weight = torch.ones_like(bias)
+    z = F.group_norm((input + add).contiguous(), num_groups, weight, bias)
+    return ACTIVATIONS[activation](z * (1 + scale) + shift)
+
+
+def check_general(num_groups, activation, *, frozen=(), function=group_norm, **tensors):
+    """`check` for `group_norm`, which takes its tensors by name. Returns the results by name."""
+    tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    exact_tensors = {name: tensor.double() for name, tensor in tensors.items()}
+    z = unfused_general(num_groups=num_groups, **exact_tensors)
+    grad_output = torch.randn_like(z).to(tensors["input"].dtype)
+    if activation == "relu":
+        grad_output[z.abs() < 1e-3] = 0  # where a rounding decides the slope
+
+    def run(function, dtype=None):
+        given = {name: t.detach().to(dtype or t.dtype) for name, t in tensors.items()}
+        wanted = {name: t.requires_grad_() for name, t in given.items() if name not in frozen}
+        output = function(num_groups=num_groups, activation=activation, **given)
+        gradients = torch.autograd.grad(output, list(wanted.values()), grad_output.to(output.dtype))
+        return {"output": output.detach(), **dict(zip(wanted, gradients, strict=True))}
+
+    with poisoned_memory():
+        ours = run(function)
+    exact, pytorch = run(unfused_general, torch.float64), run(unfused_general, torch.float32)
+    for name, value in ours.items():
+        assert (value.shape, value.dtype) == (
+            exact[name].shape,
+            tensors.get(name, grad_output).dtype,
+        )
+        assert_accurate(name, value, exact[name], pytorch[name])
     return ours

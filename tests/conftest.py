@@ -10,8 +10,9 @@ from fused_groupnorm import dispatch
 from fused_groupnorm.cuda import devices, launch, plan, search
 from fused_groupnorm.cuda.geometry import Strategy
 
-from hardware import HAS_GPU, TINY
+from hardware import HAS_GPU, SMALL, TINY
 from simt import Simulator
+from ways import WAYS, way_of
 
 os.environ["FUSED_GROUPNORM_STRICT"] = "1"
 torch.set_num_threads(1)  # the tensors are small, and pytest may run a process per core
@@ -37,7 +38,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _fresh_state(request, monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(dispatch, "_calls", {})
+    dispatch.forget_calls()
     monkeypatch.setattr(dispatch, "_warned", set())
     if request.config.getoption("--no-clusters"):
         monkeypatch.setattr(
@@ -49,7 +50,7 @@ def _fresh_state(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def simulator():
-    return Simulator(TINY)
+    return Simulator(TINY, capacity=SMALL)
 
 
 @pytest.fixture
@@ -77,29 +78,29 @@ def device(monkeypatch, simulator):
 
 @pytest.fixture
 def force(request, monkeypatch):
-    """force(strategy) has later calls take a random plan of that strategy for the tiny device."""
+    """force(way) has later calls take a random plan of that way for the tiny device."""
     rng = random.Random(request.node.name)
 
-    def force(strategy, accept=lambda _: True):
-        if strategy is Strategy.CLUSTER and (
+    def force(way, accept=lambda _: True):
+        if way.strategy is Strategy.CLUSTER and (
             request.config.getoption("--no-clusters")
             or (HAS_GPU and torch.cuda.get_device_capability() < (9, 0))
         ):
             pytest.skip("no clusters")
 
         def candidates(problem, _):
-            plans = search.plans(problem, TINY, search.vector_width(problem))
-            plans = [p for p in plans if p.strategy is strategy and accept(p)]
-            assert plans, f"no such {strategy} plan for {problem}"
-            return [plan.with_cache_hints(rng.choice(plans), TINY)]
+            limits = SMALL if way.in_registers else TINY
+            plans = [p for p in search.plans(problem, limits) if way_of(p) == way and accept(p)]
+            assert plans, f"no such {way} plan for {problem}"
+            return [plan.with_cache_hints(rng.choice(plans), limits)]
 
         monkeypatch.setattr(launch, "candidates", candidates)
-        dispatch._calls.clear()
+        dispatch.forget_calls()
 
     return force
 
 
-@pytest.fixture(params=["planned", *(s.name.lower() for s in Strategy), "fallback"])
+@pytest.fixture(params=["planned", *WAYS, "fallback"])
 def any_path(request, force, launches):
     """A device, with calls steered down each path in turn: the contract holds on all of them."""
     if request.param == "fallback":
@@ -108,9 +109,14 @@ def any_path(request, force, launches):
         return
     device = request.getfixturevalue("device")
     if request.param != "planned":
-        force(Strategy[request.param.upper()])
+        force(WAYS[request.param])
     yield device
     assert launches
+
+
+@pytest.fixture(params=WAYS)
+def way(request):
+    return WAYS[request.param]
 
 
 @pytest.fixture(params=["contiguous", "channels_last"])

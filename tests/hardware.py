@@ -8,6 +8,7 @@ HAS_GPU = torch.cuda.is_available() and not torch.version.hip
 
 KB, MB = 2**10, 2**20
 TINY = DeviceLimits(4, 256, 4, 32 * KB, 31 * KB, 1 * KB, 128 * KB, 4, True)
+SMALL = TINY._replace(sm_count=16, threads_per_sm=1024, cluster_size=8)  # more fits its registers
 GPUS = {
     "T4": DeviceLimits(40, 1024, 16, 64 * KB, 64 * KB, 0, 4 * MB, 1, True),
     "A100": DeviceLimits(108, 2048, 32, 164 * KB, 163 * KB, KB, 40 * MB, 1, True),

@@ -26,7 +26,7 @@ def test_only_needed_gradients_are_computed(device, launches, layout, samples, n
         group_norm_silu(input, 2, weight, bias).backward(grad_output)
     for tensor, gradient in zip(tensors, expected, strict=True):
         assert_close(tensor.grad, gradient if tensor.requires_grad else None)
-    assert launches[-1].problem.affine_gradients == any(needs[1:])
+    assert any(launches[-1].problem.gradients) == any(needs[1:])
 
 
 def test_saves_the_input_parameters_and_statistics_only(device, dtype):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from fused_groupnorm.cuda import cache, compiler
-from fused_groupnorm.cuda.problem import FLOAT, HALF
-from fused_groupnorm.cuda.variant import AffineGradientsVariant
+from fused_groupnorm.cuda.problem import ABSENT, FLOAT, HALF
+from fused_groupnorm.cuda.variant import SumRowsVariant
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +53,7 @@ def test_compiles_again_only_when_an_ingredient_changes(folder, monkeypatch):
     monkeypatch.setattr(
         compiler, "compile_source", lambda *a: compilations.append(a) or compile_source(*a)
     )
-    variant = AffineGradientsVariant(FLOAT, FLOAT)
+    variant = SumRowsVariant(FLOAT, FLOAT, ABSENT, ABSENT)
     assert compiler.binary_for(variant, 80) == compiler.binary_for(variant, 80)
     assert len(compilations) == 1
 

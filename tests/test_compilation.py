@@ -1,10 +1,12 @@
 """NVRTC builds the kernels for every supported GPU. None is needed for that."""
 
+import itertools
 import re
 
 import pytest
 import torch
 
+from fused_groupnorm.activations import KERNEL_STRUCTS
 from fused_groupnorm.bench.cases import scorecard
 from fused_groupnorm.cuda import compiler
 from fused_groupnorm.cuda.call import KernelCall
@@ -12,9 +14,19 @@ from fused_groupnorm.cuda.errors import KernelError
 from fused_groupnorm.cuda.geometry import Strategy
 from fused_groupnorm.cuda.launch import kernel_launches
 from fused_groupnorm.cuda.plan import candidates
-from fused_groupnorm.cuda.problem import BFLOAT16, DOUBLE, FLOAT, HALF, Problem
+from fused_groupnorm.cuda.problem import (
+    ABSENT,
+    BFLOAT16,
+    DOUBLE,
+    FLOAT,
+    HALF,
+    Gradient,
+    Problem,
+    Stage,
+)
 
 from hardware import BY_ARCHITECTURE
+from ways import WAYS, way_of
 
 every_architecture = pytest.mark.parametrize("architecture", BY_ARCHITECTURE)
 
@@ -37,18 +49,23 @@ def spilled_bytes(variant, architecture):
 @every_architecture
 def test_every_strategy_compiles(architecture):
     limits = BY_ARCHITECTURE[architecture]
-    scalars = [HALF, BFLOAT16, FLOAT, DOUBLE]
+    scalars, activations = [HALF, BFLOAT16, FLOAT, DOUBLE], list(KERNEL_STRUCTS.values())
     variants = set()
-    for number, strategy in enumerate(Strategy):
-        if strategy is Strategy.CLUSTER and limits.cluster_size == 1:
+    for number, (way, backward) in enumerate(itertools.product(WAYS.values(), (False, True))):
+        if way.strategy is Strategy.CLUSTER and limits.cluster_size == 1:
             continue
-        for backward in (False, True):
-            scalar = scalars[(number + backward) % 4]
-            last = (number + backward + architecture) % 2 == 0
-            problem = Problem(2, 64, 4096, 8, last, scalar, scalar, scalar, 16, backward, backward)
-            plan = next(p for p in candidates(problem, limits) if p.strategy is strategy)
-            variants |= {launch.variant for launch in kernel_launches(plan)}
-    assert len(variants) >= 8
+        number += architecture
+        scalar, last = scalars[number % 4], number // 2 % 2 == 0
+        problem = Problem(2, 64, 121, 8, last, scalar, scalar, scalar, 16, backward)._replace(
+            gradients=(Gradient(backward), Gradient.NONE, Gradient.NONE),
+            activation=activations[number % len(activations)],
+            add=scalar if number % 3 else ABSENT,
+            modulation=ABSENT if number % 3 else scalar,
+            stage=list(Stage)[number % 3] if way.strategy is Strategy.SPLIT else Stage.WHOLE,
+        )
+        plan = next(p for p in candidates(problem, limits) if way_of(p) == way)
+        variants |= {launch.variant for launch in kernel_launches(plan)}
+    assert len(variants) >= 10
     for variant in variants:
         spilled_bytes(variant, architecture)
 
@@ -57,9 +74,9 @@ def test_every_strategy_compiles(architecture):
 def test_scorecard_kernels_do_not_spill(architecture):
     meta, variants = torch.device("meta"), set()
     for case in scorecard():
-        forward = KernelCall(case.random_input(meta), case.groups, None, None, case.torch_dtype)
-        backward = forward.problem._replace(backward=True, affine_gradients=True)
-        for problem in (forward.problem, backward):
+        operands = case.random_input(meta), *[None] * 5
+        call = KernelCall(operands, case.groups, "silu", case.torch_dtype)
+        for problem in (call.problem, call.problem_for(0, [True] * 3 + [False] * 3)):
             plan = next(candidates(problem, BY_ARCHITECTURE[architecture]))
             variants |= {launch.variant for launch in kernel_launches(plan)}
     assert {v: size for v in variants if (size := spilled_bytes(v, architecture))} == {}

@@ -89,11 +89,13 @@ def test_transform_inside_compile(device):
 @pytest.mark.parametrize("affine", [True, False])
 def test_opcheck(device, layout, affine):
     input, weight, bias = make(SHAPE, device, layout=layout)
-    tensors = (input, weight, bias) if affine else (input, None, None)
-    forward = torch.library.opcheck(forward_op, (*trainable(*tensors), 2, 1e-5, torch.float32))
-    output, statistics = forward_op(*tensors, 2, 1e-5, torch.float32)
-    needs = [True, affine, False]
-    backward = torch.library.opcheck(backward_op, (output, *tensors, statistics, 2, 1e-5, needs))
+    scale, shift = torch.randn(3, 16, 1, 1, device=device).chunk(2, 1)
+    tensors = (input, weight, bias, bias.view(8, 1, 1).cos(), scale, shift)
+    tensors, options = tensors if affine else (input, *[None] * 5), (2, 1e-5, "silu")
+    forward = torch.library.opcheck(forward_op, (*trainable(*tensors), *options, torch.float32))
+    output, statistics = forward_op(*tensors, *options, torch.float32)
+    needs = [True, affine, False, affine, affine, False]
+    backward = torch.library.opcheck(backward_op, (*tensors, *options, output, statistics, needs))
     assert {*forward.values(), *backward.values()} == {"SUCCESS"}
 
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from fused_groupnorm import group_norm_silu
-from fused_groupnorm.cuda.geometry import Strategy
 
 from checks import check, make, results
 
@@ -44,9 +43,8 @@ def assert_graph_replays(shape, device, layout):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("strategy", Strategy, ids=lambda s: s.name.lower())
-def test_graph_of_each_strategy_replays_with_new_data(device, force, layout, strategy):
-    force(strategy)
+def test_graph_of_each_strategy_replays_with_new_data(device, force, layout, way):
+    force(way)
     assert_graph_replays((3, 64, 20, 24), device, layout)
 
 

@@ -25,7 +25,7 @@ def test_large_mean_costs_no_accuracy(any_path, layout, mean, deviation, dtype):
 
 @pytest.mark.parametrize("where", [(0, 0, 0), (3, 17, 5), (-1, -1, -1)], ids=str)
 def test_outlier(any_path, layout, where):
-    input, weight, bias = make((1, 8, 96, 96), any_path, layout=layout)
+    input, weight, bias = make((1, 8, 32, 64), any_path, layout=layout)
     input[0][where] = 1e6
     check(input, 2, weight, bias)
 

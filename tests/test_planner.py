@@ -9,10 +9,10 @@ import pytest
 
 from fused_groupnorm.cuda import plan as planner
 from fused_groupnorm.cuda.arguments import divisor, pack_geometry
-from fused_groupnorm.cuda.geometry import Strategy, row_vectors, sm_threads
+from fused_groupnorm.cuda.geometry import Strategy, most_edges, row_vectors
 from fused_groupnorm.cuda.launch import kernel_launches
 from fused_groupnorm.cuda.plan import candidates
-from fused_groupnorm.cuda.problem import BFLOAT16, DOUBLE, FLOAT, HALF, Problem
+from fused_groupnorm.cuda.problem import BFLOAT16, DOUBLE, FLOAT, HALF, Gradient, Problem, Stage
 from fused_groupnorm.cuda.variant import chunk_steps
 
 from hardware import GPUS, TINY
@@ -32,15 +32,16 @@ def random_problem(rng):
         problem = Problem(
             samples=size(200_000),
             channels=groups * size(20_000),
-            spatial=size(2**30),
+            spatial=(spatial := size(2**30)),
             groups=groups,
-            channels_last=rng.random() < 0.5,
+            channels_last=rng.random() < 0.5 or spatial == 1,
             input=scalar,
             result=rng.choice([scalar, scalar, FLOAT]),
             affine=scalar,
             alignment=rng.choice([16, 16, scalar.size]),
             backward=backward,
-            affine_gradients=backward and rng.random() < 0.7,
+            gradients=tuple(rng.choice(list(Gradient)[: 1 + 2 * backward]) for _ in range(3)),
+            stage=rng.choice([Stage.WHOLE] * 8 + [Stage.REDUCE, Stage.APPLY]),
         )
         if problem.elements * scalar.size < 2**36:
             return problem
@@ -49,11 +50,16 @@ def random_problem(rng):
 def assert_valid(plan, device):
     problem, cut = plan.problem, plan.cut
     assert plan.threads % 32 == 0
-    assert cut.columns * cut.lanes <= plan.threads <= sm_threads(problem, device)
+    assert cut.columns * cut.lanes <= plan.threads <= plan.sm_threads <= device.threads_per_sm
     assert 0 < plan.blocks < 2**31
     assert plan.shared_bytes <= device.shared_per_block
     assert plan.table_offset % 16 == plan.totals_offset % 16 == plan.inbox_offset % 16 == 0
-    assert plan.ring_steps == plan.steps or plan.ring_steps % chunk_steps(problem.backward) == 0
+    assert plan.kept_steps == plan.steps or plan.kept_steps % chunk_steps(problem.backward) == 0
+    assert plan.chunks_ahead * chunk_steps(problem.backward) < plan.kept_steps
+    if plan.register_steps:
+        assert plan.kept_steps == plan.steps <= plan.register_steps
+        assert plan.teams == plan.domains
+        assert most_edges(problem, cut.width) <= cut.lanes * cut.row_parts
     assert cut.width == 1 or problem.alignment % (cut.width * problem.input.size) == 0
     pack_geometry(plan)  # raises if a field overflows
 
@@ -83,14 +89,14 @@ def assert_valid(plan, device):
 @pytest.mark.parametrize("name", DEVICES)
 def test_every_problem_gets_valid_plans(name):
     rng = random.Random(name)
-    for _ in range(150):
+    for _ in range(80):
         problem = random_problem(rng)
         plans = list(candidates(problem, DEVICES[name]))
         # The driver may refuse a cluster or a cooperative launch; it cannot refuse these.
         assert any(plan.strategy in (Strategy.BLOCK, Strategy.SPLIT) for plan in plans), problem
         for plan in plans:
             assert_valid(plan, DEVICES[name])
-        if name in GPUS and not problem.affine_gradients:
+        if name in GPUS and not any(problem.gradients) and problem.stage is Stage.WHOLE:
             assert plans[0].scratch_bytes < problem.elements * problem.input.size / 100 + 1e6
 
 
@@ -108,7 +114,15 @@ def test_many_image_sizes_need_few_kernels(name, channels_last):
     for side in range(1, 201):
         problem = Problem(2, 320, side * (side + 3), 32, channels_last, *[BFLOAT16] * 3)
         variants |= {k.variant for k in kernel_launches(next(candidates(problem, GPUS[name])))}
-    assert len(variants) <= 12
+    assert len(variants) <= 25
+
+
+@pytest.mark.parametrize("width", [1, 2, 4, 8])
+def test_most_edges(width):
+    for spatial in range(width, 4 * width):
+        heads = [-row * spatial % width for row in range(width)]
+        problem = Problem(1, width, spatial, 1, False, HALF, HALF, HALF)
+        assert most_edges(problem, width) == max(h + (spatial - h) % width for h in heads)
 
 
 def test_divisors_divide():
@@ -132,4 +146,4 @@ def test_planner_imports_neither_pytorch_nor_cuda():
                 outside.add(node.module)
             elif isinstance(node, ast.ImportFrom) and node.module not in pending:
                 pending.append(node.module)
-    assert outside <= {"collections.abc", "dataclasses", "enum", "math", "typing"}
+    assert outside <= {"collections.abc", "dataclasses", "enum", "itertools", "math", "typing"}

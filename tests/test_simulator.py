@@ -6,35 +6,37 @@ import pytest
 import torch
 
 from fused_groupnorm.cuda import compiler, devices
-from fused_groupnorm.cuda.geometry import Strategy
 
-from checks import check, make
-from hardware import TINY
+from checks import check_general, make
+from hardware import SMALL, TINY
 from simt import Simulator, SimulatorFault
+from ways import WAYS
 
 pytestmark = pytest.mark.simulator
 
 BARRIERS = [
-    (name, line.strip())
-    for name in ("group_norm.cuh", "exchange.cuh", "backward.cuh", "affine_gradients.cuh")
-    for line in compiler.headers()[name].splitlines()
+    (name, line[line.index("sync_block();") :])
+    for name, text in compiler.headers().items()
+    for line in text.splitlines()
     if "sync_block();" in line
 ]
 FAULTS = {
     "divergent barrier": (
-        "group_norm.cuh",
+        "ring_kernel.cuh",
         "sync_block();  // the totals",
         "if (thread_index() < 32) sync_block();  //",
     ),
     "out of bounds": ("tile.cuh", "row_start + (edge <", "-1 - row_start + (edge <"),
     "misaligned": ("tile.cuh", "row_start + head() +", "row_start +"),
-    "deadlock": ("exchange.cuh", "kTopBit - (blocks - 1)", "kTopBit - blocks"),
+    "deadlock": ("messages.cuh", "kTopBit - (grid_blocks() - 1)", "kTopBit - grid_blocks()"),
 }
 
 
 def needs_every_barrier(plan):
-    several_warps_publish = plan.cut.slab_groups >= 32 and plan.threads > 128
-    return several_warps_publish and (plan.team_size > 1 or plan.strategy is Strategy.BLOCK)
+    """Several warps publish, and a team is several blocks wherever it may be."""
+    if plan.register_steps:
+        return plan.threads > 64 and plan.team_size * plan.cut.slab_groups > 2
+    return plan.cut.slab_groups >= 32 and plan.threads > 128 and plan.domains > plan.teams
 
 
 @pytest.fixture
@@ -43,31 +45,36 @@ def run_with(device, force, monkeypatch):
         headers = dict(compiler.headers())
         assert headers[name].count(old) == 1
         headers[name] = headers[name].replace(old, new)
-        simulator = Simulator(TINY, headers)
+        simulator = Simulator(TINY, headers, capacity=SMALL)
         monkeypatch.setattr(devices, "open_device", lambda _: simulator)
-        input, weight, bias = make((12, 96, 121), device)
-        for strategy in 5 * [Strategy.GRID, Strategy.BLOCK]:
-            force(strategy, needs_every_barrier)
-            check(input + torch.randn(12, 96, 1), 48, weight, bias)
+        way, shape = "ring-grid", (12, 96, 121)
+        if name == "team_sum.cuh":
+            way, shape = "registers-grid", (1, 8, 1024)
+        input, weight, bias = make(shape, device)
+        for _ in range(8):
+            force(WAYS[way], needs_every_barrier)
+            add = torch.randn(*shape[:2], 1)
+            check_general(shape[1] // 2, "silu", input=input, weight=weight, bias=bias, add=add)
 
     return run_with
 
 
-def test_passes_without_a_fault(run_with):
-    run_with("group_norm.cuh", "// the totals", "// those totals")
+@pytest.mark.parametrize("name", ["ring_kernel.cuh", "team_sum.cuh"])
+def test_passes_without_a_fault(run_with, name):
+    run_with(name, "#pragma once", "#pragma once")
 
 
 @pytest.mark.parametrize(
     ("name", "line"), BARRIERS, ids=[re.sub(".*// ", "", b) for _, b in BARRIERS]
 )
 def test_catches_each_removed_barrier(run_with, name, line):
-    with pytest.raises(AssertionError, match=r"relative error|too far off"):
-        run_with(name, line, "")
+    with pytest.raises((AssertionError, SimulatorFault), match=r"relative error|far off|diverg"):
+        run_with(name, line, ";")
 
 
 def test_catches_a_copy_that_is_not_awaited(run_with):
     with pytest.raises((AssertionError, SimulatorFault), match=r"relative error|in flight"):
-        run_with("ring.cuh", "(g.ring_chunks - 1);", "(g.ring_chunks);")
+        run_with("ring_kernel.cuh", "all_but(g.chunks_ahead);", "all_but(g.chunks_ahead + 1);")
 
 
 @pytest.mark.parametrize("fault", FAULTS)

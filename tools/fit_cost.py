@@ -26,11 +26,18 @@ class Swept:
         problem = problem_of(self.case, line["backward"])
         times = {}
         for row in line["plans"]:  # the first row of a plan has the planner's own hints
-            key = row["strategy"], *row["cut"], row["ring_steps"], row["teams"]
+            key = (
+                row["strategy"],
+                *row["cut"],
+                row["register_steps"],
+                row["kept_steps"],
+                row["teams"],
+            )
             times.setdefault(key, row["us"])
         loads, measured = [], []
-        for plan in search.plans(problem, limits, search.vector_width(problem)):
-            if (key := (plan.strategy.name, *plan.cut, plan.ring_steps, plan.teams)) in times:
+        for plan in search.plans(problem, limits):
+            key = plan.strategy.name, *plan.cut, plan.register_steps, plan.kept_steps, plan.teams
+            if key in times:
                 loads.append(load_of(plan, limits))
                 measured.append(times.pop(key))
         self.times = numpy.array(measured)

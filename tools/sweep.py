@@ -20,6 +20,7 @@ from fused_groupnorm.cuda.call import KernelCall
 from fused_groupnorm.cuda.geometry import Strategy
 from fused_groupnorm.cuda.launch import Launcher, kernel_launches
 from fused_groupnorm.cuda.plan import candidates
+from fused_groupnorm.cuda.variant import chunk_steps
 
 CUDA = torch.device("cuda", 0)
 
@@ -68,9 +69,9 @@ class Bench:
 
     def run(self, launcher, scratch, x, output, dy=None):
         tensors = [x, output, self.weight, self.bias]
-        tensors += [self.statistics, dy, *self.grads] if self.backward else [None] * 4
-        addresses = [0 if t is None else t.data_ptr() for t in (*tensors, scratch)]
-        return lambda: launcher.run(*addresses, 1e-5)
+        tensors += [self.statistics, scratch, dy, *self.grads] if self.backward else [None, scratch]
+        addresses = [0 if t is None else t.data_ptr() for t in tensors]
+        return lambda: launcher.run(1e-5, addresses)
 
     def time_plan(self, plan, device):
         launcher = Launcher(plan, device)
@@ -106,28 +107,40 @@ class Bench:
 def problem_of(case, backward):
     meta = torch.device("meta")
     affine = case.random_affine(meta)
-    call = KernelCall(case.random_input(meta), case.groups, affine, affine, case.torch_dtype)
-    return call.problem._replace(backward=backward, affine_gradients=backward)
+    operands = case.random_input(meta), affine, affine, None, None, None
+    call = KernelCall(operands, case.groups, "silu", case.torch_dtype)
+    return call.problem_for(0, [True] * 3 + [False] * 3 if backward else None)
 
 
 def plans_to_try(problem, limits, most, rng):
-    """The planner's favourites, and a sample of the rest."""
-    ranked = list(candidates(problem, limits))
-    rest = [p for p in ranked[most // 2 :] if p.blocks * 2**21 > problem.elements]
-    return ranked[: most // 2] + rng.sample(rest, min(most // 2, len(rest)))
+    """The planner's choice, then for each kernel and strategy its favourites and some others."""
+    ranked = [p for p in candidates(problem, limits) if p.blocks * 2**21 > problem.elements]
+    ways = {}
+    for plan in ranked[1:]:
+        ways.setdefault((plan.register_steps > 0, plan.strategy), []).append(plan)
+    chosen, share = ranked[:1], most // max(len(ways), 1) // 3
+    for plans in ways.values():
+        rest = plans[2 * share :]
+        chosen += plans[: 2 * share] + rng.sample(rest, min(share, len(rest)))
+    return chosen
 
 
 def hint_variations(plan, limits):
-    yield dataclasses.replace(plan, stream_output=not plan.stream_output)
+    if not plan.register_steps:
+        yield dataclasses.replace(plan, stream_output=not plan.stream_output)
+        for ahead in (0, 1, 2, 3, 5):
+            if ahead * chunk_steps(plan.problem.backward) < plan.kept_steps:
+                yield dataclasses.replace(plan, chunks_ahead=ahead)
     at_once = plan.blocks_per_sm * limits.sm_count // plan.team_size
     for distance in [plan.teams] if plan.strategy is Strategy.GRID else [at_once // 2 + 1, at_once]:
-        for steps in sorted({0, plan.ring_steps // 4, plan.ring_steps // 2, plan.ring_steps}):
+        for steps in sorted({0, plan.kept_steps // 4, plan.kept_steps // 2, plan.kept_steps}):
             if distance < plan.domains:
                 yield dataclasses.replace(plan, prefetch_steps=steps, prefetch_domains=distance)
 
 
 def describe(plan, microseconds):
-    sizes = ("ring_steps", "steps", "teams", "blocks_per_sm", "prefetch_steps", "prefetch_domains")
+    sizes = ("register_steps", "kept_steps", "steps", "teams", "blocks_per_sm")
+    sizes += ("chunks_ahead", "prefetch_steps", "prefetch_domains")
     return {
         "us": round(microseconds, 3),
         "strategy": plan.strategy.name,
@@ -176,6 +189,7 @@ def main():
                 f"{case.name} {case.layout[:4]} {'bwd' if problem.backward else 'fwd'}:",
                 f"floor {floor:.1f} us, chosen {rows[0]['us'] / floor:.2f},",
                 f"best {best['us'] / floor:.2f} {best['strategy']} {tuple(best['cut'])}",
+                "in registers" if best["register_steps"] else "",
                 flush=True,
             )
 

@@ -1,8 +1,8 @@
 """GroupNorm + SiLU for PyTorch as one fused CUDA kernel."""
 
 from .explanation import explain
-from .functional import group_norm_silu
-from .modules import GroupNormSiLU
+from .functional import group_norm, group_norm_silu
+from .modules import GroupNorm, GroupNormSiLU
 
-__all__ = ["GroupNormSiLU", "explain", "group_norm_silu"]
+__all__ = ["GroupNorm", "GroupNormSiLU", "explain", "group_norm", "group_norm_silu"]
 __version__ = "0.1.0"

@@ -1,8 +1,13 @@
 """What PyTorch is doing around a call. Its private queries are all here."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+from .operands import Operands
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _PLAIN_OR_ABSENT = _PLAIN | {type(None)}
@@ -27,13 +32,30 @@ def is_plain_eager() -> bool:
     )
 
 
-def are_plain(input: object, weight: object, bias: object) -> bool:
+def are_plain(operands: Operands) -> bool:
     """Whether these are ordinary tensors, not subclasses that must see each op."""
+    input, weight, bias, add, scale, shift = operands
     return (
         type(input) in _PLAIN
         and type(weight) in _PLAIN_OR_ABSENT
         and type(bias) in _PLAIN_OR_ABSENT
+        and (add is None or type(add) in _PLAIN)
+        and (scale is None or type(scale) in _PLAIN)
+        and (shift is None or type(shift) in _PLAIN)
     )
+
+
+def matcher(tensors: Sequence[Tensor | None]) -> Callable[..., bool]:
+    """A test that is true only for tensors of the same shapes, strides, dtypes, devices and kind.
+
+    It is torch.compile's, and five times as fast as comparing those in Python. It keeps no tensor
+    alive, and may be false for other reasons too.
+    """
+    try:
+        guards: Any = torch._C._dynamo.guards.TensorGuards
+        return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+    except (AttributeError, TypeError):  # a release of PyTorch that has changed it
+        return lambda *_: False
 
 
 def is_jit_tracing() -> bool:

@@ -3,20 +3,24 @@
 import functools
 import os
 import warnings
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from . import reference
+from . import context, reference
 from .cuda import devices
 from .cuda.call import KernelCall
 from .cuda.errors import KernelError
 from .cuda.memory import allocator
+from .operands import Gradients, Operands, is_per_channel
 from .validation import checked_out_dtype
 
 _CALLS_REMEMBERED = 2048
+_RECENT_PER_OUTLINE = 8
 
 _calls: dict[tuple[object, ...], "Call"] = {}
+_recent: dict[tuple[object, ...], tuple[tuple[Callable[..., bool], "Call"], ...]] = {}
 _warned: set[str] = set()
 
 
@@ -24,7 +28,9 @@ class Call:
     """The checked arguments of a call, less their values, and how it runs."""
 
     __slots__ = (
+        "activation",
         "failure",
+        "has_per_channel_terms",
         "is_for_kernels",
         "kernels",
         "new_statistics",
@@ -33,15 +39,14 @@ class Call:
     )
 
     def __init__(
-        self,
-        input: Tensor,
-        num_groups: int,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        out_dtype: torch.dtype,
+        self, operands: Operands, num_groups: int, activation: str | None, out_dtype: torch.dtype
     ) -> None:
+        input = operands[0]
         self.num_groups = num_groups
+        self.activation = activation
         self.out_dtype = out_dtype
+        # Neither pass may be run without this.
+        self.has_per_channel_terms = all(is_per_channel(term, input) for term in operands[3:])
         self.new_statistics = functools.partial(
             allocator(input.device), *statistics_layout(input, num_groups)
         )
@@ -49,45 +54,38 @@ class Call:
         self.kernels: KernelCall | None = None
         # Stays true if they fail: a checkpoint must save the same tensors when it runs again.
         self.is_for_kernels = devices.has_kernels(input.device) and input.numel() > 0
-        if self.is_for_kernels:
-            self.kernels = KernelCall(input, num_groups, weight, bias, out_dtype)
+        if self.is_for_kernels and self.has_per_channel_terms:
+            self.kernels = KernelCall(operands, num_groups, activation, out_dtype)
 
-    def forward(
-        self,
-        input: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        eps: float,
-        statistics: Tensor | None = None,
-    ) -> Tensor:
+    def forward(self, operands: Operands, eps: float, statistics: Tensor | None = None) -> Tensor:
         """The output. Fills ``statistics`` if it is given."""
         if self.kernels is not None:
             try:
-                return self.kernels.forward(input, weight, bias, eps, statistics)
+                return self.kernels.forward(operands, eps, statistics)
             except KernelError as error:
                 self.give_up(error)
-        output = reference.forward(input, self.num_groups, weight, bias, eps, self.out_dtype)
-        if statistics is None or input.numel() == 0:
+        output = reference.forward(operands, self.num_groups, eps, self.activation, self.out_dtype)
+        if statistics is None or output.numel() == 0:
             return output
-        statistics.copy_(reference.statistics(input, self.num_groups, eps))
+        statistics.copy_(reference.statistics(operands, self.num_groups, eps))
         return output.clone()  # autograd forbids in-place ops on a view that a function returns
 
     def backward(
         self,
         grad_output: Tensor,
-        input: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
+        operands: Operands,
         eps: float,
         statistics: Tensor,
-        needs: tuple[bool, bool, bool],
-    ) -> reference.Gradients:
+        needs: Sequence[bool],
+    ) -> Gradients:
         if self.kernels is not None:
             try:
-                return self.kernels.backward(grad_output, input, weight, bias, statistics, needs)
+                return self.kernels.backward(grad_output, operands, statistics, needs)
             except KernelError as error:
                 self.give_up(error)
-        return reference.backward(grad_output, input, self.num_groups, weight, bias, eps, needs)
+        return reference.backward(
+            grad_output, operands, self.num_groups, eps, self.activation, needs
+        )
 
     def give_up(self, error: KernelError) -> None:
         if os.environ.get("FUSED_GROUPNORM_STRICT", "") not in ("", "0"):
@@ -98,45 +96,63 @@ class Call:
             warnings.warn(
                 f"fused_groupnorm is using PyTorch's slower ops, because {error}.",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
 
 
 def look_up(
-    input: Tensor,
+    operands: Operands,
     num_groups: int,
-    weight: Tensor | None,
-    bias: Tensor | None,
+    activation: str | None,
     out_dtype: torch.dtype | None,
     autocast: bool,
 ) -> Call:
-    """Checks and plans once per signature. The key holds all that either step looks at."""
+    """Checks and plans once per signature, and tries recent calls before spelling that out."""
+    input, weight, bias, add, scale, shift = operands
+    given: Sequence[Tensor | None]
+    if add is None and scale is None and shift is None and weight is not None and bias is not None:
+        given, absent = (input, weight, bias), None
+    else:
+        given, absent = [t for t in operands if t is not None], tuple([t is None for t in operands])
     try:
-        key = (
-            input.shape,
-            input.stride(),
-            input.dtype,
-            input.device,
-            input.layout,
-            input.is_neg(),
-            num_groups,
-            out_dtype,
-            autocast,
-            weight is not None
-            and (weight.shape, weight.stride(), weight.dtype, weight.device, weight.is_neg()),
-            bias is not None
-            and (bias.shape, bias.stride(), bias.dtype, bias.device, bias.is_neg()),
-        )
-        call = _calls.get(key)
-    except (RuntimeError, TypeError):  # a tensor without strides, or an unhashable out_dtype
-        checked_out_dtype(input, num_groups, weight, bias, out_dtype, autocast)
+        outline = input.shape, absent, num_groups, activation, out_dtype, autocast
+        recent = _recent.get(outline, ())
+        for matches, call in recent:
+            if matches(*given):
+                return call
+        call = _look_up_in_full(operands, num_groups, activation, out_dtype, autocast)
+    except (RuntimeError, TypeError):  # maybe a tensor without strides, or an unhashable argument
+        checked_out_dtype(operands, num_groups, activation, out_dtype, autocast)
         raise
-    if call is None:
-        out_dtype = checked_out_dtype(input, num_groups, weight, bias, out_dtype, autocast)
-        if len(_calls) >= _CALLS_REMEMBERED:
-            _calls.clear()
-        call = _calls[key] = Call(input, num_groups, weight, bias, out_dtype)
+    _recent[outline] = (context.matcher(given), call), *recent[: _RECENT_PER_OUTLINE - 1]
     return call
+
+
+def _look_up_in_full(
+    operands: Operands,
+    num_groups: int,
+    activation: str | None,
+    out_dtype: torch.dtype | None,
+    autocast: bool,
+) -> Call:
+    """The key holds all that checking and planning look at."""
+    signatures = (
+        t is not None and (t.layout, t.shape, t.stride(), t.dtype, t.device, t.is_neg())
+        for t in operands
+    )
+    key = *signatures, num_groups, activation, out_dtype, autocast
+    call = _calls.get(key)
+    if call is None:
+        out_dtype = checked_out_dtype(operands, num_groups, activation, out_dtype, autocast)
+        if len(_calls) >= _CALLS_REMEMBERED:
+            forget_calls()
+        call = _calls[key] = Call(operands, num_groups, activation, out_dtype)
+    return call
+
+
+def forget_calls() -> None:
+    _calls.clear()
+    _recent.clear()
 
 
 def statistics_layout(

@@ -13,6 +13,7 @@ from .cuda.errors import KernelError
 from .cuda.geometry import Plan
 from .cuda.launch import kernel_launches
 from .dispatch import look_up
+from .operands import NAMES, Operands, is_per_channel
 from .validation import checked_out_dtype, plain_numbers
 
 
@@ -36,15 +37,20 @@ def explain(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     *,
+    activation: str | None = "silu",
+    add: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Explanation:
-    """Which path and launch ``group_norm_silu`` would take with these arguments, or why no kernel.
+    """Which path and launch ``group_norm`` would take with these arguments, or why no kernel.
 
     Raises what that call would for bad arguments. Compiles the kernels, but launches nothing.
     """
+    operands = input, weight, bias, add, scale, shift
     num_groups, eps = plain_numbers(num_groups, eps)
     autocast = context.is_autocast(input)
-    checked_out_dtype(input, num_groups, weight, bias, out_dtype, autocast)
+    checked_out_dtype(operands, num_groups, activation, out_dtype, autocast)
     if not devices.has_kernels(input.device):
         return _pytorch(f"the input is on {input.device}, which is not an NVIDIA GPU")
     if input.numel() == 0:
@@ -52,11 +58,17 @@ def explain(
     if context.is_transforming():
         return _pytorch("torch.func and forward-mode differentiation use PyTorch's ops")
 
-    call = look_up(input, num_groups, weight, bias, out_dtype, autocast)
+    call = look_up(operands, num_groups, activation, out_dtype, autocast)
+    if not call.has_per_channel_terms:
+        pairs = zip(NAMES[3:], operands[3:], strict=True)
+        names = " and ".join(name for name, term in pairs if not is_per_channel(term, input))
+        return Explanation(
+            "kernel", f"extra passes: PyTorch's ops apply {names}, not being per sample and channel"
+        )
     if call.kernels is None:
         return _pytorch(str(call.failure))
     try:
-        return Explanation("kernel", "\n".join(_kernel_lines(call.kernels, input, weight, bias)))
+        return Explanation("kernel", "\n".join(_kernel_lines(call.kernels, operands)))
     except KernelError as error:
         return _pytorch(str(error))
 
@@ -65,21 +77,17 @@ def _pytorch(reason: str) -> Explanation:
     return Explanation("pytorch", f"reason: {reason}")
 
 
-def _kernel_lines(
-    kernels: KernelCall, input: Tensor, weight: Tensor | None, bias: Tensor | None
-) -> list[str]:
+def _kernel_lines(kernels: KernelCall, operands: Operands) -> list[str]:
     layout = "contiguous" if kernels.memory_format == torch.contiguous_format else "channels-last"
     lines = [f"output: {layout}, {kernels.out_dtype}"]
     if kernels.copies_input:
         lines.append("copy: the input is not dense in that layout, and is copied first")
-    in_place = not kernels.copies_input and context.are_plain(input, None, None)
-    address = input.data_ptr() if in_place else 0
-    lines.append(f"forward: {_describe(kernels.forward_launcher(address).plan)}")
-    trains_affine = any(t is not None and t.requires_grad for t in (weight, bias))
-    if torch.is_grad_enabled() and (input.requires_grad or trains_affine):
-        lines.append(
-            f"backward: {_describe(kernels.backward_launcher(address, trains_affine).plan)}"
-        )
+    in_place = not kernels.copies_input and context.are_plain(operands)
+    address = operands[0].data_ptr() if in_place else 0
+    lines.append(f"forward: {_describe(kernels.launcher(address).plan)}")
+    needs = [operand is not None and operand.requires_grad for operand in operands]
+    if torch.is_grad_enabled() and any(needs):
+        lines.append(f"backward: {_describe(kernels.launcher(address, needs).plan)}")
     return lines
 
 
@@ -88,6 +96,7 @@ def _describe(plan: Plan) -> str:
         f"{plan.strategy.name.lower()} strategy, {len(kernel_launches(plan))} kernel(s); "
         f"{plan.blocks} blocks of {plan.threads} threads, {plan.team_size} for every "
         f"{plan.cut.slab_groups} group(s); {plan.cut.width} elements per load; "
-        f"{plan.ring_steps / plan.steps:.0%} of the input stays on chip; "
+        f"{plan.kept_steps / plan.steps:.0%} of the input stays in "
+        f"{'registers' if plan.register_steps else 'shared memory'}; "
         f"{plan.shared_bytes} bytes of shared memory per block, {plan.scratch_bytes} of scratch"
     )

@@ -1,5 +1,8 @@
 """Which memory layout a result gets."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -21,3 +24,13 @@ def output_format(input: Tensor) -> torch.memory_format:
             return torch.contiguous_format
         previous = input.stride(dim)
     return torch.channels_last if rank == 4 else torch.channels_last_3d
+
+
+def dense_strides(
+    shape: Sequence[int], memory_format: torch.memory_format = torch.contiguous_format
+) -> tuple[int, ...]:
+    order = list(range(len(shape)))
+    if memory_format != torch.contiguous_format:
+        order.append(order.pop(1))
+    sizes = [shape[dim] for dim in order]
+    return tuple(math.prod(sizes[order.index(dim) + 1 :]) for dim in range(len(shape)))

@@ -1,12 +1,14 @@
 """The same function in PyTorch's ops: for other devices, for transforms and for export."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .activations import activate, slope
 from .layout import output_format
-
-Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+from .operands import Gradients, Operands
 
 
 def standard_ops(
@@ -15,6 +17,10 @@ def standard_ops(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
+    activation: str | None = None,
+    add: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """What an exported graph holds. TorchScript compiles it, so it keeps to that subset."""
@@ -25,21 +31,35 @@ def standard_ops(
         bias = bias.to(real)
         if weight is None:  # some of PyTorch's backward formulas fail on a bias alone
             weight = torch.ones_like(bias)
+    values = input.to(real) if add is None else input.to(real) + add.to(real)
     # PyTorch's channels-last CPU kernel cancels at large means.
-    output = F.silu(F.group_norm(input.contiguous().to(real), num_groups, weight, bias, eps))
-    return output.to(input.dtype if out_dtype is None else out_dtype)
+    z = modulated(F.group_norm(values.contiguous(), num_groups, weight, bias, eps), scale, shift)
+    return activate(z, activation).to(input.dtype if out_dtype is None else out_dtype)
+
+
+def standard_silu_ops(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    return standard_ops(input, num_groups, weight, bias, eps, "silu", None, None, None, out_dtype)
+
+
+def modulated(z: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
+    if scale is not None:
+        z = z * (1 + scale.to(z.dtype))
+    return z if shift is None else z + shift.to(z.dtype)
 
 
 def forward(
-    input: Tensor,
-    num_groups: int,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    out_dtype: torch.dtype,
+    operands: Operands, num_groups: int, eps: float, activation: str | None, out_dtype: torch.dtype
 ) -> Tensor:
+    input, weight, bias, add, scale, shift = operands
     if input.numel() == 0:
-        return _empty_output(input, weight, bias, out_dtype)
+        return _empty_output(operands, out_dtype)
     memory_format = output_format(input)
     if memory_format != torch.contiguous_format and input.requires_grad:
         # Changes nothing here, but the backward of this reshape makes the gradient channels-last.
@@ -47,15 +67,17 @@ def forward(
         input = last.flatten().view(last.shape).movedim(-1, 1)
     # PyTorch folds the mean into a per-channel offset, whose rounding swamps a group with little
     # spread. Subtracting any constant from a group changes neither the result nor its derivatives.
-    groups = _grouped(input, num_groups)
+    groups = _grouped(input, add, num_groups)
     centred = (groups - groups.detach().mean(-1, keepdim=True)).reshape(input.shape)
-    output = standard_ops(centred, num_groups, weight, bias, eps, out_dtype)
+    output = standard_ops(
+        centred, num_groups, weight, bias, eps, activation, None, scale, shift, out_dtype
+    )
     return in_format(output, memory_format)
 
 
-def statistics(input: Tensor, num_groups: int, eps: float) -> Tensor:
+def statistics(operands: Operands, num_groups: int, eps: float) -> Tensor:
     """What the forward kernel saves: see ``Statistics`` in kernels/moments.cuh."""
-    groups = _grouped(input, num_groups)
+    groups = _grouped(operands[0], operands[3], num_groups)
     centre = groups.mean(-1)
     centred = groups - centre.unsqueeze(-1)
     residual = centred.mean(-1)
@@ -65,38 +87,52 @@ def statistics(input: Tensor, num_groups: int, eps: float) -> Tensor:
 
 def backward(
     grad_output: Tensor,
-    input: Tensor,
+    operands: Operands,
     num_groups: int,
-    weight: Tensor | None,
-    bias: Tensor | None,
     eps: float,
-    needs: tuple[bool, bool, bool],
+    activation: str | None,
+    needs: Sequence[bool],
 ) -> Gradients:
     """The formulas of kernels/backward.cuh, in ops that can themselves be differentiated."""
-    groups = _grouped(input, num_groups)
+    input, weight, bias, add, scale, shift = operands
+    groups = _grouped(input, add, num_groups)
     groups = groups - groups.detach().mean(-1, keepdim=True)
     groups = groups - groups.mean(-1, keepdim=True)
     inverse_deviation = (groups.square().mean(-1, keepdim=True) + eps).rsqrt()
     groups = groups * inverse_deviation
 
-    by_channel = (*input.shape[:2], -1)
-    normalised = groups.reshape(by_channel)
-    gain = 1.0 if weight is None else weight.to(groups.dtype).unsqueeze(-1)
-    z = normalised * gain + (0.0 if bias is None else bias.to(groups.dtype).unsqueeze(-1))
-    sigmoid = z.sigmoid()
-    dz = grad_output.to(groups.dtype).reshape(by_channel) * sigmoid * (1 + z * (1 - sigmoid))
+    real, by_channel = groups.dtype, (-1, *[1] * (input.dim() - 2))
+    normalised = groups.reshape(input.shape)
+    gain = 1.0 if weight is None else weight.to(real).reshape(by_channel)
+    affine = normalised * gain + (0.0 if bias is None else bias.to(real).reshape(by_channel))
+    dz = grad_output.to(real) * slope(modulated(affine, scale, shift), activation)
+    d_affine = modulated(dz, scale, None)
 
-    grad_input = grad_weight = grad_bias = None
-    if needs[0]:
-        weighted = (dz * gain).reshape(groups.shape)
+    dx = None
+    if needs[0] or needs[3]:
+        weighted = (d_affine * gain).reshape(groups.shape)
         tilt = (weighted * groups).mean(-1, keepdim=True)
         dx = inverse_deviation * (weighted - weighted.mean(-1, keepdim=True) - groups * tilt)
-        grad_input = in_format(dx.reshape(input.shape).to(input.dtype), output_format(input))
-    if needs[1] and weight is not None:
-        grad_weight = (dz * normalised).sum((0, 2)).to(weight.dtype)
-    if needs[2] and bias is not None:
-        grad_bias = dz.sum((0, 2)).to(bias.dtype)
-    return grad_input, grad_weight, grad_bias
+        dx = dx.reshape(input.shape)
+
+    def summed(values: Tensor | None, like: Tensor | None) -> Tensor | None:
+        if values is None or like is None:
+            return None
+        return values.sum_to_size(like.shape).to(like.dtype).contiguous()
+
+    def by_channels(values: Tensor) -> Tensor:
+        return values.sum([0, *range(2, values.dim())])
+
+    return (
+        in_format(dx.to(input.dtype), output_format(input))
+        if dx is not None and needs[0]
+        else None,
+        summed(by_channels(d_affine * normalised), weight) if needs[1] else None,
+        summed(by_channels(d_affine), bias) if needs[2] else None,
+        summed(dx, add) if needs[3] else None,
+        summed(dz * affine, scale) if needs[4] else None,
+        summed(dz, shift) if needs[5] else None,
+    )
 
 
 def in_format(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
@@ -107,17 +143,18 @@ def in_format(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
     return tensor.permute(0, *range(2, last + 1), 1).contiguous().permute(0, last, *range(1, last))
 
 
-def _grouped(input: Tensor, num_groups: int) -> Tensor:
+def _grouped(input: Tensor, add: Tensor | None, num_groups: int) -> Tensor:
     real = torch.promote_types(input.dtype, torch.float32)
-    return input.contiguous().to(real).reshape(input.shape[0], num_groups, -1)
+    values = input.contiguous().to(real)
+    if add is not None:
+        values = values + add.to(real)
+    return values.reshape(input.shape[0], num_groups, -1)
 
 
-def _empty_output(
-    input: Tensor, weight: Tensor | None, bias: Tensor | None, out_dtype: torch.dtype
-) -> Tensor:
-    """Depends on the parameters, so that they get gradients of zero."""
-    output = input.clone()
-    for parameter in (weight, bias):
-        if parameter is not None:
-            output = output + parameter.sum()
-    return in_format(output.to(out_dtype), output_format(input))
+def _empty_output(operands: Operands, out_dtype: torch.dtype) -> Tensor:
+    """Depends on every operand, so that they get gradients of zero."""
+    output = operands[0].clone()
+    for operand in operands[1:]:
+        if operand is not None:
+            output = output + operand.sum()
+    return in_format(output.to(out_dtype), output_format(operands[0]))

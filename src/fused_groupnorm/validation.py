@@ -1,10 +1,14 @@
 """Rejects bad arguments, with the exception types that ``F.group_norm`` raises."""
 
+import math
 import operator
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from .activations import check_activation
+from .operands import Operands
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -25,22 +29,29 @@ def plain_numbers(num_groups: Any, eps: Any) -> tuple[int, float]:
     return num_groups, float(eps)
 
 
+def default_out_dtype(input: Tensor, autocast: bool) -> torch.dtype:
+    return torch.float32 if autocast and input.dtype != torch.float64 else input.dtype
+
+
 def checked_out_dtype(
-    input: Tensor,
+    operands: Operands,
     num_groups: int,
-    weight: Tensor | None,
-    bias: Tensor | None,
+    activation: str | None,
     out_dtype: torch.dtype | None,
     autocast: bool,
 ) -> torch.dtype:
     """Checks the arguments, and returns the dtype of the result."""
+    input, weight, bias, add, scale, shift = operands
     _check_input(input)
-    _check_groups(input, num_groups)
+    shape = _checked_broadcast("add", add, input, list(input.shape))
+    _check_groups(shape, num_groups)
     for name, parameter in (("weight", weight), ("bias", bias)):
         if parameter is not None:
-            _check_parameter(name, parameter, input, autocast)
+            _check_parameter(name, parameter, input, shape, autocast)
+    _checked_broadcast("shift", shift, input, _checked_broadcast("scale", scale, input, shape))
+    check_activation(activation)
     if out_dtype is None:
-        return torch.float32 if autocast and input.dtype != torch.float64 else input.dtype
+        return default_out_dtype(input, autocast)
     if not isinstance(out_dtype, torch.dtype) or out_dtype not in FLOAT_DTYPES:
         raise TypeError(f"out_dtype must be one of {FLOAT_DTYPES}, but got {out_dtype!r}")
     return out_dtype
@@ -69,36 +80,63 @@ def _check_input(input: Tensor) -> None:
         )
 
 
-def _check_groups(input: Tensor, num_groups: int) -> None:
+def _check_groups(shape: list[int], num_groups: int) -> None:
     if num_groups <= 0:
         error = _ZeroGroupsError if num_groups == 0 else RuntimeError
         raise error(f"Expected num_groups to be greater than 0, but got {num_groups}")
-    if input.shape[1] % num_groups != 0:
+    if shape[1] % num_groups != 0:
         raise RuntimeError(
             "Expected number of channels in input to be divisible by num_groups, but got input of "
-            f"shape {list(input.shape)} and num_groups={num_groups}"
+            f"shape {shape} and num_groups={num_groups}"
         )
-    if input.numel() == 0:  # newer releases of PyTorch refuse empty groups; do as this one does
-        torch.group_norm(torch.empty(input.shape, device="cpu"), num_groups)
-    if input.numel() == num_groups:
+    if math.prod(shape) == 0:  # newer releases of PyTorch refuse empty groups; do as this one does
+        torch.group_norm(torch.empty(shape, device="cpu"), num_groups)
+    if math.prod(shape) == num_groups:
         raise ValueError(
             "Expected more than 1 value per channel when training, but input of shape "
-            f"{list(input.shape)} has a single value for each of num_groups={num_groups}"
+            f"{shape} has a single value for each of num_groups={num_groups}"
         )
 
 
-def _check_parameter(name: str, parameter: Tensor, input: Tensor, autocast: bool) -> None:
-    _check_dense_tensor(name, parameter)
-    if parameter.dim() != 1 or parameter.shape[0] != input.shape[1]:
+def _check_device(name: str, tensor: Tensor, input: Tensor) -> None:
+    if tensor.device != input.device:
         raise RuntimeError(
-            f"Expected {name} to be a vector of size equal to the number of channels in input, but "
-            f"got {name} of shape {list(parameter.shape)} and input of shape {list(input.shape)}"
-        )
-    if parameter.device != input.device:
-        raise RuntimeError(
-            f"Expected all tensors to be on the same device, but {name} is on {parameter.device} "
+            f"Expected all tensors to be on the same device, but {name} is on {tensor.device} "
             f"and input is on {input.device}"
         )
+
+
+def _checked_broadcast(
+    name: str, term: Tensor | None, input: Tensor, shape: list[int]
+) -> list[int]:
+    """The shape that a tensor of ``shape`` has once ``term`` is applied to it."""
+    if term is None:
+        return shape
+    _check_dense_tensor(name, term)
+    _check_device(name, term, input)
+    if term.dtype not in FLOAT_DTYPES:
+        raise RuntimeError(f"Expected {name} to be one of {FLOAT_DTYPES}, but got {term.dtype}")
+    missing = len(shape) - term.dim()
+    pairs = list(zip([1] * missing + list(term.shape), shape, strict=False))
+    if missing < 0 or any(own != 1 and other != 1 and own != other for own, other in pairs):
+        raise RuntimeError(
+            f"Expected {name} to broadcast against input of shape {shape} without adding "
+            f"dimensions, but got {name} of shape {list(term.shape)}. A value for each channel has "
+            f"shape {[shape[1]] + [1] * (len(shape) - 2)}"
+        )
+    return [other if own == 1 else own for own, other in pairs]
+
+
+def _check_parameter(
+    name: str, parameter: Tensor, input: Tensor, shape: list[int], autocast: bool
+) -> None:
+    _check_dense_tensor(name, parameter)
+    if parameter.dim() != 1 or parameter.shape[0] != shape[1]:
+        raise RuntimeError(
+            f"Expected {name} to be a vector of size equal to the number of channels in input, but "
+            f"got {name} of shape {list(parameter.shape)} and input of shape {shape}"
+        )
+    _check_device(name, parameter, input)
     allowed: tuple[torch.dtype, ...] = (input.dtype,)
     if autocast and input.dtype != torch.float64:
         allowed = (*_HALF_DTYPES, torch.float32)

@@ -5,7 +5,8 @@ import struct
 import threading
 
 from fused_groupnorm.cuda import compiler
-from fused_groupnorm.cuda.arguments import PARAMETERS
+from fused_groupnorm.cuda.arguments import FIELDS, PARAMETERS
+from fused_groupnorm.cuda.problem import Gradient, Stage
 from fused_groupnorm.cuda.variant import ENTRY_POINT
 
 from . import build
@@ -29,8 +30,9 @@ class Launch(ctypes.Structure):
 
 
 class Simulator:
-    def __init__(self, limits, headers=None, async_copies=True, last_blocks=None):
+    def __init__(self, limits, headers=None, async_copies=True, last_blocks=None, capacity=None):
         self.limits = limits
+        self.capacity = capacity or limits  # what it can run, if a test plans for more
         self.headers = headers or compiler.headers()
         self.prelude = f"#define SIMT_ASYNC_COPIES {async_copies:d}\n"
         self.last_blocks = last_blocks  # if given, only so many run
@@ -38,7 +40,7 @@ class Simulator:
         self._kernels = {}
 
     def can_run(self, launch):
-        limits = self.limits
+        limits = self.capacity
         per_sm = min(
             limits.shared_per_sm // (launch.shared_bytes + limits.shared_reserved),
             limits.threads_per_sm // launch.threads,
@@ -61,7 +63,7 @@ class Simulator:
             with _machine_lock:
                 self.launches += 1  # each launch gets another order of warps
                 request = Launch(
-                    *(kernel, parameters, PARAMETERS.size),
+                    *(kernel, parameters, PARAMETERS[-1].size),
                     *(launch.blocks, launch.threads, launch.shared_bytes),
                     *(launch.cluster_size, launch.cooperative, self.launches, len(regions)),
                     launch.blocks - (self.last_blocks or launch.blocks),
@@ -76,18 +78,36 @@ class Simulator:
 def _regions(parameters, plan):
     """Start, end and writability of each tensor, as its problem defines them."""
     p = plan.problem
-    addresses = PARAMETERS.unpack(ctypes.string_at(parameters, PARAMETERS.size))
-    affine = p.channels * p.affine.size
-    extents = [
-        (p.elements * p.input.size, False),
-        (p.elements * p.write_size, True),
-        (affine, False),
-        (affine, False),
-        (p.samples * p.groups * 3 * p.real.size, not p.backward),
-        (p.elements * p.result.size, False),
-        (affine, True),
-        (affine, True),
-        (plan.scratch_bytes, True),
+    values = PARAMETERS[-1].unpack(ctypes.string_at(parameters, PARAMETERS[-1].size))
+    fields = dict(zip(FIELDS, values[2:], strict=True))
+
+    def term(name, scalar):
+        return ((p.samples - 1) * fields[f"{name}_stride"] + p.channels) * scalar.size, False
+
+    def gradient(pair, scalar):
+        rows = {Gradient.NONE: 0, Gradient.SHARED: 1}.get(p.gradients[pair], p.samples)
+        return rows * p.channels * scalar.size, True
+
+    per_group = p.samples * p.groups * p.real.size
+    shards = fields["shards"] if p.stage is Stage.APPLY else 1
+    extents = {
+        "input": (p.elements * p.input.size, False),
+        "output": (p.elements * p.write_size, True),
+        "grad_output": (p.elements * p.result.size, False),
+        "statistics": (3 * per_group, not p.backward),
+        "scratch": (plan.scratch_bytes, True),
+        "totals": (shards * (2 if p.backward else 4) * per_group, p.stage is Stage.REDUCE),
+        "add": term("add", p.add),
+        "grad_add": gradient(2, p.add),
+    }
+    for name in ("weight", "bias"):
+        extents[name] = p.channels * p.affine.size, False
+        extents[f"grad_{name}"] = gradient(0, p.affine)
+    for name in ("scale", "shift"):
+        extents[name] = term(name, p.modulation)
+        extents[f"grad_{name}"] = gradient(1, p.modulation)
+    return [
+        (fields[name], fields[name] + size, writable)
+        for name, (size, writable) in extents.items()
+        if fields[name]
     ]
-    pairs = zip(addresses, extents, strict=False)
-    return [(start, start + size, writable) for start, (size, writable) in pairs if start]

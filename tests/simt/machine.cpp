@@ -9,6 +9,7 @@
 #include <string.h>
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <random>
 #include <string>
@@ -47,7 +48,6 @@ struct Thread {
   bool done = false;
   const unsigned* watched = nullptr;  // sleeps while this still holds `seen`
   unsigned seen = 0;
-  unsigned polled = 0;  // the last value that it read from a counter
   std::vector<Copy> copies;
 };
 
@@ -56,9 +56,9 @@ struct Warp {
 };
 
 struct Block {
-  unsigned index, live, arrived = 0, generation = 0, bytes_awaited = 0;
+  unsigned index, live, arrived = 0, generation = 0;
   int barrier_line = 0;
-  bool mailbox_open = false;
+  std::map<size_t, unsigned> bytes_awaited;  // by each open mailbox
   std::vector<Thread> threads;
   std::vector<Warp> warps;
   std::vector<char> shared;
@@ -70,7 +70,7 @@ Block* block;
 Thread* thread;
 Fiber scheduler;
 std::string fault;
-unsigned cluster_arrivals, driver_word;
+unsigned cluster_arrivals, driver_word, coherent_writes;
 
 void fail(const std::string& what) {
   fault = what + " (block " + std::to_string(place.block) + ", thread " +
@@ -184,7 +184,7 @@ void sync_block(int line) {
   ++block->generation;
 }
 
-unsigned shuffle_down(unsigned word, unsigned distance) {
+unsigned shuffle(unsigned word, unsigned from_lane) {
   Warp& warp = block->warps[place.thread / kWarp];
   const unsigned lane = place.thread % kWarp;
   unsigned* words = warp.words[thread->shuffles++ % 2];
@@ -195,7 +195,7 @@ unsigned shuffle_down(unsigned word, unsigned distance) {
     warp.arrived = 0;
     ++warp.generation;
   }
-  return lane + distance < kWarp ? words[lane + distance] : word;
+  return from_lane < kWarp ? words[from_lane] : word;
 }
 
 float half_to_float(unsigned short bits) {
@@ -249,17 +249,14 @@ void wait_for_copies(int pending) {
 
 unsigned add_and_release(unsigned* counter, unsigned amount) {
   check_global(counter, 4, true);
-  thread->polled = *counter;
+  wake_spinners();
   *counter += amount;
   return *counter - amount;
 }
 
-// Sleeps rather than return the same value twice, so that a spin without end is seen as a deadlock.
-unsigned poll_and_acquire(const unsigned* counter) {
-  check_global(counter, 4, false);
-  if (*counter == thread->polled) sleep_while_unchanged(*counter);
-  return thread->polled = *counter;
-}
+// Sleeps until something may have changed, so that a spin without end is seen as a deadlock.
+void spin() { sleep_while_unchanged(coherent_writes); }
+void wake_spinners() { ++coherent_writes; }
 
 unsigned* grid_barrier_word() {
   if (!launch.cooperative) fail("grid barrier outside a cooperative launch");
@@ -267,9 +264,7 @@ unsigned* grid_barrier_word() {
 }
 
 void open_mailbox(unsigned long long* mailbox, unsigned bytes) {
-  shared_offset(mailbox, 8);
-  block->mailbox_open = true;
-  block->bytes_awaited = bytes;
+  block->bytes_awaited[shared_offset(mailbox, 8)] = bytes;
 }
 
 void arrive_at_cluster() { ++cluster_arrivals; }
@@ -279,18 +274,18 @@ void wait_for_cluster() {
     sleep_while_unchanged(cluster_arrivals);
 }
 
-void send_to_block(unsigned rank, unsigned long long* target, unsigned long long value,
-                   unsigned long long*) {
+void send_to_block(unsigned rank, unsigned* target, unsigned word, unsigned long long* mailbox) {
   if (rank >= launch.cluster_size) fail("send outside the cluster");
   Block& peer = blocks[rank];
-  if (!peer.mailbox_open || !peer.live || !peer.bytes_awaited)
-    fail("send to a block that does not expect it");
-  memcpy(&peer.shared[shared_offset(target, 8)], &value, 8);
-  peer.bytes_awaited -= 8;
+  unsigned& awaited = peer.bytes_awaited[shared_offset(mailbox, 8)];
+  if (!peer.live || !awaited) fail("send to a block that does not expect it");
+  memcpy(&peer.shared[shared_offset(target, 4)], &word, 4);
+  awaited -= 4;
 }
 
-void wait_for_mailbox(unsigned long long*) {
-  while (block->bytes_awaited) sleep_while_unchanged(block->bytes_awaited);
+void wait_for_mailbox(unsigned long long* mailbox) {
+  const unsigned& awaited = block->bytes_awaited[shared_offset(mailbox, 8)];
+  while (awaited) sleep_while_unchanged(awaited);
 }
 
 // Returns the first fault, or an empty string.

@@ -15,7 +15,7 @@ struct Place {
 extern Place place;
 
 void sync_block(int line);
-unsigned shuffle_down(unsigned word, unsigned distance);
+unsigned shuffle(unsigned word, unsigned from_lane);
 
 float half_to_float(unsigned short bits);
 unsigned short round_to_half(float value);
@@ -28,14 +28,14 @@ void commit_copies();
 void wait_for_copies(int pending);
 
 unsigned add_and_release(unsigned* counter, unsigned amount);
-unsigned poll_and_acquire(const unsigned* counter);
+void spin();
+void wake_spinners();
 unsigned* grid_barrier_word();
 
 void open_mailbox(unsigned long long* mailbox, unsigned bytes);
 void arrive_at_cluster();
 void wait_for_cluster();
-void send_to_block(unsigned rank, unsigned long long* target, unsigned long long value,
-                   unsigned long long* mailbox);
+void send_to_block(unsigned rank, unsigned* target, unsigned word, unsigned long long* mailbox);
 void wait_for_mailbox(unsigned long long* mailbox);
 
 }  // namespace simt

@@ -22,16 +22,31 @@ inline u32 block_threads() { return simt::place.block_threads; }
 inline u32 grid_blocks() { return simt::place.grid_blocks; }
 inline char* shared_memory() { return simt::place.shared; }
 inline void sync_block(int line = __builtin_LINE()) { simt::sync_block(line); }
-inline u32 shuffle_word_down(u32 word, u32 distance) { return simt::shuffle_down(word, distance); }
+inline u32 shuffle_word_from(u32 word, u32 lane) { return simt::shuffle(word, lane); }
+inline u32 shuffle_word_down(u32 word, u32 distance) {
+  return shuffle_word_from(word, thread_index() % kWarpSize + distance);
+}
+inline u32 shuffle_word_xor(u32 word, u32 mask) {
+  return shuffle_word_from(word, thread_index() % kWarpSize ^ mask);
+}
+inline void sync_warp() { shuffle_word_from(0, 0); }
+inline bool all_in_warp(bool condition) {
+  for (u32 mask = 1; mask < kWarpSize; mask *= 2) condition &= shuffle_word_xor(condition, mask);
+  return condition;
+}
 
 inline u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
 inline int leading_zeros(u32 value) { return value ? __builtin_clz(value) : 32; }
 inline float reciprocal(float value) { return 1 / value; }
 inline float exp_of_negative(float value) { return expf(-value); }
 inline float inverse_sqrt(float value) { return float(1 / sqrt(double(value))); }
+inline float error_function(float value) { return erff(value); }
 inline double reciprocal(double value) { return 1 / value; }
 inline double exp_of_negative(double value) { return exp(-value); }
 inline double inverse_sqrt(double value) { return 1 / sqrt(value); }
+inline double error_function(double value) { return erf(value); }
+template <class Word>
+void make_opaque(Word&) {}
 
 inline float half_to_float(u16 bits) { return simt::half_to_float(bits); }
 inline u32 round_to_halves(float low, float high) {
@@ -56,6 +71,11 @@ void store(void* target, const Bits<kBytes>& bits) {
   simt::store(target, &bits, kBytes);
 }
 template <int kBytes>
+void store_coherent(void* target, const Bits<kBytes>& bits) {
+  store(target, bits);
+  simt::wake_spinners();
+}
+template <int kBytes>
 void store_streaming(void* target, const Bits<kBytes>& bits) {
   store(target, bits);
 }
@@ -77,10 +97,12 @@ using simt::add_and_release;
 using simt::arrive_at_cluster;
 using simt::grid_barrier_word;
 using simt::open_mailbox;
-using simt::poll_and_acquire;
 using simt::send_to_block;
+using simt::spin;
 using simt::wait_for_cluster;
 using simt::wait_for_mailbox;
 
+inline u32 poll_and_acquire(const u32* counter) { return load_coherent<4>(counter).word[0]; }
+inline void fence_device() {}
 inline void let_dependent_kernel_start() {}
 inline void wait_for_previous_kernel() {}

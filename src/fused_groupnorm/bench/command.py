@@ -12,7 +12,7 @@ import torch
 
 from .. import __version__
 from ..cuda import devices
-from ..validation import checked_out_dtype
+from ..functional import group_norm
 from . import report
 from .cases import DTYPES, LAYOUTS, QUICK, QUICK_WITHOUT_GPU, Case, parse_shape, scorecard
 from .measure import BASELINES, Result, measure
@@ -93,7 +93,7 @@ def _chosen_cases(options: argparse.Namespace, on_gpu: bool) -> list[Case]:
     if options.shape is not None:
         shape = parse_shape(options.shape)
         groups = 32 if options.groups is None else options.groups
-        checked_out_dtype(torch.empty(shape, device="meta"), groups, None, None, None, False)
+        group_norm(torch.empty(shape, device="meta"), groups)  # checks them
         layouts = LAYOUTS if len(shape) in (4, 5) else LAYOUTS[:1]
         dtype = options.dtype or "bfloat16"
         cases = [Case(options.shape, shape, groups, dtype, layout) for layout in layouts]

@@ -4,21 +4,32 @@ import ctypes
 import struct
 import threading
 
-from .geometry import Plan, row_vectors
-from .problem import ceil_div
+from .geometry import Plan, bundle_channels, row_vectors, table_rows, thread_channels
+from .problem import Stage, ceil_div
 from .variant import chunk_steps
 
-_GEOMETRY = struct.Struct("=3q" + "qI4x" * 2 + "2qd" + "3I" * 5 + "19I")
+_GEOMETRY = struct.Struct("=2q" + "3I" * 5 + "22I4x" + "q2d" + "qI4x" * 2 + "q4I" * 3)
 
-# The nine addresses and eps of ``Tensors``, then a packed geometry.
-PARAMETERS = struct.Struct(f"=9Qd{_GEOMETRY.size}s")
+# The fields of ``Tensors`` after eps, each an address or a count of 8 bytes.
+FIELDS = (
+    *("input", "output", "weight", "bias", "statistics", "scratch"),
+    *("grad_output", "grad_weight", "grad_bias"),
+    *("add", "add_stride", "scale", "scale_stride", "shift", "shift_stride"),
+    *("grad_add", "grad_scale", "grad_shift", "totals", "shards"),
+)
+
+# PARAMETERS[n] takes a packed geometry, eps and the first n fields, and zeroes the others.
+PARAMETERS = [
+    struct.Struct(f"={_GEOMETRY.size}sd{count}Q{8 * (len(FIELDS) - count)}x")
+    for count in range(len(FIELDS) + 1)
+]
 
 
 class _ThreadBuffer(threading.local):
     """A launch releases the GIL while the driver reads this, so each thread has its own."""
 
     def __init__(self) -> None:
-        memory = ctypes.create_string_buffer(PARAMETERS.size)
+        memory = ctypes.create_string_buffer(PARAMETERS[0].size)
         self._pointers = (ctypes.c_void_p * 1)(ctypes.addressof(memory))
         self.memory_and_pointers = memory, ctypes.addressof(self._pointers)
 
@@ -30,16 +41,13 @@ def pack_geometry(plan: Plan) -> bytes:
     problem, cut = plan.problem, plan.cut
     team_lanes = cut.lanes * cut.row_parts
     base_steps, last_longer_lane = divmod(row_vectors(problem, cut.width) - 1, team_lanes)
-    chunk = chunk_steps(problem.backward)
+    chunk, rows = chunk_steps(problem.backward), table_rows(problem, cut, plan.register_steps)
+    block_channels = min(problem.group_channels, cut.columns * thread_channels(problem, cut.width))
+    # Imported sums are means already: only the caller knows the size of all shards.
+    group_size = 1 if problem.stage is Stage.APPLY else problem.group_channels * problem.spatial
     return _GEOMETRY.pack(
-        problem.samples,
         problem.spatial,
         team_lanes * (problem.channels if problem.channels_last else cut.width),
-        *divmod(plan.teams, plan.slabs),
-        *divmod(plan.prefetch_domains, plan.slabs),
-        plan.partials_offset,
-        plan.exchange_bytes if plan.sum_rows else -1,
-        1 / (problem.group_channels * problem.spatial),
         *divisor(plan.team_size),
         *divisor(cut.row_parts),
         *divisor(plan.slabs),
@@ -54,16 +62,25 @@ def pack_geometry(plan: Plan) -> bytes:
         base_steps,
         last_longer_lane + 1,
         ceil_div(plan.steps, chunk),
-        ceil_div(plan.ring_steps, chunk),
-        plan.ring_steps,
+        ceil_div(plan.kept_steps, chunk),
+        plan.kept_steps,
+        plan.chunks_ahead,
+        plan.chunks_ahead * chunk * (plan.teams < plan.domains),  # those are loaded early anyway
         plan.prefetch_steps,
-        plan.table_rows,
-        plan.group_entries,
+        rows,
+        block_channels // bundle_channels(problem, cut.width) * rows,
         plan.table_offset,
         plan.totals_offset,
         plan.inbox_offset,
         plan.stream_output,
-        plan.sum_columns,
+        plan.board_bytes // 4,
+        plan.reuses_boards,
+        problem.samples,
+        group_size,
+        1 / group_size,
+        *divmod(plan.teams, plan.slabs),
+        *divmod(plan.prefetch_domains, plan.slabs),
+        *(field for layout in plan.row_layouts() for field in layout),
     )
 
 

@@ -1,16 +1,30 @@
 """Runs the kernels on tensors: copies what they cannot read in place, and allocates results."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..layout import output_format
-from ..reference import Gradients
+from ..activations import KERNEL_STRUCTS
+from ..layout import dense_strides, output_format
+from ..operands import Gradients, Operands
 from . import devices
 from .launch import Launcher, choose_plan
 from .memory import allocator
-from .problem import BFLOAT16, DOUBLE, FLOAT, HALF, MAX_CHANNELS, VECTOR_BYTES, Problem
+from .problem import (
+    ABSENT,
+    BFLOAT16,
+    DOUBLE,
+    FLOAT,
+    HALF,
+    MAX_CHANNELS,
+    VECTOR_BYTES,
+    Gradient,
+    Problem,
+    Stage,
+)
+from .small_operands import SmallOperands
 
 SCALARS = {
     torch.float16: HALF,
@@ -28,27 +42,24 @@ class KernelCall:
     """
 
     def __init__(
-        self,
-        input: Tensor,
-        num_groups: int,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        out_dtype: torch.dtype,
+        self, operands: Operands, num_groups: int, activation: str | None, out_dtype: torch.dtype
     ) -> None:
+        input, weight, bias, add, scale, shift = operands
         self.out_dtype = out_dtype
         self.memory_format = output_format(input)
         self.copies_input = not self._is_dense(input)
         self._device = input.device
         self._shape = tuple(input.shape)
-        self._strides = _dense_strides(self._shape, self.memory_format)
+        self._strides = dense_strides(self._shape, self.memory_format)
         self._empty = allocator(input.device)
 
-        affine = [tensor for tensor in (weight, bias) if tensor is not None]
-        dtypes = {tensor.dtype for tensor in affine} or {input.dtype}
-        self._affine_dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
-        self._copies_affine = any(
-            t.dtype != self._affine_dtype or not t.is_contiguous() or t.is_neg() for t in affine
-        )
+        self._affine = affine = SmallOperands((weight, bias), input, 0)
+        self._add = adds = SmallOperands((add,), input, input.dim() - 2)
+        self._modulation = modulation = SmallOperands((scale, shift), input, input.dim() - 2)
+        self._small = affine, affine, adds, modulation, modulation
+        self._copies_small = any(small.are_copied for small in self._small)
+        self._copies = self.copies_input or self._copies_small
+        self._has_terms = adds.are_given or modulation.are_given
 
         spatial = math.prod(self._shape[2:])
         self.problem = Problem(
@@ -60,136 +71,174 @@ class KernelCall:
             channels_last=self.memory_format != torch.contiguous_format or spatial == 1,
             input=SCALARS[input.dtype],
             result=SCALARS[out_dtype],
-            affine=SCALARS[self._affine_dtype],
+            affine=SCALARS[affine.dtype],
+            activation=KERNEL_STRUCTS[activation],
+            add=SCALARS[adds.dtype] if adds.are_given else ABSENT,
+            modulation=SCALARS[modulation.dtype] if modulation.are_given else ABSENT,
         )
-        self._launchers: dict[int | tuple[int, bool], Launcher] = {}
+        self._launchers: dict[object, Launcher] = {}
 
     def forward(
         self,
-        input: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
+        operands: Operands,
         eps: float,
         statistics: Tensor | None,
+        moments: Tensor | None = None,
     ) -> Tensor:
-        """The output. Fills ``statistics`` if it is given."""
-        if self.copies_input:
-            input = self._dense_copy(input)
-        if self._copies_affine:
-            weight, bias = self._affine_copy(weight), self._affine_copy(bias)
+        """The output. Fills ``statistics`` if it is given.
+
+        ``moments`` is a contiguous stack of what ``moments()`` returned for each shard of a tensor.
+        With it, the input is normalised as a part of that tensor.
+        """
+        if self._copies:
+            operands = self._readable(operands)
+        input, weight, bias, _, _, _ = operands
         address = input.data_ptr()
-        launcher = self._launchers.get(address % VECTOR_BYTES) or self.forward_launcher(address)
+        launcher = self._launchers.get(address % VECTOR_BYTES)
+        if launcher is None or moments is not None:
+            launcher = self.launcher(address, None, Stage.WHOLE if moments is None else Stage.APPLY)
         output = self._empty(self._shape, self._strides, self.out_dtype)
         scratch = self._new_scratch(launcher) if launcher.scratch_bytes else None
-        launcher.run(
+        fields: tuple[int, ...] = (
             address,
             output.data_ptr(),
             0 if weight is None else weight.data_ptr(),
             0 if bias is None else bias.data_ptr(),
             0 if statistics is None else statistics.data_ptr(),
-            0,
-            0,
-            0,
             0 if scratch is None else scratch.data_ptr(),
-            eps,
         )
+        if self._has_terms or moments is not None:
+            fields += (0, 0, 0, *self._last_fields(operands, (None,) * 3, moments))
+        launcher.run(eps, fields)
         return output
+
+    def moments(self, operands: Operands) -> Tensor:
+        """``[N, groups, 4]``: the ``Moments`` of kernels/moments.cuh, of the input plus ``add``."""
+        operands = self._readable(operands)
+        address = operands[0].data_ptr()
+        launcher = self.launcher(address, None, Stage.REDUCE)
+        shape = self.problem.samples, self.problem.groups, 4
+        real = torch.promote_types(operands[0].dtype, torch.float32)
+        moments, scratch = (
+            self._empty(shape, dense_strides(shape), real),
+            self._new_scratch(launcher),
+        )
+        last_fields = self._last_fields(operands, (None,) * 3, moments)
+        launcher.run(0.0, (address, 0, 0, 0, 0, scratch.data_ptr(), 0, 0, 0, *last_fields))
+        return moments
 
     def backward(
         self,
         grad_output: Tensor,
-        input: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
+        operands: Operands,
         statistics: Tensor,
-        needs: tuple[bool, bool, bool],
+        needs: Sequence[bool],
+        stage: Stage = Stage.WHOLE,
+        sums: Tensor | None = None,
     ) -> Gradients:
-        """The gradients of input, weight and bias that ``needs`` asks for."""
-        given_weight, given_bias = weight, bias
-        if self.copies_input:
-            input = self._dense_copy(input)
+        """The gradients that ``needs`` asks for.
+
+        A shard takes two stages, with contiguous ``sums`` of ``[1, N, groups, 2]``. The first fills
+        them, and can give the gradients of weight, bias, scale and shift. The second takes their
+        means over the whole tensor, and can give those of the input and add.
+        """
+        readable = self._readable(operands) if self._copies else operands
+        input, weight, bias, _, _, _ = readable
         # Autograd may pass a tensor that stands for zeros, and has no memory.
         if not self._is_dense(grad_output) or grad_output._is_zerotensor():
             grad_output = self._dense_copy(grad_output)
-        if self._copies_affine:
-            weight, bias = self._affine_copy(weight), self._affine_copy(bias)
         statistics = statistics.contiguous()
         address, grad_address = input.data_ptr(), grad_output.data_ptr()
-        launcher = self.backward_launcher(address | grad_address, needs[1] or needs[2])
+        launcher = self.launcher(address | grad_address, needs, stage)
 
-        grad_input = grad_weight = grad_bias = None
-        if needs[0]:
+        grad_input = None
+        if needs[0] or needs[3]:  # the gradient of add is summed from it
             grad_input = self._empty(self._shape, self._strides, input.dtype)
-        if needs[1]:
-            grad_weight = self._empty(self._shape[1:2], (1,), self._affine_dtype)
-        if needs[2]:
-            grad_bias = self._empty(self._shape[1:2], (1,), self._affine_dtype)
+        grad_weight = self._affine.new_gradient(0) if needs[1] else None
+        grad_bias = self._affine.new_gradient(1) if needs[2] else None
         scratch = self._new_scratch(launcher) if launcher.scratch_bytes else None
-        launcher.run(
+        fields: tuple[int, ...] = (
             address,
             0 if grad_input is None else grad_input.data_ptr(),
             0 if weight is None else weight.data_ptr(),
             0 if bias is None else bias.data_ptr(),
             statistics.data_ptr(),
+            0 if scratch is None else scratch.data_ptr(),
             grad_address,
             0 if grad_weight is None else grad_weight.data_ptr(),
             0 if grad_bias is None else grad_bias.data_ptr(),
-            0 if scratch is None else scratch.data_ptr(),
-            0.0,
         )
-        if self._copies_affine:
-            return grad_input, _cast(grad_weight, given_weight), _cast(grad_bias, given_bias)
-        return grad_input, grad_weight, grad_bias
+        of_terms: Gradients = None, None, None
+        if self._has_terms or sums is not None:
+            of_terms = (
+                self._add.new_gradient(0) if needs[3] else None,
+                self._modulation.new_gradient(0) if needs[4] else None,
+                self._modulation.new_gradient(1) if needs[5] else None,
+            )
+            fields += self._last_fields(readable, of_terms, sums)
+        launcher.run(0.0, fields)
 
-    def forward_launcher(self, address: int) -> Launcher:
-        key = address % VECTOR_BYTES
-        return self._launchers.get(key) or self._new_launcher(key, key)
+        of_small = grad_weight, grad_bias, *of_terms
+        if self._copies_small:
+            of_small = tuple(map(SmallOperands.finished, self._small, of_small, operands[1:]))
+        return grad_input if needs[0] else None, *of_small
 
-    def backward_launcher(self, address: int, affine_gradients: bool) -> Launcher:
-        key = address % VECTOR_BYTES, affine_gradients
-        return self._launchers.get(key) or self._new_launcher(key, key[0], True, affine_gradients)
-
-    def _new_launcher(
-        self,
-        key: int | tuple[int, bool],
-        address: int,
-        backward: bool = False,
-        affine_gradients: bool = False,
+    def launcher(
+        self, address: int, needs: Sequence[bool] | None = None, stage: Stage = Stage.WHOLE
     ) -> Launcher:
+        """For tensors aligned like ``address``. With ``needs``, it is the backward pass."""
+        key: object = address % VECTOR_BYTES
+        if needs is not None or stage is not Stage.WHOLE:
+            key = key, needs and (needs[1] or needs[2], needs[3], needs[4] or needs[5]), stage.value
+        launcher = self._launchers.get(key)
+        if launcher is None:
+            device = devices.open_device(self._device)
+            plan = choose_plan(self.problem_for(address, needs, stage), device)
+            launcher = self._launchers[key] = Launcher(plan, device)
+        return launcher
+
+    def problem_for(
+        self, address: int, needs: Sequence[bool] | None, stage: Stage = Stage.WHOLE
+    ) -> Problem:
         if self.problem.channels > MAX_CHANNELS:
             raise RuntimeError(
                 f"Expected input to have at most {MAX_CHANNELS} channels, but got {self._shape[1]}"
             )
-        problem = self.problem._replace(
-            alignment=math.gcd(address, VECTOR_BYTES),
-            backward=backward,
-            affine_gradients=affine_gradients,
+        problem = self.problem._replace(alignment=math.gcd(address, VECTOR_BYTES), stage=stage)
+        if needs is None:
+            return problem
+        gradients = (
+            self._affine.gradient if needs[1] or needs[2] else Gradient.NONE,
+            self._modulation.gradient if needs[4] or needs[5] else Gradient.NONE,
+            self._add.gradient if needs[3] else Gradient.NONE,
         )
-        device = devices.open_device(self._device)
-        launcher = self._launchers[key] = Launcher(choose_plan(problem, device), device)
-        return launcher
+        return problem._replace(backward=True, gradients=gradients)
+
+    def _last_fields(
+        self, operands: Operands, gradients: Gradients, totals: Tensor | None
+    ) -> tuple[int, ...]:
+        """``arguments.FIELDS`` from add on."""
+        add, scale, shift, grad_add, grad_scale, grad_shift = [
+            0 if tensor is None else tensor.data_ptr() for tensor in (*operands[3:], *gradients)
+        ]
+        scale_stride, shift_stride = self._modulation.sample_strides
+        return (
+            *(add, self._add.sample_strides[0], scale, scale_stride, shift, shift_stride),
+            *(grad_add, grad_scale, grad_shift),
+            *(() if totals is None else (totals.data_ptr(), totals.shape[0])),
+        )
 
     def _new_scratch(self, launcher: Launcher) -> Tensor:
         """Freed on return: the allocator hands it out again only behind this call on its stream."""
         return self._empty((launcher.scratch_bytes,), (1,), torch.uint8)
+
+    def _readable(self, operands: Operands) -> Operands:
+        input = self._dense_copy(operands[0]) if self.copies_input else operands[0]
+        weight, bias, add, scale, shift = map(SmallOperands.readable, self._small, operands[1:])
+        return input, weight, bias, add, scale, shift
 
     def _is_dense(self, tensor: Tensor) -> bool:
         return tensor.is_contiguous(memory_format=self.memory_format) and not tensor.is_neg()
 
     def _dense_copy(self, tensor: Tensor) -> Tensor:
         return self._empty(self._shape, self._strides, tensor.dtype).copy_(tensor)
-
-    def _affine_copy(self, tensor: Tensor | None) -> Tensor | None:
-        return None if tensor is None else tensor.to(self._affine_dtype).resolve_neg().contiguous()
-
-
-def _dense_strides(shape: tuple[int, ...], memory_format: torch.memory_format) -> tuple[int, ...]:
-    order = list(range(len(shape)))
-    if memory_format != torch.contiguous_format:
-        order.append(order.pop(1))
-    sizes = [shape[dim] for dim in order]
-    return tuple(math.prod(sizes[order.index(dim) + 1 :]) for dim in range(len(shape)))
-
-
-def _cast(gradient: Tensor | None, like: Tensor | None) -> Tensor | None:
-    return None if gradient is None or like is None else gradient.to(like.dtype)

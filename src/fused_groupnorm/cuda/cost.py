@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from .geometry import Plan, Strategy, run_elements
-from .problem import SECTOR_BYTES, WARP, DeviceLimits, ceil_div
+from .geometry import Plan, Strategy, bundle_channels, run_elements
+from .problem import SECTOR_BYTES, WARP, DeviceLimits
 
 
 class Rates(NamedTuple):
@@ -67,11 +67,11 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
     sms = device.sm_count * (1 - plan.team_size / 128) if in_cluster else device.sm_count
     blocks = math.ceil(plan.blocks / sms)
     resident = min(blocks, plan.blocks_per_sm)
-    tiles = blocks * ceil_div(plan.domains, plan.teams)
+    tiles = blocks * plan.rounds
     warps = plan.threads // WARP
     steps = tiles * warps * plan.steps
 
-    evicted = 1 if is_split else 1 - plan.ring_steps / plan.steps
+    evicted = 1 if is_split else 1 - plan.kept_steps / plan.steps
     reread = problem.read_size * evicted
     # The domains in flight compete for half of L2: data read from its far half is cached in both.
     in_flight = problem.elements * problem.read_size * (1 if is_split else resident / tiles)
@@ -80,11 +80,13 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
     moved = problem.read_size + problem.write_size
     mean_elements = problem.elements / device.sm_count
 
+    pairs = sum(map(bool, problem.gradients))
+    sum_rows = max(map(plan.rows_of, problem.gradients))
     if problem.channels_last:
-        values = cut.width // plan.bundle + cut.width * problem.affine_gradients / 2
+        values = cut.width // bundle_channels(problem, cut.width) + cut.width * pairs / 2
         distances = max(math.log2(WARP / cut.columns), 0) + 2
     else:
-        values = 1 + problem.affine_gradients
+        values = 1 + pairs
         distances = min(math.log2(cut.lanes), 5) + 2
     run = run_elements(problem, cut)
     is_whole_row = problem.channels_last and run == problem.channels
@@ -97,7 +99,7 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
         port_bytes=steps * WARP * cut.width * (moved + reread),
         runs_per_byte=runs_per_byte,
         split_runs_per_byte=runs_per_byte * (run_bytes % SECTOR_BYTES != 0),
-        refills=tiles / resident * (2 * plan.steps / plan.ring_steps - 1 + is_split),
+        refills=tiles / resident * (2 * plan.steps / plan.kept_steps - 1 + is_split),
         forward_elements=steps * cut.width * (not problem.backward),
         backward_elements=steps * cut.width * problem.backward,
         steps=steps,
@@ -113,7 +115,7 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
         * max(cut.slab_groups / plan.threads, 1 / WARP)
         * (in_grid or is_split),
         is_split=is_split,
-        sums_channels=math.log2(2 + plan.sum_rows) / 4 if plan.sum_rows else 0,
+        sums_channels=math.log2(2 + sum_rows) / 4 if sum_rows > 1 else 0,
     )
 
 

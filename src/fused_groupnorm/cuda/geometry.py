@@ -4,7 +4,8 @@ A *slab* is some whole groups, and a *domain* is one slab of one sample. A *team
 a domain. Within a block, a *column* is a channel (contiguous) or a vector of channels (channels-
 last), and its *lanes* are the threads that share it. A team cuts the spatial dimension into *row
 parts*, and a group too wide for one block into *column parts*. Each thread takes some *steps* of
-one vector, a *chunk* at a time, through its *ring* in shared memory.
+one vector. It holds them in registers, or takes them a *chunk* at a time through its *ring* in
+shared memory.
 """
 
 import enum
@@ -12,21 +13,19 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .problem import DOUBLE, WARP, DeviceLimits, Problem, ceil_div, round_up
-from .variant import AFFINE_GRADIENT_THREADS, chunk_steps
+from .problem import WARP, Gradient, Problem, Stage, ceil_div, round_up
+from .variant import SMALL_KERNEL_THREADS
 
-_SHARED_GRANULE = 256  # the coarsest unit in which a supported GPU allocates shared memory
-_COUNTER_BYTES = 128  # kCounterBytes in kernels/exchange.cuh
-_MAILBOX_BYTES = 16
+MOST_SUMS = 3  # kMostSums in kernels/team_sum.cuh
 
 
 class Strategy(enum.Enum):
-    """How a team merges its results. The value names each kernel's struct in exchange.cuh."""
+    """How a team merges its results."""
 
-    BLOCK = ("WithinBlock",)
-    CLUSTER = ("WithinCluster",)
-    GRID = ("WithinGrid",)
-    SPLIT = ("SplitReduce", "SplitApply")
+    BLOCK = enum.auto()
+    CLUSTER = enum.auto()
+    GRID = enum.auto()
+    SPLIT = enum.auto()
 
 
 class Cut(NamedTuple):
@@ -35,6 +34,16 @@ class Cut(NamedTuple):
     columns: int
     lanes: int  # contiguous: a power of two or a multiple of the warp
     row_parts: int
+
+
+class RowLayout(NamedTuple):
+    """See kernels/parameters.cuh."""
+
+    offset: int
+    per_sample: bool
+    columns: int
+    first_block: int
+    blocks: int
 
 
 @dataclass(slots=True)
@@ -47,16 +56,15 @@ class Plan:
     slabs: int
     teams: int  # launched; fewer than the domains when each takes several in turn
     steps: int
-    ring_steps: int
-    bundle: int
-    table_rows: int
-    group_entries: int
+    register_steps: int  # what the register kernel has room for; 0 for the ring kernel
+    kept_steps: int  # on chip between the sweeps
     table_offset: int
     totals_offset: int
     inbox_offset: int
     shared_bytes: int
     sm_threads: int
     blocks_per_sm: int
+    chunks_ahead: int = 0  # that the first sweep loads; fewer than the ring holds
     prefetch_steps: int = 0
     prefetch_domains: int = 0
     stream_output: bool = False
@@ -70,32 +78,60 @@ class Plan:
         return self.problem.samples * self.slabs
 
     @property
-    def partials_offset(self) -> int:
-        """Scratch memory holds the teams' counters, then their partials, then the channel sums."""
-        return self.teams * _COUNTER_BYTES if self.strategy is Strategy.GRID else 0
+    def rounds(self) -> int:
+        return ceil_div(self.domains, self.teams)
+
+    @property
+    def reuses_boards(self) -> bool:
+        """That costs each round two fences, so only where a board per round would be too large."""
+        partials = self.domains * self.team_size * self.cut.slab_groups
+        return self.rounds > 3 and partials * partial_bytes(self.problem) > self.problem.spare_bytes
+
+    @property
+    def board_bytes(self) -> int:
+        """A block's share of the boards, which are first in scratch memory."""
+        problem, slab_groups = self.problem, self.cut.slab_groups
+        if self.strategy in (Strategy.BLOCK, Strategy.CLUSTER) or problem.stage is Stage.APPLY:
+            return 0
+        if self.register_steps:
+            return MOST_SUMS * sums_bytes(problem, slab_groups)
+        return (3 if self.reuses_boards else self.rounds) * slab_groups * partial_bytes(problem)
 
     @property
     def exchange_bytes(self) -> int:
-        boards = {Strategy.GRID: 2, Strategy.SPLIT: 1}.get(self.strategy, 0)
-        partials = boards * self.blocks * self.cut.slab_groups * _partial_bytes(self.problem)
-        return self.partials_offset + round_up(partials, 16)
+        return round_up(self.blocks * self.board_bytes, 16)
 
-    @property
-    def sum_rows(self) -> int:
-        """Rows of channel sums for a second kernel to add up; one row needs no such kernel."""
-        rows = self.problem.samples * self.cut.row_parts
-        return rows if self.problem.affine_gradients and rows > 1 else 0
+    def rows_of(self, gradient: Gradient) -> int:
+        """Rows of channel sums that make one such gradient. More than one need a second kernel."""
+        samples = {Gradient.NONE: 0, Gradient.PER_SAMPLE: 1}.get(gradient, self.problem.samples)
+        return samples * self.cut.row_parts
 
-    @property
-    def sum_columns(self) -> int:
-        """Channels per block of that kernel: as many as leave each thread one batch of loads."""
-        lanes = 1 << (ceil_div(max(self.sum_rows, 1), 8) - 1).bit_length()
-        return max(AFFINE_GRADIENT_THREADS // lanes, 1)
+    def row_layouts(self) -> list[RowLayout]:
+        """For each of the problem's pairs of gradients. Their rows follow the boards."""
+        problem, layouts = self.problem, []
+        offset, first_block = self.exchange_bytes, 0
+        for gradient in problem.gradients:
+            rows, per_sample = self.rows_of(gradient), gradient is Gradient.PER_SAMPLE
+            if rows <= 1:
+                layouts.append(RowLayout(-1, per_sample, 1, first_block, 0))
+                continue
+            # As many channels per block as leave each thread one batch of loads.
+            columns = max(SMALL_KERNEL_THREADS >> (ceil_div(rows, 8) - 1).bit_length(), 1)
+            blocks = ceil_div(problem.channels, columns) * (problem.samples if per_sample else 1)
+            layouts.append(RowLayout(offset, per_sample, columns, first_block, blocks))
+            offset += self._pair_bytes
+            first_block += blocks
+        return layouts
 
     @property
     def scratch_bytes(self) -> int:
+        pairs = sum(self.rows_of(gradient) > 1 for gradient in self.problem.gradients)
+        return self.exchange_bytes + pairs * self._pair_bytes
+
+    @property
+    def _pair_bytes(self) -> int:
         problem = self.problem
-        return self.exchange_bytes + self.sum_rows * problem.channels * 2 * problem.real.size
+        return problem.samples * self.cut.row_parts * problem.channels * 2 * problem.real.size
 
 
 def row_vectors(problem: Problem, width: int) -> int:
@@ -103,97 +139,45 @@ def row_vectors(problem: Problem, width: int) -> int:
     return problem.spatial if problem.channels_last else problem.spatial // width
 
 
+def most_edges(problem: Problem, width: int) -> int:
+    """The most elements of one row that lie outside its vectors."""
+    rest = 0 if problem.channels_last else problem.spatial % width
+    return rest + width * (width - math.gcd(rest, width) > rest)
+
+
 def run_elements(problem: Problem, cut: Cut) -> int:
     """How many adjacent elements a block reads in one step."""
     return (cut.columns if problem.channels_last else cut.lanes) * cut.width
 
 
-def sm_threads(problem: Problem, device: DeviceLimits) -> int:
-    """The threads that one SM's 65,536 registers are made to hold, and so the largest block.
-
-    A thread needs 128 registers with coefficients for every element of a vector, with float64, or
-    where loads pass through registers (sm_75, which has the fewest thread slots). Otherwise it
-    needs 80 in backward and 64 in forward. With fewer, kernels spill.
-    """
-    if problem.channels_last or problem.real == DOUBLE or device.threads_per_sm <= 1024:
-        return min(512, device.threads_per_sm)
-    return 768 if problem.backward else 1024
+def thread_channels(problem: Problem, width: int) -> int:
+    return width if problem.channels_last else 1
 
 
-def lay_out(
-    problem: Problem, device: DeviceLimits, strategy: Strategy, cut: Cut, sharing: int
-) -> Plan | None:
-    """The plan for a cut, with rings small enough for ``sharing`` blocks to fit one SM.
+def bundle_channels(problem: Problem, width: int) -> int:
+    """How many neighbours among a thread's channels always share a group."""
+    return math.gcd(problem.group_channels, thread_channels(problem, width))
 
-    None if the device cannot run it.
-    """
-    width, slab_groups, columns, lanes, row_parts = cut
-    thread_channels = width if problem.channels_last else 1
-    group_channels = problem.group_channels
-    bundle = math.gcd(group_channels, thread_channels)
-    threads = round_up(columns * lanes, WARP)
-    column_parts = ceil_div(slab_groups * group_channels, columns * thread_channels)
-    team_size = column_parts * row_parts
-    steps = ceil_div(row_vectors(problem, width), lanes * row_parts)
 
+def table_rows(problem: Problem, cut: Cut, register_steps: int) -> int:
+    """The entries that write_table in kernels/reduce.cuh leaves for one channel or bundle."""
     if not problem.channels_last:
-        table_rows = ceil_div(lanes, WARP)
-    else:
-        table_rows = lanes if columns > WARP else threads // WARP
-    partial_bytes = _partial_bytes(problem)
-    entries_per_column = thread_channels // (1 if problem.affine_gradients else bundle)
-    table_bytes = round_up(columns * entries_per_column * table_rows * partial_bytes, 16)
-    totals_bytes = round_up(slab_groups * 3 * problem.real.size, 16)
-    inbox_bytes = 0
-    if strategy is Strategy.CLUSTER:
-        inbox_bytes = _MAILBOX_BYTES + slab_groups * team_size * partial_bytes
-    fixed_bytes = table_bytes + totals_bytes + inbox_bytes
-
-    share = device.shared_per_sm // sharing // _SHARED_GRANULE * _SHARED_GRANULE
-    room = min(share - device.shared_reserved, device.shared_per_block) - fixed_bytes
-    step_bytes = threads * width * problem.read_size
-    chunk = chunk_steps(problem.backward)
-    ring_steps = steps if steps * step_bytes <= room else room // (step_bytes * chunk) * chunk
-    if ring_steps <= 0:
-        return None
-    ring_bytes = ring_steps * step_bytes
-    shared_bytes = ring_bytes + fixed_bytes
-
-    blocks_per_sm = min(
-        device.shared_per_sm // round_up(shared_bytes + device.shared_reserved, _SHARED_GRANULE),
-        sm_threads(problem, device) // threads,
-        device.blocks_per_sm,
-    )
-    slabs = ceil_div(problem.groups, slab_groups)
-    teams = problem.samples * slabs
-    if strategy is Strategy.GRID:
-        most = min(blocks_per_sm, sharing) * device.sm_count // team_size
-        teams = most and ceil_div(teams, ceil_div(teams, most))  # equal rounds for all teams
-    if blocks_per_sm == 0 or teams == 0:
-        return None
-
-    return Plan(
-        problem=problem,
-        strategy=strategy,
-        cut=cut,
-        threads=threads,
-        team_size=team_size,
-        slabs=slabs,
-        teams=teams,
-        steps=steps,
-        ring_steps=ring_steps,
-        bundle=bundle,
-        table_rows=table_rows,
-        group_entries=min(group_channels, columns * thread_channels) // bundle * table_rows,
-        table_offset=ring_bytes,
-        totals_offset=ring_bytes + table_bytes,
-        inbox_offset=ring_bytes + table_bytes + totals_bytes,
-        shared_bytes=shared_bytes,
-        sm_threads=sm_threads(problem, device),
-        blocks_per_sm=blocks_per_sm,
-    )
+        return ceil_div(cut.lanes, WARP)
+    if register_steps or cut.columns > WARP:
+        return cut.lanes
+    return ceil_div(cut.columns * cut.lanes, WARP)
 
 
-def _partial_bytes(problem: Problem) -> int:
-    """The size of GradientSums or Moments in kernels/moments.cuh."""
+def most_groups(slab_groups: int) -> int:
+    """The register kernel is compiled for a power of two."""
+    return 1 << (slab_groups - 1).bit_length()
+
+
+def sums_bytes(problem: Problem, slab_groups: int) -> int:
+    """The size of kValues numbers in kernels/team_sum.cuh."""
+    return 2 * most_groups(slab_groups) * problem.real.size
+
+
+def partial_bytes(problem: Problem) -> int:
+    """The size of Sums or Moments in kernels/moments.cuh."""
     return (2 if problem.backward else 4) * problem.real.size

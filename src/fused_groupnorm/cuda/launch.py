@@ -3,49 +3,84 @@
 from .arguments import PARAMETERS, pack_geometry, thread_buffer
 from .device import Device, KernelLaunch
 from .errors import KernelError
-from .geometry import Plan, Strategy
+from .geometry import Plan, Strategy, bundle_channels, most_edges, most_groups
 from .plan import candidates
-from .problem import Problem, ceil_div
-from .variant import AFFINE_GRADIENT_THREADS, AffineGradientsVariant, PassVariant
+from .problem import Problem, Stage
+from .variant import SMALL_KERNEL_THREADS, ExportVariant, PassVariant, SumRowsVariant
 
-_pack = PARAMETERS.pack_into
+_PACK = [layout.pack_into for layout in PARAMETERS]
+
+_REGISTER_TEAMS = {
+    Strategy.BLOCK: "BlockSum",
+    Strategy.CLUSTER: "ClusterSum",
+    Strategy.GRID: "GridSum",
+}
+_RING_TEAMS = {
+    (Strategy.BLOCK, Stage.WHOLE): ["WithinBlock"],
+    (Strategy.CLUSTER, Stage.WHOLE): ["WithinCluster"],
+    (Strategy.GRID, Stage.WHOLE): ["WithinGrid"],
+    (Strategy.SPLIT, Stage.WHOLE): ["SplitReduce", "SplitApply"],
+    (Strategy.SPLIT, Stage.REDUCE): ["SplitReduce"],
+    (Strategy.SPLIT, Stage.APPLY): ["ImportTotals"],
+}
 
 
 def kernel_launches(plan: Plan) -> list[KernelLaunch]:
-    problem = plan.problem
+    problem, strategy = plan.problem, plan.strategy
+    if plan.register_steps:
+        teams = [_REGISTER_TEAMS[strategy]]
+    else:
+        teams = _RING_TEAMS[strategy, problem.stage]
     launches = [
         KernelLaunch(
-            PassVariant(
-                backward=problem.backward,
-                exchange=exchange,
-                real=problem.real,
-                input=problem.input,
-                result=problem.result,
-                affine=problem.affine,
-                channels_last=problem.channels_last,
-                width=plan.cut.width,
-                bundle=plan.bundle,
-                sm_threads=plan.sm_threads,
-            ),
+            _pass_variant(plan, team),
             plan.blocks,
             plan.threads,
             plan.shared_bytes,
-            cluster_size=plan.team_size if plan.strategy is Strategy.CLUSTER else 1,
-            cooperative=plan.strategy is Strategy.GRID,
+            cluster_size=plan.team_size if strategy is Strategy.CLUSTER else 1,
+            cooperative=strategy is Strategy.GRID,
         )
-        for exchange in plan.strategy.value
+        for team in teams
     ]
-    if plan.sum_rows:
+    if problem.stage is Stage.REDUCE:
+        export = ExportVariant(problem.backward, problem.real)
+        launches.append(KernelLaunch(export, plan.teams, SMALL_KERNEL_THREADS, 0, dependent=True))
+    if blocks := sum(layout.blocks for layout in plan.row_layouts()):
         launches.append(
             KernelLaunch(
-                AffineGradientsVariant(problem.real, problem.affine),
-                ceil_div(problem.channels, plan.sum_columns),
-                AFFINE_GRADIENT_THREADS,
-                AFFINE_GRADIENT_THREADS * 2 * problem.real.size,
+                SumRowsVariant(problem.real, problem.affine, problem.add, problem.modulation),
+                blocks,
+                SMALL_KERNEL_THREADS,
+                SMALL_KERNEL_THREADS * 2 * problem.real.size,
                 dependent=True,
             )
         )
     return launches
+
+
+def _pass_variant(plan: Plan, team: str) -> PassVariant:
+    problem, width = plan.problem, plan.cut.width
+    has_edges = most_edges(problem, width) > 0
+    if not plan.register_steps:  # too small a cost there to be worth a second variant
+        has_edges = not problem.channels_last and width > 1
+    return PassVariant(
+        backward=problem.backward,
+        team=team,
+        activation=problem.activation,
+        real=problem.real,
+        input=problem.input,
+        result=problem.result,
+        affine=problem.affine,
+        add=problem.add,
+        modulation=problem.modulation,
+        channels_last=problem.channels_last,
+        width=width,
+        bundle=bundle_channels(problem, width),
+        has_edges=has_edges,
+        register_steps=plan.register_steps,
+        most_groups=most_groups(plan.cut.slab_groups) if plan.register_steps else 0,
+        sm_threads=plan.sm_threads,
+    )
 
 
 def choose_plan(problem: Problem, device: Device) -> Plan:
@@ -67,9 +102,9 @@ class Launcher:
         self._geometry = pack_geometry(plan)
         self._starts = [device.bind(launch, plan) for launch in kernel_launches(plan)]
 
-    def run(self, *tensors: float) -> None:
-        """Takes the fields of ``Tensors`` in kernels/parameters.cuh, with 0 for an absent one."""
+    def run(self, eps: float, fields: tuple[int, ...]) -> None:
+        """Takes the first of ``arguments.FIELDS``, with 0 for an absent one."""
         memory, pointers = thread_buffer.memory_and_pointers
-        _pack(memory, 0, *tensors, self._geometry)
+        _PACK[len(fields)](memory, 0, self._geometry, eps, *fields)
         for start in self._starts:
             start(pointers)

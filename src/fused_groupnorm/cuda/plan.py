@@ -8,33 +8,42 @@ from collections.abc import Iterator
 
 from .cost import Rates, load_of, microseconds
 from .geometry import Plan, Strategy
-from .problem import DeviceLimits, Problem
-from .search import plans, vector_width
+from .problem import DeviceLimits, Problem, ceil_div
+from .search import plans
+from .variant import chunk_steps
+
+_BYTES_AHEAD = 48 * 1024
 
 
 def candidates(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
     rates = Rates()
-    small_scratch = problem.elements * problem.input.size // 128 + 2**19
 
     def rank(plan: Plan) -> tuple[bool, float]:
-        return plan.exchange_bytes > small_scratch, microseconds(load_of(plan, device), rates)
+        return plan.exchange_bytes > problem.spare_bytes, microseconds(load_of(plan, device), rates)
 
-    for plan in sorted(plans(problem, device, vector_width(problem)), key=rank):
+    for plan in sorted(plans(problem, device), key=rank):
         yield with_cache_hints(plan, device)
 
 
 def with_cache_hints(plan: Plan, device: DeviceLimits) -> Plan:
     """Adds what steers L2, and changes no result."""
-    rereads = plan.strategy is Strategy.SPLIT or plan.ring_steps < plan.steps
+    rereads = plan.strategy is Strategy.SPLIT or plan.kept_steps < plan.steps
     repeats = plan.teams < plan.domains
     # Output that would push out of L2 what is read next should leave it first: about 3% faster.
     plan = dataclasses.replace(plan, stream_output=rereads or repeats)
+    if not plan.register_steps:
+        chunk = chunk_steps(plan.problem.backward)
+        resident = min(plan.blocks_per_sm, ceil_div(plan.blocks, device.sm_count)) * plan.threads
+        chunk_bytes = resident * chunk * plan.cut.width * plan.problem.read_size
+        plan.chunks_ahead = min(
+            ceil_div(_BYTES_AHEAD, chunk_bytes), ceil_div(plan.kept_steps, chunk) - 1
+        )
     wave = plan.blocks_per_sm * device.sm_count // plan.team_size
-    if repeats and 3 * plan.ring_steps > 2 * plan.steps:
+    if repeats and 3 * plan.kept_steps > 2 * plan.steps:
         # Fills the wait at the barrier: 3 to 20% faster. More than this evicts itself, and so does
         # any amount once a third of the tile has to be read again.
         plan.prefetch_domains = plan.teams
-        plan.prefetch_steps = plan.ring_steps // (2 if plan.problem.channels_last else 4)
+        plan.prefetch_steps = plan.kept_steps // (2 if plan.problem.channels_last else 4)
     elif not repeats and plan.steps <= 4 and 0 < wave < plan.domains:
         # Blocks this short-lived spend much of their time with nothing in flight: up to 9% faster.
         plan.prefetch_domains, plan.prefetch_steps = wave, plan.steps

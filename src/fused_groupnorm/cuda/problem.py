@@ -1,5 +1,6 @@
 """What the planner is given: a problem, and the limits of a device."""
 
+import enum
 from typing import NamedTuple
 
 
@@ -14,12 +15,29 @@ HALF = Scalar("Half", 2)
 BFLOAT16 = Scalar("BFloat16", 2)
 FLOAT = Scalar("float", 4)
 DOUBLE = Scalar("double", 8)
+ABSENT = Scalar("Absent", 0)
 
 WARP = 32
 VECTOR_BYTES = 16
 SECTOR_BYTES = 32  # the least that memory moves
 MAX_BLOCKS = 2**31 - 1
 MAX_CHANNELS = 2**31 - 2**16  # channel indices, padding included, stay under 2^31
+
+
+class Gradient(enum.IntEnum):
+    """Whether the gradients of a small operand are wanted, and in which shape."""
+
+    NONE = 0
+    SHARED = 1  # one for each channel
+    PER_SAMPLE = 2
+
+
+class Stage(enum.Enum):
+    """A shard of a tensor takes a pass in two stages, with the shards' totals merged between."""
+
+    WHOLE = enum.auto()
+    REDUCE = enum.auto()
+    APPLY = enum.auto()
 
 
 class Problem(NamedTuple):
@@ -35,7 +53,12 @@ class Problem(NamedTuple):
     affine: Scalar
     alignment: int = VECTOR_BYTES  # bytes; divides the address of each full-size tensor
     backward: bool = False
-    affine_gradients: bool = False
+    # Of weight and bias, of scale and shift, and of add.
+    gradients: tuple[Gradient, Gradient, Gradient] = (Gradient.NONE,) * 3
+    activation: str = "SiLU"  # a struct of kernels/activation.cuh
+    add: Scalar = ABSENT
+    modulation: Scalar = ABSENT  # of scale and shift
+    stage: Stage = Stage.WHOLE
 
     @property
     def real(self) -> Scalar:
@@ -49,6 +72,11 @@ class Problem(NamedTuple):
     @property
     def elements(self) -> int:
         return self.samples * self.channels * self.spatial
+
+    @property
+    def spare_bytes(self) -> int:
+        """What teams may use to swap results: well under 1% of the input plus 1 MB."""
+        return self.elements * self.input.size // 128 + 2**19
 
     @property
     def read_size(self) -> int:

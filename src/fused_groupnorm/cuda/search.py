@@ -1,24 +1,34 @@
 """Lists the plans worth considering for a problem. At least one of them always exists."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
-from .geometry import Cut, Plan, Strategy, lay_out, row_vectors, run_elements, sm_threads
-from .problem import MAX_BLOCKS, SECTOR_BYTES, WARP, DeviceLimits, Problem, ceil_div
+from .geometry import Cut, Plan, Strategy, row_vectors, run_elements, thread_channels
+from .problem import MAX_BLOCKS, SECTOR_BYTES, WARP, DeviceLimits, Problem, Stage, ceil_div
+from .resources import in_registers, in_ring, register_step_choices, ring_sm_threads
 
-_BLOCK_SIZES = (64, 128, 256, 512, 1024)
+_BLOCK_SIZES = (64, 128, 256, 384, 512, 768, 1024)
+_CLUSTER_ROW_PARTS = (1, 2, 4, 8, 16)
 _MOST_COLUMNS = 256
 _SMALL_SLAB_BYTES = 16 * 1024
 
 
-def plans(problem: Problem, device: DeviceLimits, width: int) -> Iterator[Plan]:
-    for cut in _block_cuts(problem, device, width):
-        for plan in _team_plans(problem, device, cut):
-            if plan is not None and plan.blocks <= MAX_BLOCKS:
-                yield plan
+def plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
+    width = _vector_width(problem)
+    cuts = _block_cuts(problem, width, ring_sm_threads(problem, device))
+    found = [_ring_plans(problem, device, cut) for cut in cuts]
+    cuts = _block_cuts(problem, width, device.threads_per_sm)
+    if problem.channels_last and problem.backward and width == 8:
+        # Half the coefficients and channel sums.
+        cuts += _block_cuts(problem, width // 2, device.threads_per_sm)
+    found += [_register_plans(problem, device, cut) for cut in cuts]
+    for plan in itertools.chain(*found):
+        if plan is not None and plan.blocks <= MAX_BLOCKS:
+            yield plan
 
 
-def vector_width(problem: Problem) -> int:
+def _vector_width(problem: Problem) -> int:
     width = max(problem.alignment // max(problem.input.size, problem.result.size), 1)
     if not problem.channels_last:
         # Rows that are not whole vectors have scalar edges, which pay off in long rows only.
@@ -31,15 +41,14 @@ def vector_width(problem: Problem) -> int:
 
 def _slabs(problem: Problem, width: int) -> Iterator[tuple[int, int]]:
     """Groups per slab, with columns per block."""
-    thread_channels = width if problem.channels_last else 1
-    group_channels = problem.group_channels
-    groups = math.lcm(group_channels, thread_channels) // group_channels
-    columns = groups * group_channels // thread_channels
+    group_channels, column_channels = problem.group_channels, thread_channels(problem, width)
+    groups = math.lcm(group_channels, column_channels) // group_channels
+    columns = groups * group_channels // column_channels
     if columns > _MOST_COLUMNS:
         yield 1, ceil_div(columns, ceil_div(columns, _MOST_COLUMNS))
     if not problem.channels_last and 1 < columns <= _MOST_COLUMNS:
         yield from ((1, columns // parts) for parts in (2, 4, 8) if columns % parts == 0)
-    while (columns := groups * group_channels // thread_channels) <= _MOST_COLUMNS:
+    while (columns := groups * group_channels // column_channels) <= _MOST_COLUMNS:
         yield groups, columns
         # Contiguous groups gain nothing from sharing a block unless they are too small to fill one.
         is_large = (
@@ -50,12 +59,12 @@ def _slabs(problem: Problem, width: int) -> Iterator[tuple[int, int]]:
         groups = min(2 * groups, problem.groups)
 
 
-def _block_cuts(problem: Problem, device: DeviceLimits, width: int) -> list[Cut]:
+def _block_cuts(problem: Problem, width: int, most_threads: int) -> list[Cut]:
     vectors = row_vectors(problem, width)
     cuts: dict[Cut, None] = {}  # a set that keeps its order
     for slab_groups, columns in _slabs(problem, width):
         for size in _BLOCK_SIZES:
-            if not columns <= size <= sm_threads(problem, device):
+            if not columns <= size <= most_threads:
                 continue
             lanes = min(size // columns, vectors)
             if not problem.channels_last:
@@ -67,16 +76,16 @@ def _block_cuts(problem: Problem, device: DeviceLimits, width: int) -> list[Cut]
     return whole_sectors or list(cuts)
 
 
-def _team_plans(problem: Problem, device: DeviceLimits, cut: Cut) -> Iterator[Plan | None]:
-    alone = lay_out(problem, device, Strategy.BLOCK, cut, 1)
+def _ring_plans(problem: Problem, device: DeviceLimits, cut: Cut) -> Iterator[Plan | None]:
+    alone = in_ring(problem, device, Strategy.BLOCK, cut, 1)
     if alone is None:
         return
     column_parts, domains = alone.team_size, alone.domains
-    most_sharing = min(sm_threads(problem, device) // alone.threads, device.blocks_per_sm)
+    most_sharing = min(ring_sm_threads(problem, device) // alone.threads, device.blocks_per_sm)
 
     def cut_rows(strategy: Strategy, row_parts: int, sharing: int) -> Plan | None:
         row_parts = max(min(row_parts, alone.steps), 1)
-        return lay_out(problem, device, strategy, cut._replace(row_parts=row_parts), sharing)
+        return in_ring(problem, device, strategy, cut._replace(row_parts=row_parts), sharing)
 
     def on_chip_or_streamed(strategy: Strategy, row_parts: int) -> Iterator[Plan | None]:
         plan = cut_rows(strategy, row_parts, 1)
@@ -84,9 +93,15 @@ def _team_plans(problem: Problem, device: DeviceLimits, cut: Cut) -> Iterator[Pl
         if plan is not None and plan.blocks_per_sm == 1 < most_sharing:
             yield cut_rows(strategy, row_parts, 2)
 
+    row_parts = most_sharing * device.sm_count // (column_parts * domains)
+    splits = (cut_rows(Strategy.SPLIT, row_parts, n) for n in range(most_sharing, 0, -1))
+    yield next(filter(None, splits), None)
+    if problem.stage is not Stage.WHOLE:
+        return
+
     if column_parts == 1:
         yield from on_chip_or_streamed(Strategy.BLOCK, 1)
-    for row_parts in (1, 2, 4, 8, 16):
+    for row_parts in _CLUSTER_ROW_PARTS:
         if 1 < column_parts * row_parts <= device.cluster_size and row_parts <= alone.steps:
             yield from on_chip_or_streamed(Strategy.CLUSTER, row_parts)
 
@@ -98,6 +113,26 @@ def _team_plans(problem: Problem, device: DeviceLimits, cut: Cut) -> Iterator[Pl
             choices = {max(min(teams, domains, room), 1) for teams in (fit // 2, fit, 2 * fit + 1)}
             for teams in sorted({ceil_div(domains, ceil_div(domains, t)) for t in choices}):
                 yield cut_rows(Strategy.GRID, room // teams, sharing)
-    row_parts = most_sharing * device.sm_count // (column_parts * domains)
-    splits = (cut_rows(Strategy.SPLIT, row_parts, n) for n in range(most_sharing, 0, -1))
-    yield next(filter(None, splits), None)
+
+
+def _register_plans(problem: Problem, device: DeviceLimits, cut: Cut) -> Iterator[Plan | None]:
+    if problem.stage is not Stage.WHOLE:
+        return
+    block_channels = cut.columns * thread_channels(problem, cut.width)
+    column_parts = ceil_div(cut.slab_groups * problem.group_channels, block_channels)
+    steps = ceil_div(row_vectors(problem, cut.width), cut.lanes)
+    fewest = ceil_div(steps, register_step_choices(problem, cut.width)[-1])
+
+    def cut_rows(strategy: Strategy, row_parts: int) -> Iterator[Plan | None]:
+        if fewest <= row_parts <= steps:
+            yield in_registers(problem, device, strategy, cut._replace(row_parts=row_parts))
+
+    if column_parts == 1:
+        yield from cut_rows(Strategy.BLOCK, 1)
+    for row_parts in _CLUSTER_ROW_PARTS:
+        if 1 < column_parts * row_parts <= device.cluster_size:
+            yield from cut_rows(Strategy.CLUSTER, row_parts)
+    unsplit_blocks = problem.samples * ceil_div(problem.groups, cut.slab_groups) * column_parts
+    for row_parts in sorted({min(n * device.sm_count // unsplit_blocks, steps) for n in (1, 2, 4)}):
+        if device.cooperative and column_parts * row_parts > 1:
+            yield from cut_rows(Strategy.GRID, row_parts)

@@ -8,58 +8,93 @@ from typing import NamedTuple
 from .problem import Scalar
 
 ENTRY_POINT = "fused_groupnorm"
+SMALL_KERNEL_THREADS = 256  # in a block of the kernels that only add up partial results
 
 
 class PassVariant(NamedTuple):
-    """An instance of ``group_norm`` in kernels/group_norm.cuh."""
+    """An instance of kernels/register_kernel.cuh or, without register steps, of ring_kernel.cuh."""
 
     backward: bool
-    exchange: str  # a struct of kernels/exchange.cuh
+    team: str  # a class of kernels/team_sum.cuh or exchange.cuh, likewise
+    activation: str
     real: Scalar
-    input: Scalar
-    result: Scalar
-    affine: Scalar
+    input: Scalar  # x and its gradient
+    result: Scalar  # y and its gradient
+    affine: Scalar  # weight, bias and their gradients
+    add: Scalar
+    modulation: Scalar  # scale, shift and their gradients
     channels_last: bool
     width: int  # elements per vector
     bundle: int  # neighbouring channels of a thread that always share a group
+    has_edges: bool  # whether rows may start or end between vectors
+    register_steps: int
+    most_groups: int  # in a slab; 0 for any number
     sm_threads: int  # the compiler leaves registers for this many
 
     def source(self) -> str:
-        arguments = (
-            *(scalar.name for scalar in (self.real, self.input, self.result, self.affine)),
-            "SiLU",
-            str(self.channels_last).lower(),
-            *(f"{n:d}" for n in (self.width, self.bundle, chunk_steps(self.backward))),
-        )
-        body = "group_norm<Variant<{}>, {}, {}>".format(
-            ", ".join(arguments), "Backward" if self.backward else "Forward", self.exchange
-        )
-        return _entry_point("group_norm.cuh", self.sm_threads, body)
+        kernel = "register_kernel" if self.register_steps else "ring_kernel"
+        choices = {
+            **_types(self),
+            "using Input": self.input.name,
+            "using Result": self.result.name,
+            "using Activation": f"{self.activation}<Real>",
+            "static constexpr bool kChannelsLast": f"{self.channels_last:d}",
+            "static constexpr bool kHasEdges": f"{self.has_edges:d}",
+            "static constexpr int kWidth": f"{self.width:d}",
+            "static constexpr int kBundleChannels": f"{self.bundle:d}",
+            "static constexpr int kChunkSteps": f"{chunk_steps(self.backward):d}",
+            "static constexpr int kRegisterSteps": f"{self.register_steps:d}",
+            "static constexpr u32 kMostGroups": f"{self.most_groups:d}",
+        }
+        pass_name = "Backward" if self.backward else "Forward"
+        function = f"{kernel}<Variant<Choices>, {pass_name}, {self.team}>"
+        return _entry_point(kernel, choices, self.sm_threads, function)
 
 
-class AffineGradientsVariant(NamedTuple):
-    """An instance of ``sum_affine_gradients`` in kernels/affine_gradients.cuh."""
+class SumRowsVariant(NamedTuple):
+    """An instance of ``sum_rows`` in kernels/channel_sums.cuh."""
 
     real: Scalar
     affine: Scalar
+    add: Scalar
+    modulation: Scalar
 
     def source(self) -> str:
-        body = f"sum_affine_gradients<{self.real.name}, {self.affine.name}>"
-        return _entry_point("affine_gradients.cuh", AFFINE_GRADIENT_THREADS, body)
+        return _entry_point("channel_sums", _types(self), SMALL_KERNEL_THREADS, "sum_rows<Choices>")
 
 
-Variant = PassVariant | AffineGradientsVariant
+class ExportVariant(NamedTuple):
+    """An instance of ``export_totals`` in kernels/exchange.cuh."""
 
-AFFINE_GRADIENT_THREADS = 256
+    backward: bool
+    real: Scalar
+
+    def source(self) -> str:
+        function = f"export_totals<{'Sums' if self.backward else 'Moments'}<{self.real.name}>>"
+        return _entry_point("exchange", {}, SMALL_KERNEL_THREADS, function)
+
+
+Variant = PassVariant | SumRowsVariant | ExportVariant
 
 
 def chunk_steps(backward: bool) -> int:
-    """Steps that a thread unrolls: four vectors, of one tensor or of two."""
+    """Steps that a thread of the ring kernel unrolls: four vectors, of one tensor or of two."""
     return 2 if backward else 4
 
 
-def _entry_point(header: str, threads: int, body: str) -> str:
+def _types(variant: PassVariant | SumRowsVariant) -> dict[str, str]:
+    return {
+        "using Real": variant.real.name,
+        "using Affine": variant.affine.name,
+        "using Add": variant.add.name,
+        "using Modulation": variant.modulation.name,
+    }
+
+
+def _entry_point(header: str, choices: dict[str, str], threads: int, function: str) -> str:
+    members = "".join(f"  {name} = {value};\n" for name, value in choices.items())
     return (
-        f'#include "{header}"\n'
-        f"FG_KERNEL({ENTRY_POINT}, {threads}, Parameters) {{ {body}(parameters); }}\n"
+        f'#include "{header}.cuh"\n'
+        f"struct Choices {{\n{members}}};\n"
+        f"FG_KERNEL({ENTRY_POINT}, {threads}, Parameters) {{ {function}(parameters); }}\n"
     )

@@ -1,31 +1,32 @@
-// The backward pass. With n the normalised input, z = weight * n + bias and dz = dy *
-// activation'(z):
-//   dx = inverse_deviation * (weight * dz - mean(weight * dz) - n * mean(weight * dz * n))
+// The backward pass. With n the normalised input, z = w * n + b, where w and b include scale and
+// shift, and dz = dy * activation'(z):
+//   dx = inverse_deviation * (w * dz - mean(w * dz) - n * mean(w * dz * n))
 // with means over the group. The first sweep sums dz and dz * n per channel, which gives those
-// means and the gradients of bias and weight. The second recomputes dz rather than keep it rounded.
+// means and the gradients of weight, bias, scale and shift. The second sums dx, for that of add.
+// dz is never rounded: it is kept in full, or computed again.
 #pragma once
 
-#include "affine_gradients.cuh"
+#include "channel_sums.cuh"
 #include "pass.cuh"
+#include "team_sum.cuh"
 
 template <class V>
 class Backward : public Pass<V> {
   using Base = Pass<V>;
   using Real = typename V::Real;
-  using Base::domain;
   using Base::g;
   using Base::seat;
   using Base::tensors;
-  using Base::tile;
 
  public:
-  using Partial = GradientSums<Real>;
-  using Total = GradientSums<Real>;
+  using Output = typename V::Input;
+  using Partial = Sums<Real>;
+  using Total = Sums<Real>;
   static constexpr bool kReadsGradient = true;
 
   FG_DEVICE Backward(const Parameters& parameters, const Seat<V>& seat, const Tile<V>& tile,
                      Domain domain)
-      : Base(parameters, seat, tile, domain) {
+      : Base(parameters, seat, tile, domain), parameters(parameters) {
     if (!tile.has_channels) return;
 #pragma unroll
     for (int b = 0; b < V::kBundles; ++b) {
@@ -36,98 +37,147 @@ class Backward : public Pass<V> {
   }
 
   FG_DEVICE void prepare() {
-    if (g.channel_sums_offset >= 0) let_dependent_kernel_start();
+    if (row_blocks(g) > 0) let_dependent_kernel_start();
 #pragma unroll
     for (int b = 0; b < V::kBundles; ++b) this->set_coefficients(b, statistics[b]);
   }
 
   FG_DEVICE bool has_output() const { return tensors.output != nullptr; }
+  FG_DEVICE Output* output() const { return static_cast<Output*>(tensors.output); }
 
+  // ---- For the register kernel, which has room to keep dz.
+
+  template <int kCount>
+  struct Digest {
+    static constexpr int kElements = kCount;
+    Vector<typename V::Input, kCount> x;
+    Real dz[kCount];
+  };
+
+  template <class Item>
+  FG_DEVICE Digest<Item::kElements> digest(const Item& item) {
+    Digest<Item::kElements> digest = {item.x};
+#pragma unroll
+    for (int i = 0; i < Item::kElements; ++i) digest.dz[i] = dz_of(item, i);
+    add_to(sums, digest);
+    return digest;
+  }
+
+  template <class Held, class Team>
+  FG_DEVICE Partial reduce_held(Held&, const Team& team) const {
+    Partial own[V::kBundles];
+    partials(own);
+    return team_sum(team, own, 0);
+  }
+
+  // ---- For the ring kernel.
+
+  // A contiguous thread adds all its elements to one channel, so each run is summed apart, against
+  // drift. Channels-last has shorter sums, and no registers to spare.
   template <class Item, class ForEachItem>
   FG_DEVICE void accumulate(const Item&, int, ForEachItem for_each_item) {
-    for_each_item([&](const Item& item, i64) {
-#pragma unroll
-      for (int i = 0; i < Item::kElements; ++i) {
-        const Real dz = preactivation_gradient(item, i);
-        sum[V::channel_of(i)] += dz;
-        sum_times_centred[V::channel_of(i)] += dz * this->centred(item.x, i);
-      }
-    });
+    Partial run[V::kChannels] = {};
+    for_each_item([&](const Item& item, i64) { add_to(V::kChannelsLast ? sums : run, item); });
+    if (!V::kChannelsLast) sums[0] = merge(sums[0], run[0]);
   }
+
+  // ---- For both.
 
   FG_DEVICE void partials(Partial (&out)[V::kBundles]) const {
 #pragma unroll
     for (Partial& partial : out) partial = {};
 #pragma unroll
     for (int c = 0; c < V::kChannels; ++c) {
-      const Partial sums = channel_sums(c);
-      out[V::bundle_of(c)].plain += this->weight(c) * sums.plain;
-      out[V::bundle_of(c)].times_normalised += this->weight(c) * sums.times_normalised;
+      const Real w = this->scaled(this->weight[c], c);
+      out[V::bundle_of(c)].plain += w * channel_sums(c).plain;
+      out[V::bundle_of(c)].product += w * channel_sums(c).product;
     }
   }
 
-  // Writes this block's share of the gradients of weight and bias: a row of channel sums for
-  // affine_gradients.cuh to add up, or the gradients themselves if it is the only row.
-  FG_DEVICE void reduce_channels() const {
-    if (tensors.grad_weight == nullptr && tensors.grad_bias == nullptr) return;
-    Partial sums[V::kChannels];
-#pragma unroll
-    for (int c = 0; c < V::kChannels; ++c) sums[c] = channel_sums(c);
-    Partial* table = shared_at<Partial>(g.table_offset);
-    sync_block();  // the groups' entries have been read
-    write_table(table, sums, g, seat);
-    sync_block();  // the channels' entries are written
-
-    const u32 first = domain.slab * g.slab_channels + seat.first_channel;
-    const u32 count = smaller(g.columns * V::kChannels,
-                              smaller(g.slab_channels - seat.first_channel, g.channels - first));
-    const i64 row = domain.sample * g.row_parts.value + seat.row_part;
-    const auto read = [&](u32 channel, u32 i) { return table[channel * g.table_rows + i]; };
-    reduce_segments<Partial>(count, g.table_rows, read, [&](u32 channel, const Partial& total) {
-      if (g.channel_sums_offset < 0) {
-        store_affine_gradients<typename V::Affine>(tensors, first + channel, total);
-      } else {
-        store_partial(channel_sum_rows<Real>(tensors, g) + row * g.channels + (first + channel),
-                      total);
-      }
-    });
+  FG_DEVICE Total conclude(const Partial& total) const {
+    return {total.plain * Real(g.inverse_group_size), total.product * Real(g.inverse_group_size)};
   }
 
-  FG_DEVICE Total conclude(u32, const Partial& total) const {
-    return {total.plain * Real(g.inverse_group_size),
-            total.times_normalised * Real(g.inverse_group_size)};
-  }
+  FG_DEVICE void save(u32, const Total&) const {}
 
   FG_DEVICE void receive(int bundle, const Total& means) {
     const Statistics<Real>& s = statistics[bundle];
-    tilt[bundle] = -s.inverse_deviation * (s.inverse_deviation * means.times_normalised);
+    tilt[bundle] = -s.inverse_deviation * (s.inverse_deviation * means.product);
     level[bundle] = -s.inverse_deviation * means.plain - tilt[bundle] * s.residual;
   }
 
   template <class Item>
-  FG_DEVICE void apply(const Item& item, i64 at) const {
-    Real dx[Item::kElements];
+  FG_DEVICE void apply(const Item& item, Output* target) {
+    Real dx[Item::kElements], added[V::kChannels];
 #pragma unroll
     for (int i = 0; i < Item::kElements; ++i) {
-      const Real correction =
-          tilt[V::bundle_of(i)] * this->centred(item.x, i) + level[V::bundle_of(i)];
-      dx[i] = this->gain[V::channel_of(i)] * preactivation_gradient(item, i) + correction;
+      const int b = V::bundle_of(i), c = V::channel_of(i);
+      dx[i] = this->gain[c] * dz_of(item, i) + (tilt[b] * this->centred(item.x, i) + level[b]);
+      added[c] = i == c ? dx[i] : added[c] + dx[i];
     }
-    this->template store_output<typename V::Input>(at, dx);
+    this->store_output(target, dx);
+#pragma unroll
+    for (int c = 0; c < V::kChannels; ++c) dx_sums[c] += added[c];
+  }
+
+  // Every thread of the block must call these two.
+  FG_DEVICE void write_first_sweep_gradients() const {
+    write_gradients(affine_gradients<V>(parameters), [&](int c) {
+      return Partial{this->scaled(channel_sums(c).plain, c),
+                     this->scaled(channel_sums(c).product, c)};
+    });
+    if constexpr (Base::kModulates) {
+      write_gradients(modulation_gradients<V>(parameters), [&](int c) {
+        const Partial own = channel_sums(c);
+        return Partial{own.plain, this->weight[c] * own.product + this->bias[c] * own.plain};
+      });
+    }
+  }
+
+  FG_DEVICE void write_second_sweep_gradients() const {
+    if constexpr (Base::kAdds)
+      write_gradients(add_gradient<V>(parameters), [&](int c) { return Partial{dx_sums[c], 0}; });
   }
 
  private:
+  const Parameters& parameters;
   Statistics<Real> statistics[V::kBundles] = {};
-  Real sum[V::kChannels] = {}, sum_times_centred[V::kChannels] = {};
-  Real tilt[V::kBundles], level[V::kBundles];  // dx = gain * dz + tilt * (x - centre) + level
+  Partial sums[V::kChannels] = {};  // of dz, and of dz * (x + add - centre)
+  Real dx_sums[V::kChannels] = {};
+  Real tilt[V::kBundles], level[V::kBundles];  // dx = gain * dz + tilt * (x + add - centre) + level
 
-  template <class Item>
-  FG_DEVICE Real preactivation_gradient(const Item& item, int i) const {
+  template <int kCount>
+  FG_DEVICE Real dz_of(const Operands<V, kCount, true>& item, int i) const {
     return V::Activation::backward(Real(item.gradient[i]), this->preactivation(item.x, i));
   }
 
+  template <int kCount>
+  FG_DEVICE Real dz_of(const Digest<kCount>& item, int i) const {
+    return item.dz[i];
+  }
+
+  template <class Item>
+  FG_DEVICE void add_to(Partial (&target)[V::kChannels], const Item& item) const {
+#pragma unroll
+    for (int i = 0; i < Item::kElements; ++i) {
+      const Real dz = dz_of(item, i);
+      target[V::channel_of(i)].plain += dz;
+      target[V::channel_of(i)].product += dz * this->centred(item.x, i);
+    }
+  }
+
+  // Of dz, and of dz * n.
   FG_DEVICE Partial channel_sums(int c) const {
     const Statistics<Real>& s = statistics[V::bundle_of(c)];
-    return {sum[c], (sum_times_centred[c] - s.residual * sum[c]) * s.inverse_deviation};
+    return {sums[c].plain, (sums[c].product - s.residual * sums[c].plain) * s.inverse_deviation};
+  }
+
+  template <class Pair, class OfChannel>
+  FG_DEVICE void write_gradients(const Pair& pair, OfChannel of_channel) const {
+    if (!pair.is_wanted()) return;
+    Partial own[V::kChannels];
+#pragma unroll
+    for (int c = 0; c < V::kChannels; ++c) own[c] = of_channel(c);
+    write_channel_sums(pair, own, parameters, seat, this->domain);
   }
 };

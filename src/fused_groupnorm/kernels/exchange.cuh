@@ -1,16 +1,17 @@
-// The strategies: how the blocks of a team turn their partial results into a group's total.
+// The ring kernel's strategies: how the blocks of a team turn their partials into a group's total.
 //
-// A block calls prepare() from all threads; publish(group, partial, conclude) once per group, from
-// any one thread; then arrive() and gather(conclude) from all. conclude(group, total) has then been
-// called once per group.
+// A block calls announce() and later prepare() from all threads, and passes a barrier. For each domain it then calls
+// publish(group, partial, conclude) once per group, from any one thread, and gather(domain,
+// conclude) from all. conclude(group, total) has then been called once per group.
 #pragma once
 
+#include "messages.cuh"
 #include "reduce.cuh"
-#include "vector.cuh"
 
 template <class V, class Partial>
 struct Exchange {
   static constexpr bool kReduces = true, kApplies = true;
+  static constexpr bool kAlone = false;    // whether a team is known to be one block
   static constexpr bool kRepeats = false;  // whether a team may take more than one domain
   const Parameters& parameters;
   const Geometry& g;
@@ -19,24 +20,24 @@ struct Exchange {
   FG_DEVICE Exchange(const Parameters& parameters, const Seat<V>& seat)
       : parameters(parameters), g(parameters.geometry), seat(seat) {}
 
+  FG_DEVICE void announce() {}
   FG_DEVICE void prepare() {}
-  FG_DEVICE void arrive() {}
 
  protected:
   FG_DEVICE u32 entry(u32 group, u32 member) const { return group * g.team_size.value + member; }
 
-  // A team's partials in scratch memory.
-  FG_DEVICE Partial* board(i64 index) const {
-    char* boards = parameters.tensors.scratch + g.partials_offset;
-    return reinterpret_cast<Partial*>(boards) + index * (g.slab_groups * g.team_size.value);
+  // The team's partials in scratch memory.
+  FG_DEVICE Partial* board() const {
+    const i64 entries = g.slab_groups * g.team_size.value;
+    return reinterpret_cast<Partial*>(parameters.tensors.scratch) + seat.team * entries;
   }
 
-  template <class Conclude>
-  FG_DEVICE void merge_board(const Partial* board, Conclude conclude) const {
+  template <class Conclude, class IsReady = AlwaysReady>
+  FG_DEVICE void merge_board(const Partial* board, Conclude conclude, IsReady is_ready = {}) const {
     const auto read = [&](u32 group, u32 member) {
       return load_partial(board + entry(group, member));
     };
-    reduce_segments<Partial>(g.slab_groups, g.team_size.value, read, conclude);
+    reduce_segments<Partial>(g.slab_groups, g.team_size.value, read, conclude, is_ready);
   }
 };
 
@@ -44,6 +45,7 @@ struct Exchange {
 template <class V, class Partial>
 struct WithinBlock : Exchange<V, Partial> {
   using Exchange<V, Partial>::Exchange;
+  static constexpr bool kAlone = true;
 
   template <class Conclude>
   FG_DEVICE void publish(u32 group, const Partial& partial, Conclude conclude) {
@@ -51,7 +53,7 @@ struct WithinBlock : Exchange<V, Partial> {
   }
 
   template <class Conclude>
-  FG_DEVICE void gather(Conclude) {}
+  FG_DEVICE void gather(Domain, Conclude) {}
 };
 
 // The team is a cluster, and handles one domain. Each block sends its partials into the shared
@@ -73,21 +75,13 @@ struct WithinCluster : Exchange<V, Partial> {
 
   template <class Conclude>
   FG_DEVICE void publish(u32 group, const Partial& partial, Conclude) {
-    struct Message {
-      u64 part[sizeof(Partial) / 8];
-    };
-    const auto message = bit_cast<Message>(partial);
-    u64* target = reinterpret_cast<u64*>(inbox() + this->entry(group, this->seat.member));
+    Partial* target = inbox() + this->entry(group, this->seat.member);
 #pragma unroll 1
-    for (u32 rank = 0; rank < g.team_size.value; ++rank) {
-#pragma unroll
-      for (u32 i = 0; i < sizeof(Partial) / 8; ++i)
-        send_to_block(rank, target + i, message.part[i], mailbox());
-    }
+    for (u32 rank = 0; rank < g.team_size.value; ++rank) send(rank, target, partial, mailbox());
   }
 
   template <class Conclude>
-  FG_DEVICE void gather(Conclude conclude) {
+  FG_DEVICE void gather(Domain, Conclude conclude) {
     wait_for_mailbox(mailbox());
     const auto read = [&](u32 group, u32 member) { return inbox()[this->entry(group, member)]; };
     reduce_segments<Partial>(g.slab_groups, g.team_size.value, read, conclude);
@@ -95,58 +89,46 @@ struct WithinCluster : Exchange<V, Partial> {
 
  private:
   FG_DEVICE u64* mailbox() const { return shared_at<u64>(g.inbox_offset); }
-  FG_DEVICE Partial* inbox() const { return shared_at<Partial>(g.inbox_offset + 16); }
+  FG_DEVICE Partial* inbox() const { return shared_at<Partial>(g.inbox_offset + 32); }
 };
 
-// A cooperative launch, so all blocks run at once. Each team takes one domain per round and swaps
-// partials through scratch memory. Scratch arrives dirty: the first round therefore meets at the
-// driver's barrier for the whole grid, and zeroes the team counters that later rounds meet at.
+// A cooperative launch, so all blocks run at once. Each team takes one domain per round, and has a
+// board for each round or, where that would be too much memory, three that it uses in turn.
 template <class V, class Partial>
 struct WithinGrid : Exchange<V, Partial> {
   using Base = Exchange<V, Partial>;
-  using Base::Base;
   using Base::g;
-  using Base::seat;
   static constexpr bool kRepeats = true;
+
+  FG_DEVICE WithinGrid(const Parameters& parameters, const Seat<V>& seat)
+      : Base(parameters, seat), boards(parameters) {}
+
+  FG_DEVICE void announce() { boards.announce(); }
+  FG_DEVICE void prepare() { boards.await_blank(); }
 
   template <class Conclude>
   FG_DEVICE void publish(u32 group, const Partial& partial, Conclude) {
-    store_partial(round_board() + this->entry(group, seat.member), partial);
-  }
-
-  FG_DEVICE void arrive() {
-    sync_block();  // the release below then covers every thread's partials
-    if (thread_index() != 0) return;
-    if (round == 0 && seat.member == 0) store(team_counter(), Bits<4>{});
-    // The arrivals of a round add up to 2^31: the last flips the top bit and clears the others.
-    const u32 blocks = round == 0 ? grid_blocks() : g.team_size.value;
-    const bool leads = (round == 0 ? block_index() : seat.member) == 0;
-    on_arrival = add_and_release(barrier(), leads ? kTopBit - (blocks - 1) : 1);
+    Boards::post(board_of(round) + this->entry(group, this->seat.member), partial);
   }
 
   template <class Conclude>
-  FG_DEVICE void gather(Conclude conclude) {
-    if (thread_index() == 0) {
-      while (((poll_and_acquire(barrier()) ^ on_arrival) & kTopBit) == 0) {
-      }
-    }
-    sync_block();  // the whole team has published
-    this->merge_board(round_board(), conclude);
-    ++round;
+  FG_DEVICE void gather(Domain, Conclude conclude) {
+    const auto finish = [&](u32 group, const Partial& total) {
+      conclude(group, total);
+      if (g.reuses_boards)  // all have posted this round, so they are done with the one before
+        Boards::blank_again(board_of((round + 2) % 3) + this->entry(group, this->seat.member));
+    };
+    this->merge_board(board_of(round), finish, [](const Partial& p) { return Boards::is_posted(p); });
+    round = g.reuses_boards && round == 2 ? 0 : round + 1;
   }
 
  private:
-  static constexpr u32 kTopBit = 1u << 31;
-  static constexpr u32 kCounterBytes = 128;  // a cache line each
-  u32 round = 0, on_arrival = 0;
+  Boards boards;
+  u32 round = 0;
 
-  FG_DEVICE u32* team_counter() const {
-    return reinterpret_cast<u32*>(this->parameters.tensors.scratch + seat.team * kCounterBytes);
+  FG_DEVICE Partial* board_of(u32 round) const {
+    return this->board() + i64(round) * (grid_blocks() * g.slab_groups);
   }
-  FG_DEVICE u32* barrier() const { return round == 0 ? grid_barrier_word() : team_counter(); }
-
-  // Two boards per team: a fast block may publish the next round while a slow one reads this one.
-  FG_DEVICE Partial* round_board() const { return this->board(2 * seat.team + round % 2); }
 };
 
 // Two kernels, with a team for every domain. No block waits for another, so a team may be any size.
@@ -157,7 +139,7 @@ struct SplitReduce : Exchange<V, Partial> {
 
   template <class Conclude>
   FG_DEVICE void publish(u32 group, const Partial& partial, Conclude) {
-    store_partial(this->board(this->seat.team) + this->entry(group, this->seat.member), partial);
+    store_partial(this->board() + this->entry(group, this->seat.member), partial);
   }
 };
 
@@ -167,7 +149,44 @@ struct SplitApply : Exchange<V, Partial> {
   static constexpr bool kReduces = false;
 
   template <class Conclude>
-  FG_DEVICE void gather(Conclude conclude) {
-    this->merge_board(this->board(this->seat.team), conclude);
+  FG_DEVICE void gather(Domain, Conclude conclude) {
+    this->merge_board(this->board(), conclude);
+  }
+};
+
+// For a tensor in shards. This kernel of one block per team follows SplitReduce, and hands the
+// shard's totals to the caller.
+template <class Partial>
+FG_DEVICE void export_totals(const Parameters& parameters) {
+  const Geometry& g = parameters.geometry;
+  const u32 sample = g.slabs.divide(block_index());
+  const u32 first = (block_index() - sample * g.slabs.value) * g.slab_groups;
+  const auto* board = reinterpret_cast<const Partial*>(parameters.tensors.scratch) +
+                      i64(block_index()) * (g.slab_groups * g.team_size.value);
+  auto* totals = static_cast<Partial*>(parameters.tensors.totals) + i64(sample) * g.groups + first;
+  wait_for_previous_kernel();
+  reduce_segments<Partial>(
+      smaller(g.slab_groups, g.groups - first), g.team_size.value,
+      [&](u32 group, u32 member) { return load_partial(board + group * g.team_size.value + member); },
+      [&](u32 group, const Partial& total) { store_partial(totals + group, total); });
+}
+
+// The caller brings the totals of all shards.
+template <class V, class Partial>
+struct ImportTotals : Exchange<V, Partial> {
+  using Exchange<V, Partial>::Exchange;
+  static constexpr bool kReduces = false;
+
+  template <class Conclude>
+  FG_DEVICE void gather(Domain domain, Conclude conclude) {
+    const Geometry& g = this->g;
+    const Tensors& tensors = this->parameters.tensors;
+    const u32 first = domain.slab * g.slab_groups;
+    const auto* totals = static_cast<const Partial*>(tensors.totals) + first;
+    const auto read = [&](u32 group, u32 shard) {
+      return load_partial(totals + (shard * g.samples + domain.sample) * g.groups + group);
+    };
+    reduce_segments<Partial>(smaller(g.slab_groups, g.groups - first), u32(tensors.shards), read,
+                             conclude);
   }
 };

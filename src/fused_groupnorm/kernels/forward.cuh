@@ -2,51 +2,84 @@
 #pragma once
 
 #include "pass.cuh"
+#include "team_sum.cuh"
 
 template <class V>
 class Forward : public Pass<V> {
   using Base = Pass<V>;
   using Real = typename V::Real;
+  using Base::centre;
   using Base::g;
   using Base::tensors;
 
  public:
   using Base::Base;
+  using Output = typename V::Result;
   using Partial = Moments<Real>;
   using Total = Statistics<Real>;
   static constexpr bool kReadsGradient = false;
 
   FG_DEVICE void prepare() {}
   FG_DEVICE bool has_output() const { return true; }
+  FG_DEVICE Output* output() const { return static_cast<Output*>(tensors.output); }
+
+  // ---- For the register kernel, which can look at its tile again for free.
+
+  template <int kCount>
+  using Digest = Operands<V, kCount, false>;
+
+  template <class Item>
+  FG_DEVICE Item digest(const Item& item) const {
+    return item;
+  }
+
+  // Sums deviations from a pivot, zero at first. If the mean turns out to be more than a standard
+  // deviation away, the variance has cancelled, and the mean becomes the pivot of another turn. The
+  // third turn is for groups whose spread is below the rounding of the first mean.
+  template <class Held, class Team>
+  FG_DEVICE Partial reduce_held(Held& held, const Team& team) {
+    Real pivot = 0;
+#pragma unroll
+    for (Real& value : centre) value = 0;
+#pragma unroll 1
+    for (u32 turn = 0;; ++turn) {
+      Sums<Real> sums[V::kBundles] = {};
+      held.for_each([&](const auto& item) { add_deviations(sums, item); });
+      const Sums<Real> total = team_sum(team, sums, turn);
+      Partial result = moments_about(pivot, Real(g.group_size), total);
+      const bool is_sound = result.m2 >= Real(0.5) * total.product;
+      if (turn + 1 == kMostSums || (V::kMostGroups == 1 ? is_sound : all_in_warp(is_sound))) {
+        if (result.m2 < 0) result.m2 = 0;
+        return result;
+      }
+      if (!is_sound) pivot += result.residual;  // the others' bits must not depend on this group
+#pragma unroll
+      for (int b = 0; b < V::kBundles; ++b) centre[b] = team.for_bundle(b, pivot);
+    }
+  }
+
+  // ---- For the ring kernel, which may see each element only once.
 
   // A run sums deviations from the thread's mean so far. The first has none, and takes the mean of
   // its first item: one element could be an outlier. Runs are short, so their sums cannot drift.
   template <class Item, class ForEachItem>
   FG_DEVICE void accumulate(const Item& first, int items, ForEachItem for_each_item) {
     constexpr int kPerBundle = Item::kElements / V::kBundles;
-    Real pivot[V::kBundles], sum[V::kBundles] = {}, sum_of_squares[V::kBundles] = {};
 #pragma unroll
-    for (int b = 0; b < V::kBundles; ++b) pivot[b] = moments[b].centre;
+    for (int b = 0; b < V::kBundles; ++b) centre[b] = moments[b].centre;
     if (count == 0) {
 #pragma unroll
-      for (int b = 0; b < V::kBundles; ++b) pivot[b] = mean_of<kPerBundle>(first.x, b * kPerBundle);
+      for (int b = 0; b < V::kBundles; ++b) centre[b] = mean_of<kPerBundle>(first.x, b * kPerBundle);
     }
 
-    for_each_item([&](const Item& item, i64) {
-#pragma unroll
-      for (int i = 0; i < Item::kElements; ++i) {
-        const int b = V::bundle_of(i);
-        const Real deviation = item.x[i] - pivot[b];
-        sum[b] += deviation;
-        sum_of_squares[b] += deviation * deviation;
-      }
-    });
+    Sums<Real> sums[V::kBundles] = {};
+    for_each_item([&](const Item& item, i64) { add_deviations(sums, item); });
 
     const Real added = Real(items * kPerBundle);
 #pragma unroll
     for (int b = 0; b < V::kBundles; ++b) {
       moments[b].count = count;  // lets the compiler see that all bundles share it
-      moments[b] = merge(moments[b], moments_about(pivot[b], added, sum[b], sum_of_squares[b]));
+      moments[b] = merge(moments[b], moments_about(centre[b], added, sums[b]));
     }
     count += added;
   }
@@ -59,42 +92,56 @@ class Forward : public Pass<V> {
     }
   }
 
-  FG_DEVICE void reduce_channels() const {}
+  // ---- For both.
 
-  FG_DEVICE Total conclude(u32 group, const Partial& total) const {
-    const Real variance = total.m2 * Real(g.inverse_group_size);
-    const Total statistics = {total.centre, total.residual,
-                              inverse_sqrt(variance + Real(tensors.eps))};
-    const bool exists = this->domain.slab * g.slab_groups + group < g.groups;
-    if (tensors.statistics != nullptr && this->seat.member == 0 && exists) {
-      Real* saved = this->saved_statistics(group);
-      store_rounded<Real>(saved, 0, statistics.centre);
-      store_rounded<Real>(saved, 1, statistics.residual);
-      store_rounded<Real>(saved, 2, statistics.inverse_deviation);
-    }
-    return statistics;
+  FG_DEVICE Total conclude(const Partial& total) const {
+    const Real variance = total.m2 * reciprocal(total.count);
+    return {total.centre, total.residual, inverse_sqrt(variance + Real(tensors.eps))};
+  }
+
+  // From one thread of each block.
+  FG_DEVICE void save(u32 group, const Total& statistics) const {
+    if (tensors.statistics == nullptr || this->seat.member != 0) return;
+    if (group >= g.slab_groups || this->domain.slab * g.slab_groups + group >= g.groups) return;
+    Real* saved = this->saved_statistics(group);
+    store_rounded<Real>(saved, 0, statistics.centre);
+    store_rounded<Real>(saved, 1, statistics.residual);
+    store_rounded<Real>(saved, 2, statistics.inverse_deviation);
   }
 
   FG_DEVICE void receive(int bundle, const Total& total) { this->set_coefficients(bundle, total); }
 
   template <class Item>
-  FG_DEVICE void apply(const Item& item, i64 at) const {
+  FG_DEVICE void apply(const Item& item, Output* target) const {
     Real y[Item::kElements];
 #pragma unroll
     for (int i = 0; i < Item::kElements; ++i)
       y[i] = V::Activation::value(this->preactivation(item.x, i));
-    this->template store_output<typename V::Result>(at, y);
+    this->store_output(target, y);
   }
+
+  FG_DEVICE void write_first_sweep_gradients() const {}
+  FG_DEVICE void write_second_sweep_gradients() const {}
 
  private:
   Partial moments[V::kBundles] = {};
   Real count = 0;
 
+  template <class Item>
+  FG_DEVICE void add_deviations(Sums<Real> (&sums)[V::kBundles], const Item& item) const {
+#pragma unroll
+    for (int i = 0; i < Item::kElements; ++i) {
+      const Real deviation = this->centred(item.x, i);
+      sums[V::bundle_of(i)].plain += deviation;
+      sums[V::bundle_of(i)].product += deviation * deviation;
+    }
+  }
+
   // Pairwise, so that the mean of equal values is exact.
   template <int kCount, class X>
-  FG_DEVICE static Real mean_of(const X& x, int first) {
+  FG_DEVICE Real mean_of(const X& x, int first) const {
     if constexpr (kCount == 1) {
-      return x[first];
+      return this->value(x, first);
     } else {
       return Real(0.5) *
              (mean_of<kCount / 2>(x, first) + mean_of<kCount / 2>(x, first + kCount / 2));

@@ -11,13 +11,6 @@ struct alignas(16) Moments {
   Real m2;  // the sum of squared deviations from the mean
 };
 
-// From the sums of (x - pivot) and of its square. Accurate while the pivot lies among the values.
-template <class Real>
-FG_DEVICE Moments<Real> moments_about(Real pivot, Real count, Real sum, Real sum_of_squares) {
-  const Real offset = sum * reciprocal(count);
-  return {count, pivot, offset, sum_of_squares - sum * offset};
-}
-
 // Merges by the difference of the means, so a large mean never meets a square.
 template <class Real>
 FG_DEVICE Moments<Real> merge(const Moments<Real>& a, const Moments<Real>& b) {
@@ -36,13 +29,21 @@ struct Statistics {
   Real centre, residual, inverse_deviation;
 };
 
-// The sums of a gradient g, and of g times the normalised input.
+// The sums of some values, and of their products with others: in forward of deviations with
+// themselves, in backward of a gradient with the normalised input.
 template <class Real>
-struct alignas(2 * sizeof(Real)) GradientSums {
-  Real plain, times_normalised;
+struct alignas(2 * sizeof(Real)) Sums {
+  Real plain, product;
 };
 
 template <class Real>
-FG_DEVICE GradientSums<Real> merge(const GradientSums<Real>& a, const GradientSums<Real>& b) {
-  return {a.plain + b.plain, a.times_normalised + b.times_normalised};
+FG_DEVICE Sums<Real> merge(const Sums<Real>& a, const Sums<Real>& b) {
+  return {a.plain + b.plain, a.product + b.product};
+}
+
+// From the sums of x - pivot. Accurate while the pivot lies among the values.
+template <class Real>
+FG_DEVICE Moments<Real> moments_about(Real pivot, Real count, const Sums<Real>& sums) {
+  const Real offset = sums.plain * reciprocal(count);
+  return {count, pivot, offset, sums.product - sums.plain * offset};
 }

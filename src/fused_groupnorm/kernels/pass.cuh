@@ -2,8 +2,32 @@
 #pragma once
 
 #include "activation.cuh"
-#include "reduce.cuh"
-#include "ring.cuh"
+#include "moments.cuh"
+#include "operands.cuh"
+
+// A small operand's values at a thread's channels, still packed.
+template <class V, class T, int kIfAbsent>
+class ChannelValues {
+  using Real = typename V::Real;
+  Vector<T, V::kChannels> vector;
+
+ public:
+  FG_DEVICE ChannelValues(Term term, const Tile<V>& tile, Domain domain) {
+    Real absent[V::kChannels];
+#pragma unroll
+    for (Real& value : absent) value = kIfAbsent;
+    vector = vector.rounded(absent);
+    if (term.values != nullptr && tile.has_channels)
+      vector = vector.load_unaligned(term.values, domain.sample * term.sample_stride + tile.channel);
+  }
+
+  FG_DEVICE Real operator[](int channel) const { return vector[channel]; }
+};
+
+template <class V, int kIfAbsent>
+struct ChannelValues<V, Absent, kIfAbsent> {
+  FG_DEVICE ChannelValues(Term, const Tile<V>&, Domain) {}
+};
 
 template <class V>
 class Pass {
@@ -17,35 +41,57 @@ class Pass {
         g(parameters.geometry),
         seat(seat),
         tile(tile),
-        domain(domain) {
-    load_affine(weights, tensors.weight, 1);
-    load_affine(biases, tensors.bias, 0);
-  }
+        domain(domain),
+        add(tensors.add, tile, domain),
+        weight({tensors.weight, 0}, tile, domain),
+        bias({tensors.bias, 0}, tile, domain),
+        scale(tensors.scale, tile, domain),
+        shift(tensors.shift, tile, domain) {}
 
  protected:
+  static constexpr bool kAdds = kPresent<typename V::Add>;
+  static constexpr bool kModulates = kPresent<typename V::Modulation>;
   const Tensors& tensors;
   const Geometry& g;
   const Seat<V>& seat;
   const Tile<V>& tile;
   const Domain domain;
+  const ChannelValues<V, typename V::Add, 0> add;
+  const ChannelValues<V, typename V::Affine, 1> weight;
+  const ChannelValues<V, typename V::Affine, 0> bias;
+  const ChannelValues<V, typename V::Modulation, 0> scale, shift;
 
-  // The activation's argument is (x - centre) * gain + offset.
+  // The activation's argument is (x + add - centre) * gain + offset.
   Real centre[V::kBundles], gain[V::kChannels], offset[V::kChannels];
 
-  FG_DEVICE Real weight(int channel) const { return weights[channel][0]; }
+  FG_DEVICE Real scaled(Real value, int channel) const {
+    if constexpr (kModulates) value += value * scale[channel];
+    return value;
+  }
 
   FG_DEVICE void set_coefficients(int bundle, const Statistics<Real>& statistics) {
     centre[bundle] = statistics.centre;
 #pragma unroll
     for (int c = bundle * V::kBundleChannels; c < (bundle + 1) * V::kBundleChannels; ++c) {
-      gain[c] = statistics.inverse_deviation * weight(c);
-      offset[c] = biases[c][0] - statistics.residual * gain[c];
+      gain[c] = statistics.inverse_deviation * scaled(weight[c], c);
+      offset[c] = scaled(bias[c], c) - statistics.residual * gain[c];
+      if constexpr (kModulates) offset[c] += shift[c];
+    }
+  }
+
+  // What is normalised.
+  template <class X>
+  FG_DEVICE Real value(const X& x, int i) const {
+    if constexpr (kAdds) {
+      return x[i] + add[V::channel_of(i)];
+    } else {
+      return x[i];
     }
   }
 
   template <class X>
   FG_DEVICE Real centred(const X& x, int i) const {
-    return x[i] - centre[V::bundle_of(i)];
+    return value(x, i) - centre[V::bundle_of(i)];
   }
 
   template <class X>
@@ -60,28 +106,12 @@ class Pass {
   }
 
   template <class T, int kCount>
-  FG_DEVICE void store_output(i64 at, const Real (&values)[kCount]) const {
-    T* target = static_cast<T*>(tensors.output) + at;
+  FG_DEVICE void store_output(T* target, const Real (&values)[kCount]) const {
     const auto bits = Vector<T, kCount>::rounded(values).bits;
-    if (g.stream_output) {
+    if (V::kRegisterSteps == 0 && g.stream_output) {
       store_streaming(target, bits);
     } else {
       store(target, bits);
-    }
-  }
-
- private:
-  using Affine = Vector<typename V::Affine, 1>;
-  Affine weights[V::kChannels], biases[V::kChannels];
-
-  FG_DEVICE void load_affine(Affine (&values)[V::kChannels], const void* source, Real if_absent) {
-    const Real absent[] = {if_absent};
-#pragma unroll
-    for (int c = 0; c < V::kChannels; ++c) values[c] = Affine::rounded(absent);
-    if (source != nullptr && tile.has_channels) {
-      const auto* own = static_cast<const typename V::Affine*>(source) + tile.channel;
-#pragma unroll
-      for (int c = 0; c < V::kChannels; ++c) values[c] = Affine::load(own, c);
     }
   }
 };

@@ -13,9 +13,15 @@ FG_DEVICE u32 block_index() { return blockIdx.x; }
 FG_DEVICE u32 block_threads() { return blockDim.x; }
 FG_DEVICE u32 grid_blocks() { return gridDim.x; }
 FG_DEVICE void sync_block() { __syncthreads(); }
+FG_DEVICE void sync_warp() { __syncwarp(); }
 FG_DEVICE u32 shuffle_word_down(u32 word, u32 distance) {
   return __shfl_down_sync(0xffffffffu, word, distance);
 }
+FG_DEVICE u32 shuffle_word_xor(u32 word, u32 mask) {
+  return __shfl_xor_sync(0xffffffffu, word, mask);
+}
+FG_DEVICE u32 shuffle_word_from(u32 word, u32 lane) { return __shfl_sync(0xffffffffu, word, lane); }
+FG_DEVICE bool all_in_warp(bool condition) { return __all_sync(0xffffffffu, condition); }
 
 FG_DEVICE char* shared_memory() {
   extern __shared__ __align__(16) char dynamic_shared_memory[];
@@ -41,9 +47,19 @@ FG_DEVICE float exp_of_negative(float value) {
   return value;
 }
 FG_DEVICE float inverse_sqrt(float value) { return rsqrtf(value); }
+FG_DEVICE float error_function(float value) { return erff(value); }
 FG_DEVICE double reciprocal(double value) { return 1.0 / value; }
 FG_DEVICE double exp_of_negative(double value) { return exp(-value); }
 FG_DEVICE double inverse_sqrt(double value) { return rsqrt(value); }
+FG_DEVICE double error_function(double value) { return erf(value); }
+
+// Hides from the compiler where a value came from, and what it has derived from it.
+FG_DEVICE void make_opaque(u32& word) { asm volatile("" : "+r"(word)); }
+FG_DEVICE void make_opaque(u16& word) { asm volatile("" : "+h"(word)); }
+template <class T>
+FG_DEVICE void make_opaque(T*& pointer) {
+  asm volatile("" : "+l"(pointer));
+}
 
 FG_DEVICE float half_to_float(u16 bits) {
   float value;
@@ -132,6 +148,12 @@ FG_DEVICE void store(void* target, const Bits<kBytes>& bits) {
   FG_STORE("st.global");
 }
 
+// For data that another block may be reading.
+template <int kBytes>
+FG_DEVICE void store_coherent(void* target, const Bits<kBytes>& bits) {
+  FG_STORE("st.relaxed.gpu.global");
+}
+
 // Marks the line as the first to leave L2.
 template <int kBytes>
 FG_DEVICE void store_streaming(void* target, const Bits<kBytes>& bits) {
@@ -192,6 +214,11 @@ FG_DEVICE u32 poll_and_acquire(const u32* counter) {
   return value;
 }
 
+FG_DEVICE void fence_device() { __threadfence(); }
+
+// Marks each turn of a loop that waits for another block's store.
+FG_DEVICE void spin() {}
+
 // The driver gives each cooperative launch a barrier word whose low 31 bits are zero, and which
 // must be left so. Its place is part of the driver's ABI: every binary that calls grid.sync() has
 // it compiled in. Using it saves a memset before the kernel.
@@ -218,14 +245,14 @@ FG_DEVICE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxe
 FG_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // `target` and `mailbox` are addresses in this block, and stand for the same ones in block `rank`.
-FG_DEVICE void send_to_block(u32 rank, u64* target, u64 value, u64* mailbox) {
+FG_DEVICE void send_to_block(u32 rank, u32* target, u32 word, u64* mailbox) {
   asm volatile(
       "{ .reg .b32 t, m;"
       "mapa.shared::cluster.u32 t, %0, %2;"
       "mapa.shared::cluster.u32 m, %1, %2;"
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [t], %3, [m]; }" ::"r"(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [t], %3, [m]; }" ::"r"(
           shared_address(target)),
-      "r"(shared_address(mailbox)), "r"(rank), "l"(value)
+      "r"(shared_address(mailbox)), "r"(rank), "r"(word)
       : "memory");
 }
 

@@ -2,17 +2,10 @@
 #pragma once
 
 #include "moments.cuh"
+#include "shuffle.cuh"
 #include "tile.cuh"
 
 FG_DEVICE int ceil_log2(u32 value) { return 32 - leading_zeros(value - 1); }
-
-template <class T>
-FG_DEVICE T shuffle_down(const T& value, u32 distance) {
-  auto bits = bit_cast<Bits<sizeof(T)>>(value);
-#pragma unroll
-  for (u32& word : bits.word) word = shuffle_word_down(word, distance);
-  return bit_cast<T>(bits);
-}
 
 // Merges each thread's values with those of its column in the same warp, and writes them to
 // table[(column * kCount + i) * g.table_rows + row]. So a channel's entries, and a group's, are
@@ -20,7 +13,9 @@ FG_DEVICE T shuffle_down(const T& value, u32 distance) {
 template <class V, class T, int kCount>
 FG_DEVICE void write_table(T* table, T (&values)[kCount], const Geometry& g, const Seat<V>& seat) {
   const u32 warp_lane = thread_index() % kWarpSize;
-  const u32 nearest = V::kChannelsLast ? g.columns : 1;
+  // The register kernel has shared memory to spare, and a row for each lane beats the shuffles.
+  const bool row_per_lane = V::kChannelsLast && (V::kRegisterSteps > 0 || g.columns > kWarpSize);
+  const u32 nearest = row_per_lane ? kWarpSize : V::kChannelsLast ? g.columns : 1;
   const u32 reach = V::kChannelsLast ? kWarpSize : smaller(g.lanes, kWarpSize);
 #pragma unroll 1
   for (u32 distance = nearest; distance < reach; distance *= 2) {
@@ -32,8 +27,8 @@ FG_DEVICE void write_table(T* table, T (&values)[kCount], const Geometry& g, con
   }
 
   if constexpr (V::kChannelsLast) {
-    const u32 row = g.columns > kWarpSize ? seat.lane : thread_index() / kWarpSize;
-    if (warp_lane >= g.columns || row >= g.table_rows) return;
+    const u32 row = row_per_lane ? seat.lane : thread_index() / kWarpSize;
+    if (warp_lane >= nearest || row >= g.table_rows) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       table[(seat.column * kCount + i) * g.table_rows + row] = values[i];
@@ -42,10 +37,19 @@ FG_DEVICE void write_table(T* table, T (&values)[kCount], const Geometry& g, con
   }
 }
 
+struct AlwaysReady {
+  template <class T>
+  FG_DEVICE bool operator()(const T&) const {
+    return true;
+  }
+};
+
 // For each of `count` segments, merges read(segment, 0 .. length - 1) and calls
 // finish(segment, total) in one thread. A segment gets as much of a warp as the block can spare.
-template <class T, class Read, class Finish>
-FG_DEVICE void reduce_segments(u32 count, u32 length, Read read, Finish finish) {
+// Entries are read again until is_ready(entry).
+template <class T, class Read, class Finish, class IsReady = AlwaysReady>
+FG_DEVICE void reduce_segments(u32 count, u32 length, Read read, Finish finish,
+                               IsReady is_ready = {}) {
   constexpr int kBatch = 64 / sizeof(T);  // reads in flight: they may come from L2
   const int spare = 31 - leading_zeros(block_threads()) - ceil_log2(count);
   const int shift = smaller(smaller(5, ceil_log2(length)), spare > 0 ? spare : 0);
@@ -57,18 +61,23 @@ FG_DEVICE void reduce_segments(u32 count, u32 length, Read read, Finish finish) 
   for (u32 done = 0; done + (warp_start >> shift) < count; done += block_threads() >> shift) {
     const u32 segment = done + (thread_index() >> shift);
     T total = {};
-    if (segment < count && position < length) {
-      total = read(segment, position);
 #pragma unroll 1
-      for (u32 first = position + width; first < length; first += kBatch * width) {
-        T batch[kBatch];
+    for (u32 first = position; segment < count && first < length; first += kBatch * width) {
+      T batch[kBatch];
+      for (bool ready = false; !ready;) {
+        ready = true;
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
           batch[i] = first + i * width < length ? read(segment, first + i * width) : T{};
         }
 #pragma unroll
-        for (const T& entry : batch) total = merge(total, entry);
+        for (const T& entry : batch) ready &= is_ready(entry);
+        if (!ready) spin();
       }
+      total = first == position ? batch[0] : merge(total, batch[0]);
+      if (first + width >= length) break;
+#pragma unroll
+      for (int i = 1; i < kBatch; ++i) total = merge(total, batch[i]);
     }
 #pragma unroll 1
     for (u32 distance = 1; distance < width; distance *= 2) {

@@ -11,9 +11,9 @@ struct Seat {
   u32 first_channel;  // of this block, counted from the start of the slab
   u32 channel;        // of this thread, likewise
 
-  FG_DEVICE explicit Seat(const Geometry& g) {
-    team = g.team_size.divide(block_index());
-    member = block_index() - team * g.team_size.value;
+  FG_DEVICE Seat(const Geometry& g, bool is_alone) {
+    team = is_alone ? block_index() : g.team_size.divide(block_index());
+    member = is_alone ? 0 : block_index() - team * g.team_size.value;
     const u32 column_part = g.row_parts.divide(member);
     row_part = member - column_part * g.row_parts.value;
     const u32 major = g.adjacent_threads.divide(thread_index());
@@ -31,6 +31,7 @@ struct Seat {
 
   // Counted from the start of the slab.
   FG_DEVICE u32 group(const Geometry& g, int bundle) const {
+    if (V::kMostGroups == 1) return 0;
     return g.group_channels.divide(channel + bundle * V::kBundleChannels);
   }
 };
@@ -47,12 +48,13 @@ struct Tile {
   i64 offset;
   int steps;
   u32 channel;
+  u32 team_lane;      // among the threads of the whole team that share the column
   bool has_channels;  // false in threads that pad a block or a slab
 
   FG_DEVICE Tile(const Geometry& g, const Seat<V>& seat, Domain domain) {
     channel = domain.slab * g.slab_channels + seat.channel;
-    has_channels = seat.column < g.columns && seat.lane < g.lanes &&
-                   seat.channel < g.slab_channels && channel < g.channels;
+    has_channels = (V::kChannelsLast ? seat.lane < g.lanes : seat.column < g.columns) &
+                   (seat.channel < g.slab_channels) & (channel < g.channels);
     team_lane = seat.row_part * g.lanes + seat.lane;
     u32 longer_lanes = g.longer_lanes;
     if constexpr (V::kChannelsLast) {
@@ -65,22 +67,28 @@ struct Tile {
     steps = has_channels ? g.base_steps + (team_lane < longer_lanes) : 0;
   }
 
-  // A contiguous row need not start or end on a vector. Visits the offsets of the elements outside.
+  // A contiguous row need not start or end on a vector. The elements outside are its edges.
+  FG_DEVICE u32 edges(const Geometry& g) const {
+    if (!V::kHasEdges || !has_channels) return 0;
+    return head() + (u32(g.spatial) - head()) % V::kWidth;
+  }
+
+  FG_DEVICE i64 edge_offset(const Geometry& g, u32 edge) const {
+    return row_start + (edge < head() ? edge : g.spatial - (edges(g) - edge));
+  }
+
   template <class Visit>
   FG_DEVICE void for_each_edge(const Geometry& g, Visit visit) const {
-    if constexpr (!V::kChannelsLast && V::kWidth > 1) {
-      if (u32(g.spatial) % V::kWidth == 0 || !has_channels) return;
-      const u32 edges = head() + (u32(g.spatial) - head()) % V::kWidth;
+    if constexpr (V::kHasEdges) {
 #pragma unroll 1
-      for (u32 edge = team_lane; edge < edges; edge += g.row_parts.value * g.lanes) {
-        visit(row_start + (edge < head() ? edge : g.spatial - (edges - edge)));
+      for (u32 edge = team_lane; edge < edges(g); edge += g.row_parts.value * g.lanes) {
+        visit(edge_offset(g, edge));
       }
     }
   }
 
  private:
   i64 row_start;
-  u32 team_lane;
 
-  FG_DEVICE u32 head() const { return -u32(row_start) % V::kWidth; }
+  FG_DEVICE u32 head() const { return V::kHasEdges ? -u32(row_start) % V::kWidth : 0; }
 };

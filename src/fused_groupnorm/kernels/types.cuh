@@ -20,6 +20,9 @@ struct BFloat16 {
   u16 bits;
 };
 
+// The type of an operand that a call does not have.
+struct Absent {};
+
 // What one load or store moves.
 template <int kBytes>
 struct alignas(kBytes < 16 ? kBytes : 16) Bits {
@@ -42,6 +45,9 @@ template <class A, class B>
 constexpr bool kSameType = false;
 template <class A>
 constexpr bool kSameType<A, A> = true;
+
+template <class T>
+constexpr bool kPresent = !kSameType<T, Absent>;
 
 template <class T>
 FG_DEVICE T smaller(T a, T b) {

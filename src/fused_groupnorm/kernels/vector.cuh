@@ -12,6 +12,26 @@ struct Vector {
     return {load_constant<kBytes>(static_cast<const T*>(base) + offset)};
   }
 
+  // For small operands, whose alignment the planner is not told.
+  FG_DEVICE static Vector load_unaligned(const void* base, i64 offset) {
+    const T* source = static_cast<const T*>(base) + offset;
+    if constexpr (kCount > 1) {
+      if (reinterpret_cast<u64>(source) % alignof(Bits<kBytes>) != 0) {
+        Bits<sizeof(T)> elements[kCount];
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) elements[i] = load_constant<sizeof(T)>(source + i);
+        return {bit_cast<Bits<kBytes>>(elements)};
+      }
+    }
+    return load(source, 0);
+  }
+
+  // Between two uses, stops 16-bit elements from being kept unpacked, in twice the registers.
+  FG_DEVICE void keep_packed() {
+#pragma unroll
+    for (auto& word : bits.word) make_opaque(word);
+  }
+
   template <class Real>
   FG_DEVICE static Vector rounded(const Real (&values)[kCount]) {
     Vector vector;
@@ -56,7 +76,7 @@ FG_DEVICE void store_rounded(void* base, i64 offset, Real value) {
 // Partial results pass between blocks and kernels through these.
 template <class T>
 FG_DEVICE void store_partial(T* target, const T& value) {
-  store(target, bit_cast<Bits<sizeof(T)>>(value));
+  store_coherent(target, bit_cast<Bits<sizeof(T)>>(value));
 }
 
 template <class T>

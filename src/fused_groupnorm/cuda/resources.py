@@ -1,0 +1,158 @@
+"""Fits a cut into an SM's registers and shared memory, which makes it a plan."""
+
+from .geometry import (
+    MOST_SUMS,
+    Cut,
+    Plan,
+    Strategy,
+    bundle_channels,
+    most_edges,
+    partial_bytes,
+    row_vectors,
+    sums_bytes,
+    table_rows,
+    thread_channels,
+)
+from .problem import ABSENT, DOUBLE, WARP, DeviceLimits, Problem, ceil_div, round_up
+from .variant import chunk_steps
+
+_SHARED_GRANULE = 256  # the coarsest unit in which a supported GPU allocates shared memory
+_MAILBOX_BYTES = 32  # in front of an inbox
+_MOST_REGISTER_GROUPS = 4  # more would cost the register kernel more shuffles than it saves
+
+
+def register_step_choices(problem: Problem, width: int) -> tuple[int, ...]:
+    """The tile sizes that the register kernel is compiled for."""
+    return (2, 4) if problem.backward and width * problem.input.size >= 16 else (4, 8)
+
+
+def ring_sm_threads(problem: Problem, device: DeviceLimits) -> int:
+    """The threads that one SM's 65,536 registers are made to hold, and so the largest block.
+
+    A thread of the ring kernel needs 128 registers with coefficients for every element of a vector,
+    with float64, or where loads pass through registers (sm_75, which has the fewest thread slots).
+    Otherwise it needs 80 in backward and 64 in forward. With fewer, kernels spill.
+    """
+    if problem.channels_last or problem.real == DOUBLE or device.threads_per_sm <= 1024:
+        return min(512, device.threads_per_sm)
+    return 768 if problem.backward else 1024
+
+
+def _register_sm_threads(problem: Problem, width: int, steps: int) -> int:
+    """Counts a thread's registers: its tile, its coefficients and what the arithmetic takes."""
+    words = problem.real.size // 4
+    tile = steps * (ceil_div(width * problem.input.size, 4) + width * words * problem.backward)
+    terms = (problem.add != ABSENT) + (problem.modulation != ABSENT) * problem.backward
+    coefficients = thread_channels(problem, width) * words * (3 + 3 * problem.backward + terms)
+    registers = tile + coefficients + 24 * words
+    return 1024 if registers <= 64 else 768 if registers <= 80 else 512 if registers <= 128 else 256
+
+
+def in_registers(
+    problem: Problem, device: DeviceLimits, strategy: Strategy, cut: Cut
+) -> Plan | None:
+    """The register kernel's plan for a cut, or None if there can be none."""
+    steps, threads, team_size = _sizes(problem, cut)
+    room = next((n for n in register_step_choices(problem, cut.width) if n >= steps), 0)
+    if (
+        not room
+        or cut.slab_groups > _MOST_REGISTER_GROUPS
+        or most_edges(problem, cut.width) > cut.lanes * cut.row_parts
+    ):
+        return None
+    sums = MOST_SUMS * sums_bytes(problem, cut.slab_groups)
+    warp_bytes = round_up(threads // WARP * sums, 16)
+    inbox_bytes = 0 if strategy is Strategy.BLOCK else _MAILBOX_BYTES + team_size * sums
+    table_bytes = _table_bytes(problem, cut, room) if any(problem.gradients) else 0
+    parts = warp_bytes, table_bytes, 0, inbox_bytes
+    plan = _placed(problem, device, strategy, cut, room, steps, parts, device.blocks_per_sm)
+    return plan if plan is not None and plan.teams == plan.domains else None
+
+
+def in_ring(
+    problem: Problem, device: DeviceLimits, strategy: Strategy, cut: Cut, sharing: int
+) -> Plan | None:
+    """The ring kernel's plan for a cut, with rings small enough for ``sharing`` blocks per SM."""
+    steps, threads, team_size = _sizes(problem, cut)
+    table_bytes = _table_bytes(problem, cut, 0)
+    totals_bytes = round_up(cut.slab_groups * 3 * problem.real.size, 16)
+    inbox_bytes = 0
+    if strategy is Strategy.CLUSTER:
+        inbox_bytes = _MAILBOX_BYTES + cut.slab_groups * team_size * partial_bytes(problem)
+
+    share = device.shared_per_sm // sharing // _SHARED_GRANULE * _SHARED_GRANULE
+    room = min(share - device.shared_reserved, device.shared_per_block)
+    room -= table_bytes + totals_bytes + inbox_bytes
+    step_bytes = threads * cut.width * problem.read_size
+    chunk = chunk_steps(problem.backward)
+    kept = steps if steps * step_bytes <= room else room // (step_bytes * chunk) * chunk
+    if kept <= 0:
+        return None
+    parts = kept * step_bytes, table_bytes, totals_bytes, inbox_bytes
+    return _placed(problem, device, strategy, cut, 0, kept, parts, sharing)
+
+
+def _sizes(problem: Problem, cut: Cut) -> tuple[int, int, int]:
+    """Steps per thread, threads per block and blocks per team."""
+    block_channels = cut.columns * thread_channels(problem, cut.width)
+    return (
+        ceil_div(row_vectors(problem, cut.width), cut.lanes * cut.row_parts),
+        round_up(cut.columns * cut.lanes, WARP),
+        ceil_div(cut.slab_groups * problem.group_channels, block_channels) * cut.row_parts,
+    )
+
+
+def _table_bytes(problem: Problem, cut: Cut, register_steps: int) -> int:
+    entries = cut.columns * thread_channels(problem, cut.width)
+    entries *= table_rows(problem, cut, register_steps)
+    if not any(problem.gradients):
+        entries //= bundle_channels(problem, cut.width)
+    return round_up(entries * partial_bytes(problem), 16)
+
+
+def _placed(
+    problem: Problem,
+    device: DeviceLimits,
+    strategy: Strategy,
+    cut: Cut,
+    register_steps: int,
+    kept_steps: int,
+    shared_parts: tuple[int, int, int, int],
+    most_sharing: int,
+) -> Plan | None:
+    """Takes the bytes of what precedes the table, of the table, of the totals and of the inbox."""
+    steps, threads, team_size = _sizes(problem, cut)
+    shared_bytes, most_threads = sum(shared_parts), ring_sm_threads(problem, device)
+    if register_steps:
+        most_threads = _register_sm_threads(problem, cut.width, register_steps)
+        most_threads = min(most_threads, device.threads_per_sm)
+    blocks_per_sm = min(
+        device.shared_per_sm // round_up(shared_bytes + device.shared_reserved, _SHARED_GRANULE),
+        most_threads // threads,
+        device.blocks_per_sm,
+    )
+    slabs = ceil_div(problem.groups, cut.slab_groups)
+    teams = problem.samples * slabs
+    if strategy is Strategy.GRID:
+        most = min(blocks_per_sm, most_sharing) * device.sm_count // team_size
+        teams = most and ceil_div(teams, ceil_div(teams, most))  # equal rounds for all teams
+    if blocks_per_sm == 0 or teams == 0 or shared_bytes > device.shared_per_block:
+        return None
+    return Plan(
+        problem=problem,
+        strategy=strategy,
+        cut=cut,
+        threads=threads,
+        team_size=team_size,
+        slabs=slabs,
+        teams=teams,
+        steps=steps,
+        register_steps=register_steps,
+        kept_steps=kept_steps,
+        table_offset=shared_parts[0],
+        totals_offset=sum(shared_parts[:2]),
+        inbox_offset=sum(shared_parts[:3]),
+        shared_bytes=shared_bytes,
+        sm_threads=most_threads,
+        blocks_per_sm=blocks_per_sm,
+    )

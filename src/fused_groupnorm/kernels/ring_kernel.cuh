@@ -1,0 +1,127 @@
+// The kernel for tiles of any size, and either pass: sweep the tile through a ring in shared memory
+// to reduce it, exchange the result with the team, and sweep it again to write the output.
+#pragma once
+
+#include "backward.cuh"
+#include "exchange.cuh"
+#include "forward.cuh"
+#include "ring.cuh"
+
+// Loads stay only a few chunks ahead. With more, threads stall on issuing them until nearly all have
+// landed, and the arithmetic follows the transfer instead of hiding behind it.
+template <class V, class P, class BeforeLastWait>
+FG_DEVICE void reducing_sweep(P& pass, Ring<V, P::kReadsGradient>& ring, const Tile<V>& tile,
+                              const Parameters& parameters, BeforeLastWait before_last_wait) {
+  const Geometry& g = parameters.geometry;
+#pragma unroll 1
+  for (u32 index = 0; index < g.chunks; ++index, ring.turn()) {
+    ring.load(ring.chunk_of(tile, index + g.chunks_ahead), g.chunks_ahead);
+    if (index + 1 == g.chunks) before_last_wait();
+    ring.await_all_but(g.chunks_ahead);
+    if (const Run chunk = ring.chunk_of(tile, index); chunk.steps > 0) {
+      pass.accumulate(ring.item(0), chunk.steps, [&](auto visit) {
+        ring.template for_each_item<!P::kReadsGradient>(chunk, visit);
+      });
+    }
+  }
+  tile.for_each_edge(g, [&](i64 at) {
+    const auto edge = Operands<V, 1, P::kReadsGradient>::load(parameters.tensors, at);
+    pass.accumulate(edge, 1, [&](auto visit) { visit(edge, at); });
+  });
+}
+
+// Takes what the ring still holds, then walks back through the rest, whose end may still be in L2.
+// The first places to fall free for good start loading the `next` tile.
+template <class Team, class V, class P>
+FG_DEVICE void applying_sweep(P& pass, Ring<V, P::kReadsGradient>& ring, const Tile<V>& tile,
+                              const Tile<V>& next, const Parameters& parameters) {
+  const Geometry& g = parameters.geometry;
+  const u32 evicted = g.chunks - g.ring_chunks;
+  const u32 landed = Team::kReduces ? g.ring_chunks : 0;
+  const bool all_at_once = !Team::kRepeats && landed == g.chunks;
+#pragma unroll 1
+  for (u32 turn = 0; turn < (all_at_once ? 1 : g.chunks); ++turn, ring.turn()) {
+    if (turn >= landed) ring.await_all_but(g.ring_chunks - 1);
+    Run run = ring.chunk_of(tile, turn < g.ring_chunks ? evicted + turn : g.chunks - 1 - turn);
+    if (all_at_once) run.steps = tile.steps;
+    if (!pass.has_output()) run.steps = 0;
+    ring.template for_each_item<false>(run, [&](const auto& item, i64 at) { pass.apply(item, pass.output() + at); });
+    Run later = {};
+    if (turn < evicted) {
+      later = ring.chunk_of(tile, evicted - 1 - turn);
+    } else if (Team::kRepeats && turn - evicted < g.chunks_ahead) {
+      later = ring.chunk_of(next, turn - evicted);
+    }
+    ring.load(later, 0);
+  }
+  if (!pass.has_output()) return;
+  tile.for_each_edge(g, [&](i64 at) {
+    pass.apply(Operands<V, 1, P::kReadsGradient>::load(parameters.tensors, at), pass.output() + at);
+  });
+}
+
+template <class V, template <class> class PassTemplate, template <class, class> class Strategy>
+FG_DEVICE void ring_kernel(const Parameters& parameters) {
+  using P = PassTemplate<V>;
+  using Partial = typename P::Partial;
+  using Team = Strategy<V, Partial>;
+  const Geometry& g = parameters.geometry;
+  const Seat<V> seat(g, Team::kAlone);
+  Team team(parameters, seat);
+  auto* table = shared_at<Partial>(g.table_offset);
+  auto* totals = shared_at<typename P::Total>(g.totals_offset);
+
+  Domain domain = seat.first_domain(g);
+  Tile<V> tile(g, seat, domain);
+  Ring<V, P::kReadsGradient> ring(parameters);
+#pragma unroll 1
+  for (u32 i = 0; i < (Team::kReduces ? g.chunks_ahead : g.ring_chunks); ++i)
+    ring.load(ring.chunk_of(tile, Team::kReduces ? i : g.chunks - g.ring_chunks + i), i);
+  team.announce();
+  for (bool is_first = true;; is_first = false) {
+    P pass(parameters, seat, tile, domain);
+    pass.prepare();
+    const auto conclude = [&](u32 group, const Partial& total) {
+      const auto concluded = pass.conclude(total);
+      totals[group] = concluded;
+      pass.save(group, concluded);
+    };
+
+    if constexpr (Team::kReduces) {
+      reducing_sweep(pass, ring, tile, parameters, [&] {
+        if (is_first) team.prepare();
+      });
+      //EARLY
+      Partial partials[V::kBundles];
+      pass.partials(partials);
+      write_table(table, partials, g, seat);
+      sync_block();  // the table is written
+      reduce_segments<Partial>(
+          g.slab_groups, g.group_entries,
+          [&](u32 group, u32 i) { return table[group * g.group_entries + i]; },
+          [&](u32 group, const Partial& partial) { team.publish(group, partial, conclude); });
+      prefetch_ahead<V, P::kReadsGradient>(parameters, seat, domain);  //LATE
+      pass.write_first_sweep_gradients();
+    }
+
+    if constexpr (Team::kApplies) {
+      team.gather(domain, conclude);
+      sync_block();  // the totals are written
+      if (tile.has_channels) {
+#pragma unroll
+        for (int b = 0; b < V::kBundles; ++b) pass.receive(b, totals[seat.group(g, b)]);
+      }
+      domain = advance(domain, g.round_distance, g);
+      const bool is_last = !Team::kRepeats || domain.sample >= g.samples;
+      Tile<V> next(g, seat, domain);
+      if (is_last) next.steps = 0;
+      applying_sweep<Team>(pass, ring, tile, next, parameters);
+      pass.write_second_sweep_gradients();
+      if (is_last) return;
+      if (P::kReadsGradient && kPresent<typename V::Add>) sync_block();  // the table is free again
+      tile = next;
+    } else {
+      return;
+    }
+  }
+}
