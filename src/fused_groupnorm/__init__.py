@@ -2,7 +2,8 @@
 
 from .explanation import explain
 from .functional import group_norm_silu
+from .integrations import fuse, unfuse
 from .modules import GroupNormSiLU
 
-__all__ = ["GroupNormSiLU", "explain", "group_norm_silu"]
+__all__ = ["GroupNormSiLU", "explain", "fuse", "group_norm_silu", "unfuse"]
 __version__ = "0.1.0"

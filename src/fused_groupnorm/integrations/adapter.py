@@ -1,0 +1,29 @@
+"""How a file for another library describes a class that it can speed up."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from .source import fingerprint
+
+Pairs = list[tuple[nn.Module, nn.Module | None]]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    run: Callable[..., Any]
+    """Replaces the method. It is called with the stock function, the module and the arguments."""
+
+    knows: Callable[[Any], bool]
+    """Given the stock function: whether ``run`` computes the same."""
+
+    pairs: Callable[[Any], Pairs]
+    """Given the module: each norm that ``run`` handles and its activation, for the report."""
+
+    method: str = "forward"
+
+
+def one_of(*fingerprints: str) -> Callable[[Any], bool]:
+    return lambda function: fingerprint(function) in fingerprints

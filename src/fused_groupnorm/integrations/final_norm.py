@@ -1,0 +1,122 @@
+"""The norm, activation and convolution that end a diffusers UNet, encoder or decoder.
+
+Their forwards are long and change often. So the stock one runs, with a stand-in for ``self``.
+"""
+
+import ast
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from .adapter import Adapter
+from .source import syntax_tree
+from .steps import norm_act
+
+_ENDING = ["conv_norm_out", "conv_act", "conv_out"]
+_MAY_TAKE_SELF = {"scale_lora_layers", "unscale_lora_layers"}
+
+
+class _StandIn:
+    """The model for the length of one call, with the activation moved into the norm."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._is_activated = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def conv_norm_out(self, input: Tensor, *conditions: Any) -> Any:
+        model = self._model
+        if conditions:
+            return model.conv_norm_out(input, *conditions)
+        self._is_activated = True
+        return norm_act(model.conv_norm_out, model.conv_act, input, consumer=model.conv_out)
+
+    def conv_act(self, input: Tensor) -> Any:
+        was_activated, self._is_activated = self._is_activated, False
+        return input if was_activated else self._model.conv_act(input)
+
+    def conv_out(self, input: Tensor) -> Any:
+        # Attention turns the layout to channels-last unasked, and the stock norm turns it back.
+        return self._model.conv_out(input).contiguous()
+
+
+def _run(stock: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return stock(model if model.conv_norm_out is None else _StandIn(model), *args, **kwargs)
+
+
+def _knows(forward: Any) -> bool:
+    """Whether the norm's result goes only to the activation, and that only to the convolution."""
+    while hasattr(forward, "__wrapped__") and _is_from_diffusers(forward):
+        forward = forward.__wrapped__
+    tree = syntax_tree(forward)
+    if tree is None or not _accepts_stand_in(tree):
+        return False
+    nodes = list(ast.walk(tree))
+    mentions = sum(_member(node) == _ENDING[0] for node in nodes)
+    tests = sum(isinstance(node, ast.If) and _member(node.test) == _ENDING[0] for node in nodes)
+    endings = sum(_is_ending(run) for run in _runs(tree.body, []))
+    return endings > 0 and endings + tests == mentions
+
+
+def _is_from_diffusers(function: Any) -> bool:
+    return bool(getattr(function, "__globals__", {}).get("__name__", "").startswith("diffusers."))
+
+
+def _member(node: ast.AST) -> str | None:
+    """``name``, for ``self.name``."""
+    match node:
+        case ast.Attribute(value=ast.Name(id="self"), attr=name, ctx=ast.Load()):
+            return name
+    return None
+
+
+def _accepts_stand_in(tree: ast.FunctionDef) -> bool:
+    """Whether the function only reads attributes of ``self``."""
+    unexplained = 0
+    for node in ast.walk(tree):
+        match node:
+            case ast.Name(id="self" | "super"):
+                unexplained += 1
+            case ast.Call(func=ast.Name(id=name), args=[ast.Name(id="self"), *_]):
+                unexplained -= name in _MAY_TAKE_SELF
+            case _:
+                unexplained -= _member(node) is not None
+    return unexplained == 0
+
+
+def _runs(body: list[ast.stmt], after: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
+    """Each statement outside loops, with those that run next."""
+    for index, statement in enumerate(body):
+        rest = body[index + 1 :] + after
+        if isinstance(statement, ast.If):
+            yield from _runs(statement.body, rest)
+            yield from _runs(statement.orelse, rest)
+        else:
+            yield [statement, *rest]
+
+
+def _is_ending(run: list[ast.stmt]) -> bool:
+    """Whether these start with ``x = self.step(x)`` for each step of the ending, with one ``x``."""
+    steps, variables = [], set()
+    for statement in run[: len(_ENDING)]:
+        match statement:
+            case ast.Assign(
+                targets=[ast.Name(id=result)],
+                value=ast.Call(func=callee, args=[ast.Name(id=input), *more], keywords=[]),
+            ) if not more or _member(callee) == _ENDING[0]:
+                steps.append(_member(callee))
+                variables |= {result, input}
+    return steps == _ENDING and len(variables) == 1
+
+
+def builds_one(cls: Any) -> bool:
+    """Whether the constructor names these layers. Unpickling has only the class to go by."""
+    code = getattr(inspect.unwrap(cls.__init__), "__code__", None)
+    return code is not None and set(_ENDING) <= set(code.co_names)
+
+
+ADAPTER = Adapter(_run, _knows, lambda model: [(model.conv_norm_out, model.conv_act)])

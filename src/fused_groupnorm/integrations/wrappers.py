@@ -1,0 +1,37 @@
+"""Changes a module's class underneath the wrappers that offloading puts around its forward."""
+
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from .guards import is_own_forward
+
+_KNOWN_WRAPPERS = {"accelerate.hooks", "diffusers.hooks.hooks"}
+
+
+def follows_class(module: nn.Module) -> bool:
+    """Whether a call would reach the new class's forward after ``change_class``."""
+    forward = vars(module).get("forward")
+    if forward is None or is_own_forward(module, forward):
+        return True
+    origin = getattr(getattr(forward, "func", None), "__module__", None)
+    return origin in _KNOWN_WRAPPERS and bool(_saved_forwards(module))
+
+
+def change_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    saved = _saved_forwards(module)
+    module.__class__ = cls
+    for holder, name in saved:
+        holder[name] = MethodType(cls.forward, module)
+
+
+def _saved_forwards(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+    """Where accelerate and diffusers keep the method that they wrapped."""
+    links = getattr(vars(module).get("_diffusers_hook"), "_fn_refs", [])
+    return [
+        (vars(holder), name)
+        for holder in (module, *links)
+        for name in ("forward", "_old_forward", "original_forward")
+        if is_own_forward(module, vars(holder).get(name))
+    ]
