@@ -33,7 +33,7 @@ def adapter_for(stock: type) -> Adapter | None:
     return None if find is None or hasattr(stock, "_stock_class") else find(stock)
 
 
-def adapted_class(stock: type[nn.Module], adapter: Adapter) -> type[nn.Module] | None:
+def adapted_class(stock: Any, adapter: Adapter) -> type[nn.Module] | None:
     """None if the adapter does not know this version of the class."""
     return _subclass(stock, adapter, getattr(stock, adapter.method, None))
 

@@ -59,6 +59,7 @@ def activation_name(module: nn.Module | None) -> str | None:
 
 
 def _trust_pytorch() -> None:
+    cls: Any
     activations = {nn.SiLU: "silu", nn.ReLU: "relu", nn.GELU: "gelu", nn.Mish: "mish"}
     others = nn.GroupNorm, nn.Sequential, nn.Identity, nn.Dropout, nn.Conv1d, nn.Conv2d, nn.Conv3d
     for cls in (*activations, *others):

@@ -16,7 +16,7 @@ class Sequential(nn.Sequential):
 
     def forward(self, input: Any) -> Any:
         if not is_trusted(nn.Sequential):
-            return nn.Sequential.forward(self, input)  # type: ignore[no-untyped-call, unused-ignore]
+            return nn.Sequential.forward(self, input)
         layers: list[Any] = [*self._modules.values(), None]
         index, bias = 0, None
         while index < len(layers) - 1:
@@ -34,8 +34,8 @@ class Sequential(nn.Sequential):
         return input
 
 
-def pairs(sequential: nn.Sequential) -> Pairs:
-    layers = list(sequential)
+def pairs(sequential: nn.Module) -> Pairs:
+    layers: list[Any] = list(sequential._modules.values())
     return [
         (layer, following)
         for layer, following in zip(layers, [*layers[1:], None], strict=False)
