@@ -41,7 +41,8 @@ def norm_calls():
 
     def record(*arguments, **options):
         calls.append({name: value for name, value in options.items() if value is not None})
-        return group_norm(*arguments, **{**options, "process_group": None})
+        options.pop("process_group", None)  # the tests pass a dummy
+        return group_norm(*arguments, **options)
 
     with mock.patch.object(norm, "group_norm", record):
         yield calls

@@ -30,7 +30,7 @@ MODELS = [
     tiny.unet,
     tiny.conditional_unet,
     functools.partial(tiny.conditional_unet, use_linear_projection=True),
-    tiny.vae,
+    functools.partial(tiny.vae, layers=2),
     tiny.video_unet,
     tiny.video_decoder,
     tiny.hunyuan_vae,
@@ -48,7 +48,8 @@ def names(model, *endings):
 def assert_fully_fused(calls, model):
     assert len(calls) == len(names(model, ""))
     assert count(calls, "activation") == len(names(model, "norm1", "norm2", "conv_norm_out"))
-    assert count(calls, "add") == len(names(model, "norm2"))
+    owed = [len(m.resnets) - 1 for m in model.modules() if type(m).__name__ == "UpDecoderBlock2D"]
+    assert count(calls, "add") == len(names(model, "norm2")) + sum(owed)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
@@ -59,6 +60,7 @@ def test_models(build, channels_last):
     report = fuse(model, channels_last=channels_last)
     assert set(report.fused) == names(stock, "norm1", "norm2", "conv_norm_out")
     assert not report.skipped
+    assert "unknown version" not in str(report)
     assert_fully_fused(assert_same_training(model, stock, run), stock)
     assert list(model.state_dict()) == list(stock.state_dict())
     assert fuse(model) == report
@@ -114,7 +116,7 @@ def test_output_is_contiguous():
 def test_a_hook_on_any_layer_sees_stock_values(build):
     stock, run = build()
     model = fused_copy(stock)
-    parts = ("decoder.conv_", "decoder.up_blocks.1.resnets.0.")
+    parts = ("decoder.conv_", "decoder.up_blocks.1.resnets.")
     watched = [n for n, _ in stock.named_modules() if build is tiny.resnet or n.startswith(parts)]
     assert len(watched) > 8
     for name in watched:
@@ -256,6 +258,18 @@ def test_layerwise_casting():
     assert count(assert_same_output(model, stock, run), "activation")
 
 
+@pytest.mark.parametrize("target", ["conv1", "conv2", "conv_shortcut"])
+def test_lora_in_a_vae(target):
+    peft = pytest.importorskip("peft")
+    stock, run = tiny.vae()
+    model = fused_copy(stock)
+    for each in (stock, model):
+        torch.manual_seed(3)
+        config = peft.LoraConfig(r=2, target_modules=[target], init_lora_weights=False)
+        peft.inject_adapter_in_model(config, each)
+    assert count(assert_same_training(model, stock, run), "activation")
+
+
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_lora(when):
     peft = pytest.importorskip("peft")
@@ -313,15 +327,16 @@ def test_classes_look_the_same_to_diffusers():
     assert inspect.signature(model.forward) == inspect.signature(stock.forward)
 
 
-def test_autocast_writes_half_for_convolutions():
-    stock, run = tiny.conditional_unet()
+@pytest.mark.parametrize("build", [tiny.conditional_unet, tiny.vae])
+def test_autocast_writes_half_for_convolutions(build):
+    stock, run = build()
     with torch.autocast(DEVICE, torch.bfloat16):
         calls = assert_same_output(fused_copy(stock), stock, run, limit=5e-2)
     for call in calls:
         assert call.get("out_dtype") == (torch.bfloat16 if "activation" in call else None)
 
 
-@pytest.mark.parametrize("build", [tiny.conditional_unet, tiny.video_decoder])
+@pytest.mark.parametrize("build", [tiny.conditional_unet, tiny.vae, tiny.video_decoder])
 def test_compile(build):
     stock, run = build()
     assert_fully_fused(compiled_options(fused_copy(stock, channels_last=True), stock, run), stock)

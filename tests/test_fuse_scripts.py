@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import multiprocessing.dummy
 from pathlib import Path
 
 import pytest
@@ -31,9 +32,11 @@ def test_bench_runs_every_workload(bench, capsys):
     assert all(f"| {name} | fused | channels_last |" in printed for name in bench.WORKLOADS)
 
 
-def test_bench_compiles_in_another_process(bench, capfd):
+def test_bench_compiles_in_a_worker(bench, capfd, monkeypatch):
+    # A thread, since a new process would spend far longer on its imports than on the test.
+    monkeypatch.setattr(multiprocessing, "get_context", lambda _: multiprocessing.dummy)
     choice = ["--workloads", "vae", "--sides", "fused+compile", "--formats", "contiguous"]
-    assert bench.main([*TINY, *choice, "--profile", "2"]) == 0
+    assert bench.main([*TINY, *choice, "--profile", "2", "--compile-timeout", "60"]) == 0
     printed = capfd.readouterr().out
     assert "| vae | fused+compile | contiguous |" in printed
     assert "ms in all kernels" in printed

@@ -47,11 +47,11 @@ def conditional_unet(**options):
     return prepared(model), lambda model: model(input, steps, text).sample
 
 
-def vae(batch=2):
+def vae(batch=2, layers=1):
     model = diffusers.AutoencoderKL(
         down_block_types=("DownEncoderBlock2D",) * 2,
         up_block_types=("UpDecoderBlock2D",) * 2,
-        **WIDTHS,
+        **{**WIDTHS, "layers_per_block": layers},
     )
     input = randn(batch, 3, 12, 12)
     return prepared(model), lambda model: model(input).sample

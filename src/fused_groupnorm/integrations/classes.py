@@ -13,6 +13,7 @@ from torch import nn
 from .. import modules
 from . import diffusers, timm
 from .adapter import Adapter
+from .guards import trust
 from .norm import refuse_if_sharded
 
 _LIBRARIES: dict[str, Callable[[type], Adapter | None]] = {
@@ -35,7 +36,11 @@ def adapter_for(stock: type) -> Adapter | None:
 
 def adapted_class(stock: Any, adapter: Adapter) -> type[nn.Module] | None:
     """None if the adapter does not know this version of the class."""
-    return _subclass(stock, adapter, getattr(stock, adapter.method, None))
+    subclass = _subclass(stock, adapter, getattr(stock, adapter.method, None))
+    if subclass is not None and adapter.method == "forward":
+        trust(stock)  # so that a parent's adapter may do this module's work
+        trust(subclass)
+    return subclass
 
 
 def blank_module(stock: type[nn.Module]) -> nn.Module:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from . import final_norm
 from .adapter import Adapter, Pairs, one_of
-from .guards import is_plain, trust
+from .guards import is_plain, is_trusted, trust
 from .source import fingerprint
 from .steps import convolve_for, does_nothing, has_movable_bias, norm_act
 
@@ -33,10 +33,10 @@ def _second_half(block: Any, input: Tensor, hidden: Tensor, **terms: Tensor | No
     return conv(hidden) + (input if shortcut is None else shortcut(input))
 
 
-def _sum(bias: Tensor | None, embedding: Tensor | None) -> Tensor | None:
-    if bias is None or embedding is None:
-        return embedding if bias is None else bias
-    return embedding + bias
+def _sum(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first + second
 
 
 def _resnet_2d(
@@ -68,6 +68,44 @@ def _resnet_2d(
 
     output = _second_half(block, input_tensor, hidden, add=add, scale=scale, shift=shift)
     return output if block.output_scale_factor == 1 else output / block.output_scale_factor
+
+
+def _decoder_level(stock: Any, level: Any, hidden_states: Tensor, temb: Any = None) -> Any:
+    """A VAE's run of resnets. Each owes its last biases to the next; the last adds them all."""
+    resnets = list(level.resnets)
+    if temb is not None or not all(_can_owe(b, index == 0) for index, b in enumerate(resnets)):
+        return stock(level, hidden_states, temb)
+    stream, owed = hidden_states, None
+    for index, block in enumerate(resnets):
+        conv, shortcut = block.conv2, block.conv_shortcut
+        add = None if owed is None else owed.view(-1, 1, 1)
+        hidden = norm_act(block.norm1, block.nonlinearity, stream, add=add, consumer=block.conv1)
+        hidden, add = convolve_for(block.norm2, block.conv1, hidden)
+        hidden = _second_norm(block, hidden, conv, add=add)
+        if shortcut is not None:
+            stream, owed = shortcut._conv_forward(stream, shortcut.weight, None), shortcut.bias
+        owed = _sum(owed, conv.bias)
+        bias = owed if index == len(resnets) - 1 else None
+        stream = conv._conv_forward(hidden, conv.weight, bias) + stream
+    for upsampler in () if level.upsamplers is None else level.upsamplers:
+        stream = upsampler(stream)
+    return stream
+
+
+def _can_owe(block: Any, is_first: bool) -> bool:
+    """Whether this is an unwatched resnet of the VAE's kind, through which a bias just passes."""
+    return (
+        type(block).__name__ == "ResnetBlock2D"
+        and is_plain(block)
+        and is_trusted(getattr(block, "_stock_class", type(block)))
+        and block.time_emb_proj is None
+        and block.time_embedding_norm != "scale_shift"
+        and block.upsample is None
+        and block.downsample is None
+        and block.output_scale_factor == 1
+        and has_movable_bias(block.conv2)
+        and (block.conv_shortcut is None or (is_first and has_movable_bias(block.conv_shortcut)))
+    )
 
 
 def _temporal_resnet(stock: Any, block: Any, input_tensor: Tensor, temb: Tensor | None) -> Any:
@@ -132,6 +170,7 @@ _ADAPTERS = {
     "HunyuanVideoResnetBlockCausal3D": Adapter(
         _hunyuan_resnet, one_of("ef0c7ed91825"), _resnet_pairs
     ),
+    "UpDecoderBlock2D": Adapter(_decoder_level, one_of("55301d64c3ff"), lambda level: []),
     "Transformer2DModel": Adapter(
         _tokens_to_image,
         one_of("482eceaf9360"),

@@ -18,26 +18,36 @@ _ENDING = ["conv_norm_out", "conv_act", "conv_out"]
 _MAY_TAKE_SELF = {"scale_lora_layers", "unscale_lora_layers"}
 
 
+class _ActivatingNorm:
+    """Not a method: forwards test the norm for truth, which Dynamo 2.11 cannot do for one."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.has_activated = False
+
+    def __call__(self, input: Tensor, *conditions: Any) -> Any:
+        model = self.model
+        if conditions:
+            return model.conv_norm_out(input, *conditions)
+        self.has_activated = True
+        return norm_act(model.conv_norm_out, model.conv_act, input, consumer=model.conv_out)
+
+
 class _StandIn:
     """The model for the length of one call, with the activation moved into the norm."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._is_activated = False
+        self.conv_norm_out = _ActivatingNorm(model)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
-    def conv_norm_out(self, input: Tensor, *conditions: Any) -> Any:
-        model = self._model
-        if conditions:
-            return model.conv_norm_out(input, *conditions)
-        self._is_activated = True
-        return norm_act(model.conv_norm_out, model.conv_act, input, consumer=model.conv_out)
-
     def conv_act(self, input: Tensor) -> Any:
-        was_activated, self._is_activated = self._is_activated, False
-        return input if was_activated else self._model.conv_act(input)
+        if not self.conv_norm_out.has_activated:
+            return self._model.conv_act(input)
+        self.conv_norm_out.has_activated = False
+        return input
 
     def conv_out(self, input: Tensor) -> Any:
         # Attention turns the layout to channels-last unasked, and the stock norm turns it back.

@@ -11,16 +11,19 @@ from .guards import is_trusted, trust
 
 def normalize(norm: nn.GroupNorm, input: Tensor, **options: Any) -> Tensor:
     """Reads the norm's parameters, which offloading allows only in its own call or a plain one."""
-    # A wrapper can keep calling our forward after unfuse has taken the attribute away.
-    group = getattr(norm, "process_group", None)
-    return group_norm(
-        input, norm.num_groups, norm.weight, norm.bias, norm.eps, process_group=group, **options
-    )
+    if (group := _process_group(norm)) is not None:
+        options["process_group"] = group
+    return group_norm(input, norm.num_groups, norm.weight, norm.bias, norm.eps, **options)
+
+
+def _process_group(module: nn.Module) -> Any:
+    # Blocks have none. Nor has a norm whose wrapper keeps calling our forward after unfuse.
+    return getattr(module, "process_group", None)
 
 
 def refuse_if_sharded(module: nn.Module) -> None:
     """For a module about to run a monkey-patch, which would take statistics of one shard only."""
-    if getattr(module, "process_group", None) is not None:
+    if _process_group(module) is not None:
         raise RuntimeError(
             f"{type(module).__name__}.forward was monkey-patched after fuse(), "
             "and the patch cannot honour process_group"

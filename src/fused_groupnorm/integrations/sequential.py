@@ -16,7 +16,7 @@ class Sequential(nn.Sequential):
 
     def forward(self, input: Any) -> Any:
         if not is_trusted(nn.Sequential):
-            return nn.Sequential.forward(self, input)
+            return nn.Sequential.forward(self, input)  # type: ignore[no-untyped-call]
         layers: list[Any] = [*self._modules.values(), None]
         index, bias = 0, None
         while index < len(layers) - 1:
