@@ -137,6 +137,12 @@ def test_report():
         assert text in str(report)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_scripted_norm_is_reported():
+    report = fuse(nn.Sequential(torch.jit.script(nn.GroupNorm(1, 2))))
+    assert "TorchScript" in report.skipped["0"]
+
+
 @pytest.mark.filterwarnings("ignore:Full backward hook is firing")
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
 @pytest.mark.parametrize("index", range(4))

@@ -336,16 +336,28 @@ def test_autocast_writes_half_for_convolutions(build):
         assert call.get("out_dtype") == (torch.bfloat16 if "activation" in call else None)
 
 
-@pytest.mark.parametrize("build", [tiny.conditional_unet, tiny.vae, tiny.video_decoder])
+def vae_decoder():
+    model, input = tiny.vae()[0].decoder, randn(1, 4, 4, 4)
+    return model, lambda model: model(input)
+
+
+def hunyuan_block():
+    block, input = tiny.hunyuan_vae()[0].decoder.up_blocks[1].resnets[0], randn(1, 16, 2, 4, 4)
+    return block, lambda model: model(input)
+
+
+def temporal_block():
+    block = tiny.video_unet()[0].mid_block.resnets[0].temporal_res_block
+    inputs = randn(1, 64, 2, 3, 3), randn(1, 2, 256)
+    return block, lambda model: model(*inputs)
+
+
+@pytest.mark.parametrize(
+    "build", [tiny.conditional_unet, vae_decoder, hunyuan_block, temporal_block]
+)
 def test_compile(build):
     stock, run = build()
     assert_fully_fused(compiled_options(fused_copy(stock, channels_last=True), stock, run), stock)
-
-
-def test_compile_hunyuan_block():
-    stock = tiny.hunyuan_vae()[0].decoder.up_blocks[1].resnets[0]
-    input = randn(1, 16, 2, 4, 4)
-    assert_fully_fused(compiled_options(fused_copy(stock), stock, lambda m: m(input)), stock)
 
 
 class ImageOps(TorchDispatchMode):

@@ -1,5 +1,6 @@
 """Decides which class each module gets, and why, without changing anything."""
 
+import torch
 from torch import nn
 
 from .. import modules
@@ -27,7 +28,7 @@ class Plan:
         for name, module in named.items():
             if isinstance(module, nn.GroupNorm):
                 self._describe(name, module)
-            elif vars(module).get("_c") and "GroupNorm" in getattr(module, "original_name", ""):
+            elif _is_scripted_norm(module):
                 self.report.skipped[name] = "compiled by TorchScript"
 
     def _add(self, module: nn.Module) -> None:
@@ -78,6 +79,10 @@ class Plan:
             self.report.fused[name] = f"{function} in {type(parent).__name__}"
             return
         self.report.norm_only[name] = reason
+
+
+def _is_scripted_norm(module: nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) and "GroupNorm" in str(module.original_name)
 
 
 def _unconverted(norm: nn.GroupNorm) -> str:
