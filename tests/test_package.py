@@ -18,7 +18,13 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_public_names():
-    assert fused_groupnorm.__all__ == ["GroupNormSiLU", "explain", "fuse", "group_norm_silu", "unfuse"]
+    assert fused_groupnorm.__all__ == [
+        "GroupNormSiLU",
+        "explain",
+        "fuse",
+        "group_norm_silu",
+        "unfuse",
+    ]
 
 
 def test_import_touches_no_gpu_and_no_compiler():
