@@ -22,8 +22,10 @@ def test_public_names():
         "GroupNorm",
         "GroupNormSiLU",
         "explain",
+        "fuse",
         "group_norm",
         "group_norm_silu",
+        "unfuse",
     ]
 
 

@@ -2,7 +2,16 @@
 
 from .explanation import explain
 from .functional import group_norm, group_norm_silu
+from .integrations import fuse, unfuse
 from .modules import GroupNorm, GroupNormSiLU
 
-__all__ = ["GroupNorm", "GroupNormSiLU", "explain", "group_norm", "group_norm_silu"]
+__all__ = [
+    "GroupNorm",
+    "GroupNormSiLU",
+    "explain",
+    "fuse",
+    "group_norm",
+    "group_norm_silu",
+    "unfuse",
+]
 __version__ = "0.1.0"
