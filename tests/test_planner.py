@@ -13,6 +13,7 @@ from fused_groupnorm.cuda.geometry import Strategy, most_edges, row_vectors
 from fused_groupnorm.cuda.launch import kernel_launches
 from fused_groupnorm.cuda.plan import candidates
 from fused_groupnorm.cuda.problem import BFLOAT16, DOUBLE, FLOAT, HALF, Gradient, Problem, Stage
+from fused_groupnorm.cuda.resources import MOST_THREAD_EDGES
 from fused_groupnorm.cuda.variant import chunk_steps
 
 from hardware import GPUS, TINY
@@ -59,7 +60,7 @@ def assert_valid(plan, device):
     if plan.register_steps:
         assert plan.kept_steps == plan.steps <= plan.register_steps
         assert plan.teams == plan.domains
-        assert most_edges(problem, cut.width) <= cut.lanes * cut.row_parts
+        assert most_edges(problem, cut.width) <= MOST_THREAD_EDGES * cut.lanes * cut.row_parts
     assert cut.width == 1 or problem.alignment % (cut.width * problem.input.size) == 0
     pack_geometry(plan)  # raises if a field overflows
 

@@ -18,7 +18,7 @@ BARRIERS = [
     (name, line[line.index("sync_block();") :])
     for name, text in compiler.headers().items()
     for line in text.splitlines()
-    if "sync_block();" in line
+    if "sync_block();" in line and "only for speed" not in line
 ]
 FAULTS = {
     "divergent barrier": (

@@ -29,13 +29,14 @@ def random_cases(count, seed):
     rng = random.Random(seed)
     while count:
         channels = rng.choice([32, 64, 96, 128, 192, 256, 320, 512, 640, 960, 1280, 1920, 2048])
-        groups = rng.choice([32] * 7 + [1, 8, 16, channels])
-        side = round(2 ** rng.uniform(2, 9))
-        side = rng.choice([side, max(side // 8, 1) * 8])
-        shape = (round(2 ** rng.uniform(0, 2.7) ** 2), channels, side, side)
+        groups = rng.choice([32] * 7 + [1, 2, 8, 16, channels // 2, channels])
+        side = 2 ** rng.uniform(2, 9)
+        sides = [round(side * rng.uniform(0.7, 1.4)) for _ in range(2)]
+        sides = rng.choice([sides, [max(side // 4, 1) * 4 for side in sides]])
+        shape = (round(2 ** rng.uniform(0, 3) ** 2), channels, *sides)
         dtype = rng.choice(["bfloat16", "bfloat16", "float32"])
         case = Case("random", shape, groups, dtype, rng.choice(LAYOUTS))
-        if 2**19 < case.bytes < 2**28:
+        if 2**19 < case.bytes < 2**27:
             count -= 1
             yield case
 
@@ -44,7 +45,7 @@ class Bench:
     """A case's tensors, enough of them to overflow L2, on which any plan can be run."""
 
     def __init__(self, case, backward):
-        copies = min(max(math.ceil(200e6 / case.bytes), 2), 64)
+        copies = min(max(math.ceil(200e6 / case.bytes), 2), 32)
         self.sets = [[case.random_input(CUDA) for _ in range(2 + backward)] for _ in range(copies)]
         self.weight, self.bias = case.random_affine(CUDA), case.random_affine(CUDA)
         self.grads = torch.empty(2, case.shape[1], dtype=case.torch_dtype, device=CUDA)
@@ -128,12 +129,12 @@ def plans_to_try(problem, limits, most, rng):
 def hint_variations(plan, limits):
     if not plan.register_steps:
         yield dataclasses.replace(plan, stream_output=not plan.stream_output)
-        for ahead in (0, 1, 2, 3, 5):
+        for ahead in (1, 2, 4):
             if ahead * chunk_steps(plan.problem.backward) < plan.kept_steps:
                 yield dataclasses.replace(plan, chunks_ahead=ahead)
     at_once = plan.blocks_per_sm * limits.sm_count // plan.team_size
-    for distance in [plan.teams] if plan.strategy is Strategy.GRID else [at_once // 2 + 1, at_once]:
-        for steps in sorted({0, plan.kept_steps // 4, plan.kept_steps // 2, plan.kept_steps}):
+    for distance in [plan.teams] if plan.strategy is Strategy.GRID else [at_once]:
+        for steps in sorted({0, plan.kept_steps // 3, plan.kept_steps}):
             if distance < plan.domains:
                 yield dataclasses.replace(plan, prefetch_steps=steps, prefetch_domains=distance)
 
@@ -175,7 +176,7 @@ def main():
             bench = Bench(case, problem.backward)
             plans = [p for p in plans if all(map(device.can_run, kernel_launches(p)))]
             timed = [(plan, bench.time_plan(plan, device)) for plan in plans]
-            for plan, _ in sorted(timed, key=lambda pair: pair[1])[:5]:
+            for plan, _ in sorted(timed, key=lambda pair: pair[1])[:2]:
                 variations = hint_variations(plan, device.limits)
                 timed += [(other, bench.time_plan(other, device)) for other in variations]
             floor = bench.time_floor()

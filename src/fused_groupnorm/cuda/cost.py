@@ -22,7 +22,8 @@ class Rates(NamedTuple):
     tile: float = 0.00498  # a warp's set-up, per domain
     merge: float = 0.000487  # a warp's merge of one value across one distance
     half_rate_warps: float = 8.06  # resident warps at which an SM issues at half its peak
-    block_wait: float = 2.77  # per domain, with nothing to issue
+    ring_wait: float = 1.3
+    block_wait: float = 1.5  # per domain, with nothing to issue
     cluster_wait: float = 0.393
     cluster_member: float = 0.038
     grid_wait: float = 1.64
@@ -50,6 +51,7 @@ class Load(NamedTuple):
     resident_warps: float
     resident_blocks: float
     waves: float
+    in_ring: float
     in_cluster: float
     cluster_members: float
     in_grid: float
@@ -108,6 +110,7 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
         resident_warps=resident * warps,
         resident_blocks=resident,
         waves=tiles / resident,
+        in_ring=not plan.register_steps,
         in_cluster=in_cluster,
         cluster_members=plan.team_size * in_cluster,
         in_grid=in_grid,
@@ -134,6 +137,7 @@ def microseconds(load: Load, rates: Rates) -> float:
     ) * (1 + rates.half_rate_warps / load.resident_warps)
     wait = (
         rates.block_wait
+        + rates.ring_wait * load.in_ring
         + rates.cluster_wait * load.in_cluster
         + rates.cluster_member * load.cluster_members
         + rates.grid_wait * load.in_grid

@@ -18,6 +18,7 @@ from .variant import chunk_steps
 
 _SHARED_GRANULE = 256  # the coarsest unit in which a supported GPU allocates shared memory
 _MAILBOX_BYTES = 32  # in front of an inbox
+MOST_THREAD_EDGES = 2  # kEdges in kernels/register_kernel.cuh
 _MOST_REGISTER_GROUPS = 4  # more would cost the register kernel more shuffles than it saves
 
 
@@ -44,8 +45,9 @@ def _register_sm_threads(problem: Problem, width: int, steps: int) -> int:
     tile = steps * (ceil_div(width * problem.input.size, 4) + width * words * problem.backward)
     terms = (problem.add != ABSENT) + (problem.modulation != ABSENT) * problem.backward
     coefficients = thread_channels(problem, width) * words * (3 + 3 * problem.backward + terms)
-    registers = tile + coefficients + 24 * words
-    return 1024 if registers <= 64 else 768 if registers <= 80 else 512 if registers <= 128 else 256
+    edges = (most_edges(problem, width) > 0) * MOST_THREAD_EDGES * (2 + 2 * problem.backward)
+    registers = tile + coefficients + edges + 24 * words
+    return next((n for n in (1024, 768, 640, 512) if 2**16 // n // 8 * 8 >= registers), 256)
 
 
 def in_registers(
@@ -57,7 +59,7 @@ def in_registers(
     if (
         not room
         or cut.slab_groups > _MOST_REGISTER_GROUPS
-        or most_edges(problem, cut.width) > cut.lanes * cut.row_parts
+        or most_edges(problem, cut.width) > MOST_THREAD_EDGES * cut.lanes * cut.row_parts
     ):
         return None
     sums = MOST_SUMS * sums_bytes(problem, cut.slab_groups)

@@ -15,28 +15,43 @@ _SMALL_SLAB_BYTES = 16 * 1024
 
 
 def plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
-    width = _vector_width(problem)
-    cuts = _block_cuts(problem, width, ring_sm_threads(problem, device))
-    found = [_ring_plans(problem, device, cut) for cut in cuts]
-    cuts = _block_cuts(problem, width, device.threads_per_sm)
-    if problem.channels_last and problem.backward and width == 8:
-        # Half the coefficients and channel sums.
-        cuts += _block_cuts(problem, width // 2, device.threads_per_sm)
-    found += [_register_plans(problem, device, cut) for cut in cuts]
+    found = [
+        _ring_plans(problem, device, cut)
+        for cut in _block_cuts(problem, _vector_width(problem), ring_sm_threads(problem, device))
+    ]
+    found += [
+        _register_plans(problem, device, cut)
+        for width in _register_widths(problem)
+        for cut in _block_cuts(problem, width, device.threads_per_sm)
+    ]
     for plan in itertools.chain(*found):
         if plan is not None and plan.blocks <= MAX_BLOCKS:
             yield plan
 
 
+def _widest(problem: Problem) -> int:
+    return max(problem.alignment // max(problem.input.size, problem.result.size), 1)
+
+
 def _vector_width(problem: Problem) -> int:
-    width = max(problem.alignment // max(problem.input.size, problem.result.size), 1)
+    width = _widest(problem)
     if not problem.channels_last:
         # Rows that are not whole vectors have scalar edges, which pay off in long rows only.
-        return width if problem.spatial >= 8 * width else math.gcd(width, problem.spatial)
+        while problem.spatial % width and problem.spatial < 4 * width:
+            width //= 2
+        return width
     width = math.gcd(width, problem.channels)
     if math.lcm(problem.group_channels, width) > _MOST_COLUMNS * width:
         width = math.gcd(width, problem.group_channels)  # a column part lies within one group
     return width
+
+
+def _register_widths(problem: Problem) -> list[int]:
+    width = _vector_width(problem)
+    if problem.channels_last:  # backward then has half the coefficients and channel sums
+        return [width, width // 2] if problem.backward and width == 8 else [width]
+    is_short = problem.spatial % width and problem.spatial < 32 * width
+    return [width, width // 2] if is_short else [width]
 
 
 def _slabs(problem: Problem, width: int) -> Iterator[tuple[int, int]]:

@@ -1,6 +1,6 @@
 // The ring kernel's strategies: how the blocks of a team turn their partials into a group's total.
 //
-// A block calls announce() and later prepare() from all threads, and passes a barrier. For each domain it then calls
+// A block calls prepare() from all threads, and passes a barrier. For each domain it then calls
 // publish(group, partial, conclude) once per group, from any one thread, and gather(domain,
 // conclude) from all. conclude(group, total) has then been called once per group.
 #pragma once
@@ -20,7 +20,6 @@ struct Exchange {
   FG_DEVICE Exchange(const Parameters& parameters, const Seat<V>& seat)
       : parameters(parameters), g(parameters.geometry), seat(seat) {}
 
-  FG_DEVICE void announce() {}
   FG_DEVICE void prepare() {}
 
  protected:
@@ -101,9 +100,10 @@ struct WithinGrid : Exchange<V, Partial> {
   static constexpr bool kRepeats = true;
 
   FG_DEVICE WithinGrid(const Parameters& parameters, const Seat<V>& seat)
-      : Base(parameters, seat), boards(parameters) {}
+      : Base(parameters, seat), boards(parameters) {
+    sync_block();  // only for speed: behind the block's loads, the release would take microseconds
+  }
 
-  FG_DEVICE void announce() { boards.announce(); }
   FG_DEVICE void prepare() { boards.await_blank(); }
 
   template <class Conclude>

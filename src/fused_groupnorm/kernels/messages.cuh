@@ -26,10 +26,7 @@ class Boards {
     u32* share = reinterpret_cast<u32*>(parameters.tensors.scratch) + i64(block_index()) * words;
 #pragma unroll 1
     for (u32 i = thread_index(); i < words; i += kWarpSize) store_partial<u32>(share + i, kBlank);
-    sync_warp();  // the release in announce() then covers the whole share
-  }
-
-  FG_DEVICE void announce() {
+    sync_warp();  // the release below then covers the whole share
     if (thread_index() != 0) return;
     // The arrivals add up to 2^31: the last flips the top bit and clears the others.
     const u32 amount = block_index() == 0 ? kTopBit - (grid_blocks() - 1) : 1;

@@ -77,7 +77,6 @@ FG_DEVICE void ring_kernel(const Parameters& parameters) {
 #pragma unroll 1
   for (u32 i = 0; i < (Team::kReduces ? g.chunks_ahead : g.ring_chunks); ++i)
     ring.load(ring.chunk_of(tile, Team::kReduces ? i : g.chunks - g.ring_chunks + i), i);
-  team.announce();
   for (bool is_first = true;; is_first = false) {
     P pass(parameters, seat, tile, domain);
     pass.prepare();
@@ -91,7 +90,6 @@ FG_DEVICE void ring_kernel(const Parameters& parameters) {
       reducing_sweep(pass, ring, tile, parameters, [&] {
         if (is_first) team.prepare();
       });
-      //EARLY
       Partial partials[V::kBundles];
       pass.partials(partials);
       write_table(table, partials, g, seat);
@@ -100,7 +98,7 @@ FG_DEVICE void ring_kernel(const Parameters& parameters) {
           g.slab_groups, g.group_entries,
           [&](u32 group, u32 i) { return table[group * g.group_entries + i]; },
           [&](u32 group, const Partial& partial) { team.publish(group, partial, conclude); });
-      prefetch_ahead<V, P::kReadsGradient>(parameters, seat, domain);  //LATE
+      prefetch_ahead<V, P::kReadsGradient>(parameters, seat, domain);
       pass.write_first_sweep_gradients();
     }
 

@@ -138,9 +138,7 @@ class GridSum : public BlockSum<V> {
   static constexpr bool kAlone = false;
 
   FG_DEVICE GridSum(const Parameters& parameters, const Seat<V>& seat)
-      : Base(parameters, seat), boards(parameters), scratch(parameters.tensors.scratch) {
-    boards.announce();
-  }
+      : Base(parameters, seat), boards(parameters), scratch(parameters.tensors.scratch) {}
 
   FG_DEVICE void prepare() { boards.await_blank(); }
 

@@ -77,11 +77,13 @@ struct Tile {
     return row_start + (edge < head() ? edge : g.spatial - (edges(g) - edge));
   }
 
+  FG_DEVICE static u32 team_lanes(const Geometry& g) { return g.row_parts.value * g.lanes; }
+
   template <class Visit>
   FG_DEVICE void for_each_edge(const Geometry& g, Visit visit) const {
     if constexpr (V::kHasEdges) {
 #pragma unroll 1
-      for (u32 edge = team_lane; edge < edges(g); edge += g.row_parts.value * g.lanes) {
+      for (u32 edge = team_lane; edge < edges(g); edge += team_lanes(g)) {
         visit(edge_offset(g, edge));
       }
     }
