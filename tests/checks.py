@@ -121,12 +121,14 @@ def unfused_general(
     return ACTIVATIONS[activation](z * (1 + scale) + shift)
 
 
-def check_general(num_groups, activation, *, frozen=(), function=group_norm, **tensors):
+def check_general(
+    num_groups, activation, *, frozen=(), out_dtype=None, function=group_norm, **tensors
+):
     """`check` for `group_norm`, which takes its tensors by name. Returns the results by name."""
     tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     exact_tensors = {name: tensor.double() for name, tensor in tensors.items()}
     z = unfused_general(num_groups=num_groups, **exact_tensors)
-    grad_output = torch.randn_like(z).to(tensors["input"].dtype)
+    grad_output = torch.randn_like(z).to(out_dtype or tensors["input"].dtype)
     if activation == "relu":
         grad_output[z.abs() < 1e-3] = 0  # where a rounding decides the slope
 
@@ -138,7 +140,7 @@ def check_general(num_groups, activation, *, frozen=(), function=group_norm, **t
         return {"output": output.detach(), **dict(zip(wanted, gradients, strict=True))}
 
     with poisoned_memory():
-        ours = run(function)
+        ours = run(functools.partial(function, out_dtype=out_dtype))
     exact, pytorch = run(unfused_general, torch.float64), run(unfused_general, torch.float32)
     for name, value in ours.items():
         assert (value.shape, value.dtype) == (

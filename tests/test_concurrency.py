@@ -1,11 +1,12 @@
 """Threads, streams and CUDA graphs."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from fused_groupnorm import group_norm_silu
+from fused_groupnorm import dispatch, group_norm_silu
 
 from checks import check, make, results
 
@@ -28,6 +29,15 @@ def test_threads_do_not_share_arguments(device):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(repeat, work, expected))
+
+
+def test_endless_new_shapes_are_not_all_remembered(device, monkeypatch):
+    monkeypatch.setattr(dispatch, "_CALLS_REMEMBERED", 10)
+    storage = torch.randn(2, 8, 100, device=device)
+    for length in range(4, 100, 2):
+        group_norm_silu(storage[..., :length], 2)
+    gc.collect()
+    assert 0 < sum(type(thing) is dispatch.Call for thing in gc.get_objects()) <= 10
 
 
 def assert_graph_replays(shape, device, layout):

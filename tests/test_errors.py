@@ -59,6 +59,13 @@ def test_bad_out_dtype(device, out_dtype):
         group_norm_silu(torch.randn(2, 8, 6, device=device), 2, out_dtype=out_dtype)
 
 
+@pytest.mark.parametrize("shape", [(1, 2**31, 2), (2**20, 2, 2**20)], ids=str)
+def test_size_past_the_limit_is_refused_before_any_allocation(device, shape):
+    with pytest.raises(RuntimeError, match=rf"at most.*\[{shape[0]}, {shape[1]},"):
+        group_norm_silu(torch.ones((), device=device).expand(shape), 2)
+    check(torch.randn(2, 8, 6, device=device), 2)
+
+
 def test_numpy_numbers_are_accepted(device):
     input = torch.randn(2, 8, 6, device=device)
     output = group_norm_silu(input, numpy.int64(2), eps=numpy.float32(0.5))

@@ -118,6 +118,16 @@ def test_many_image_sizes_need_few_kernels(name, channels_last):
     assert len(variants) <= 25
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 2**40), (2**37, 2, 4), (1, 2**31 - 2**16, 512), (2**20, 2**10, 2**10)], ids=str
+)
+def test_largest_sizes_get_a_plan(shape, channels_last):
+    for groups in (1, shape[1]):
+        problem = Problem(*shape, groups, channels_last, HALF, HALF, HALF)
+        assert_valid(next(candidates(problem, GPUS["H100"])), GPUS["H100"])
+
+
 @pytest.mark.parametrize("width", [1, 2, 4, 8])
 def test_most_edges(width):
     for spatial in range(width, 4 * width):
@@ -147,4 +157,4 @@ def test_planner_imports_neither_pytorch_nor_cuda():
                 outside.add(node.module)
             elif isinstance(node, ast.ImportFrom) and node.module not in pending:
                 pending.append(node.module)
-    assert outside <= {"collections.abc", "dataclasses", "enum", "itertools", "math", "typing"}
+    assert outside <= {"collections.abc", "dataclasses", "enum", "math", "operator", "typing"}

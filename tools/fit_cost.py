@@ -2,82 +2,87 @@
 
     python tools/fit_cost.py sweep.jsonl [more.jsonl ...]
 
-Needs SciPy. Every other random case is left out of the fit, to show how the rates generalise.
+A third of the random cases are left out of the fit, to show how the rates generalise.
 """
 
 import json
 import sys
 
-import numpy
-from scipy.optimize import least_squares
-from sweep import problem_of
+import torch
+from sweep import plan_key, problem_of
 
 from fused_groupnorm.bench.cases import Case
 from fused_groupnorm.cuda import search
-from fused_groupnorm.cuda.cost import Load, Rates, load_of, microseconds
+from fused_groupnorm.cuda.cost import Load, load_of, microseconds
 from fused_groupnorm.cuda.problem import DeviceLimits
+from fused_groupnorm.cuda.rates import REGISTERS, RING, Rates
 
 
-class Swept:
-    """One case and pass: the timed plans that the planner could choose today."""
-
-    def __init__(self, line):
-        self.case, limits = Case(**line["case"]), DeviceLimits(*line["limits"])
-        problem = problem_of(self.case, line["backward"])
-        times = {}
-        for row in line["plans"]:  # the first row of a plan has the planner's own hints
-            key = (
-                row["strategy"],
-                *row["cut"],
-                row["register_steps"],
-                row["kept_steps"],
-                row["teams"],
-            )
-            times.setdefault(key, row["us"])
-        loads, measured = [], []
-        for plan in search.plans(problem, limits):
-            key = plan.strategy.name, *plan.cut, plan.register_steps, plan.kept_steps, plan.teams
-            if key in times:
-                loads.append(load_of(plan, limits))
-                measured.append(times.pop(key))
-        self.times = numpy.array(measured)
-        self.load = Load(*numpy.array(loads, float).T)
-
-    def errors(self, rates):
-        """Fast plans count most, and an error common to a case's plans hardly at all."""
-        weights = (self.times.min() / self.times) ** 4
-        weights /= numpy.linalg.norm(weights)
-        errors = numpy.log(microseconds(self.load, rates) / self.times)
-        return weights * (errors - 0.7 * numpy.average(errors, weights=weights**2))
-
-    def regret(self, rates):
-        return self.times[microseconds(self.load, rates).argmin()] / self.times.min()
+def timed_plans(line):
+    """The plans of one case and pass that the planner could choose today, with their times."""
+    limits, times = DeviceLimits(*line["limits"]), {}
+    for row in line["plans"]:  # the first row of a plan has the planner's own hints
+        times.setdefault(json.dumps(row["plan"]), row["us"])
+    for plan in search.plans(problem_of(Case(**line["case"]), line["backward"]), limits):
+        if (key := json.dumps(plan_key(plan))) in times:
+            yield [times.pop(key), plan.register_steps > 0, *load_of(plan, limits)]
 
 
-def fit(cases):
-    start = numpy.log(Rates())
+class Sweep:
+    """Cases by plans. A case with fewer plans than the others repeats them."""
 
-    def errors(logs):
-        rates = Rates(*numpy.exp(logs))
-        return numpy.concatenate([*(case.errors(rates) for case in cases), 0.02 * (logs - start)])
+    def __init__(self, cases):
+        most = max(map(len, cases))
+        table = torch.tensor([(plans * most)[:most] for plans in cases], dtype=torch.float64)
+        self.times, in_registers, *load = table.unbind(2)
+        self.load, self.in_registers = Load(*load), in_registers.bool()
+        self.losses = (self.times / self.times.amin(1, keepdim=True)).log()
 
-    return Rates(*numpy.exp(least_squares(errors, start, max_nfev=60).x))
+    def estimates(self, log_rates):
+        ring, registers = (microseconds(self.load, Rates(*logs.exp())) for logs in log_rates)
+        return torch.where(self.in_registers, registers, ring).log()
+
+    def objective(self, log_rates):
+        """What a slightly random choice loses, and a little of the error on the faster plans."""
+        estimates = self.estimates(log_rates)
+        loss = ((-estimates / 0.015).softmax(1) * self.losses).sum(1)
+        error = (-4 * self.losses).softmax(1) * (estimates - self.times.log()).square()
+        return (loss + error.sum(1)).mean()
+
+    def regrets(self, log_rates):
+        return self.losses.gather(1, self.estimates(log_rates).argmin(1, keepdim=True))
+
+
+def fit(sweep, steps=500):
+    start = torch.tensor([RING, REGISTERS], dtype=torch.float64).log()
+    log_rates = start.clone().requires_grad_()
+    optimiser = torch.optim.Adam([log_rates], 0.05)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
+    for _ in range(steps):
+        optimiser.zero_grad()
+        (sweep.objective(log_rates) + 2e-5 * (log_rates - start).square().sum()).backward()
+        optimiser.step()
+        schedule.step()
+    return log_rates.detach()
 
 
 def main():
-    cases = []
+    named, random = [], []
     for path in sys.argv[1:]:
         with open(path) as file:
-            cases += [Swept(json.loads(line)) for line in file]
-    random = [case for case in cases if case.case.name == "random"]
-    held_out = random[2::4] + random[3::4]  # both passes of every other case
-    fitted = [case for case in cases if case not in held_out]
-    rates = fit(fitted)
-    for name, value in rates._asdict().items():
-        print(f"{name} = {value:.3g}")
-    for title, group in (("fitted", fitted), ("held out", held_out)):
-        if regrets := numpy.log([case.regret(rates) for case in group]).tolist():
-            mean, worst = numpy.exp([numpy.mean(regrets), max(regrets)])
+            for line in map(json.loads, file):
+                cases = random if line["case"]["name"] == "random" else named
+                cases.append(list(timed_plans(line)))
+    held_out = random[0::6] + random[1::6]  # both passes of every third case
+    fitted = named + [case for case in random if case not in held_out]
+    log_rates = fit(Sweep(fitted))
+    for name, logs in zip(("RING", "REGISTERS"), log_rates, strict=True):
+        rates = Rates(*logs.exp().tolist())._asdict()
+        print(f"{name} = Rates({', '.join(f'{k}={v:.3g}' for k, v in rates.items())})")
+    for title, cases in (("scorecard", named), ("fitted", fitted), ("held out", held_out)):
+        if cases:
+            regrets = Sweep(cases).regrets(log_rates)
+            mean, worst = regrets.mean().exp(), regrets.max().exp()
             print(f"{title}: chosen / best plan is {mean:.3f} on average, {worst:.2f} at worst")
 
 

@@ -139,22 +139,21 @@ def hint_variations(plan, limits):
                 yield dataclasses.replace(plan, prefetch_steps=steps, prefetch_domains=distance)
 
 
+def plan_key(plan):
+    return plan.strategy.name, plan.cut, plan.register_steps, plan.kept_steps, plan.teams
+
+
 def describe(plan, microseconds):
-    sizes = ("register_steps", "kept_steps", "steps", "teams", "blocks_per_sm")
-    sizes += ("chunks_ahead", "prefetch_steps", "prefetch_domains")
-    return {
-        "us": round(microseconds, 3),
-        "strategy": plan.strategy.name,
-        "cut": plan.cut,
-        "stream_output": plan.stream_output,
-        **{name: getattr(plan, name) for name in sizes},
-    }
+    hints = "stream_output", "chunks_ahead", "prefetch_steps", "prefetch_domains"
+    row = {"us": round(microseconds, 3), "plan": plan_key(plan)}
+    return row | {name: getattr(plan, name) for name in hints}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output")
     parser.add_argument("--random", type=int, default=0, help="random cases after the scorecard")
+    parser.add_argument("--no-scorecard", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plans", type=int, default=150, help="plans per case and pass")
     options = parser.parse_args()
@@ -163,7 +162,10 @@ def main():
     device, rng = devices.open_device(CUDA), random.Random(options.seed)
     work = [
         (case, plans_to_try(problem_of(case, backward), device.limits, options.plans, rng))
-        for case in [*scorecard(), *random_cases(options.random, options.seed)]
+        for case in [
+            *(() if options.no_scorecard else scorecard()),
+            *random_cases(options.random, options.seed),
+        ]
         for backward in (False, True)
     ]
     variants = {k.variant for _, plans in work for plan in plans for k in kernel_launches(plan)}
@@ -189,8 +191,7 @@ def main():
             print(
                 f"{case.name} {case.layout[:4]} {'bwd' if problem.backward else 'fwd'}:",
                 f"floor {floor:.1f} us, chosen {rows[0]['us'] / floor:.2f},",
-                f"best {best['us'] / floor:.2f} {best['strategy']} {tuple(best['cut'])}",
-                "in registers" if best["register_steps"] else "",
+                f"best {best['us'] / floor:.2f} {json.dumps(best['plan'])}",
                 flush=True,
             )
 

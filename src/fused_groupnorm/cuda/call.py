@@ -19,6 +19,7 @@ from .problem import (
     FLOAT,
     HALF,
     MAX_CHANNELS,
+    MAX_ELEMENTS,
     VECTOR_BYTES,
     Gradient,
     Problem,
@@ -45,6 +46,11 @@ class KernelCall:
         self, operands: Operands, num_groups: int, activation: str | None, out_dtype: torch.dtype
     ) -> None:
         input, weight, bias, add, scale, shift = operands
+        if input.shape[1] > MAX_CHANNELS or input.numel() > MAX_ELEMENTS:
+            raise RuntimeError(
+                f"Expected input to have at most {MAX_CHANNELS} channels and {MAX_ELEMENTS} "
+                f"elements, but got shape {list(input.shape)}"
+            )
         self.out_dtype = out_dtype
         self.memory_format = output_format(input)
         self.copies_input = not self._is_dense(input)
@@ -200,10 +206,6 @@ class KernelCall:
     def problem_for(
         self, address: int, needs: Sequence[bool] | None, stage: Stage = Stage.WHOLE
     ) -> Problem:
-        if self.problem.channels > MAX_CHANNELS:
-            raise RuntimeError(
-                f"Expected input to have at most {MAX_CHANNELS} channels, but got {self._shape[1]}"
-            )
         problem = self.problem._replace(alignment=math.gcd(address, VECTOR_BYTES), stage=stage)
         if needs is None:
             return problem

@@ -3,35 +3,9 @@
 import math
 from typing import NamedTuple
 
-from .geometry import Plan, Strategy, bundle_channels, run_elements
-from .problem import SECTOR_BYTES, WARP, DeviceLimits
-
-
-class Rates(NamedTuple):
-    """Times are in microseconds. Fitted together by tools/fit_cost.py, to a sweep on an H100."""
-
-    memory: float = 20900.0  # bytes per microsecond and SM, when all SMs share the bus
-    sm_port: float = 62800.0  # the most that one SM can move by itself
-    l2_hit: float = 0.668  # the cost of a byte that is read again from L2, against one from memory
-    short_run: float = 11.7  # bytes wasted per contiguous run that a block reads
-    split_sector: float = 16.8  # more, if runs do not end on sectors
-    memory_latency: float = 0.0591
-    forward_element: float = 0.00155  # for one warp to handle one element per thread
-    backward_element: float = 0.00292
-    step: float = 0.00409  # a warp's addressing, per vector
-    tile: float = 0.00498  # a warp's set-up, per domain
-    merge: float = 0.000487  # a warp's merge of one value across one distance
-    half_rate_warps: float = 8.06  # resident warps at which an SM issues at half its peak
-    ring_wait: float = 1.3
-    block_wait: float = 1.5  # per domain, with nothing to issue
-    cluster_wait: float = 0.393
-    cluster_member: float = 0.038
-    grid_wait: float = 1.64
-    board_entry: float = 0.12  # per partial that one thread reads from scratch memory
-    second_kernel: float = 1.68
-    channel_sums: float = 1.51  # the kernel that adds them up
-    overlap: float = 3.23  # how well moving and working overlap: 1 is not at all
-    exposure: float = 0.0956  # the share of a lone block's work that no transfer hides
+from .geometry import Plan, Strategy, bundle_channels, most_edges, most_groups, run_elements
+from .problem import SECTOR_BYTES, WARP, DeviceLimits, Problem, ceil_div
+from .rates import Rates
 
 
 class Load(NamedTuple):
@@ -41,23 +15,28 @@ class Load(NamedTuple):
     mean_l2_bytes: float
     port_bytes: float
     runs_per_byte: float
-    split_runs_per_byte: float
+    split_sectors_per_byte: float
+    split_lines_per_byte: float
     refills: float  # times in a row that a ring's worth of data is waited for
     forward_elements: float
     backward_elements: float
     steps: float
+    edges: float
     tiles: float
     merges: float
+    channel_sums: float
+    block_warps: float
     resident_warps: float
     resident_blocks: float
+    blocks: float
     waves: float
-    in_ring: float
     in_cluster: float
     cluster_members: float
     in_grid: float
     board_entries: float
     is_split: float
-    sums_channels: float
+    row_bytes: float  # of channel sums, per SM
+    rows: float  # grows as the depth of their sum
 
 
 def load_of(plan: Plan, device: DeviceLimits) -> Load:
@@ -65,13 +44,15 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
     is_split, in_grid = strategy is Strategy.SPLIT, strategy is Strategy.GRID
     in_cluster = strategy is Strategy.CLUSTER
 
-    # Clusters cannot span the GPU's partitions, which strands a few SMs in each.
-    sms = device.sm_count * (1 - plan.team_size / 128) if in_cluster else device.sm_count
-    blocks = math.ceil(plan.blocks / sms)
+    # Clusters cannot span the GPU's partitions, which strands a few places in each.
+    stranded = in_cluster * (plan.team_size - 1) / (32 * plan.blocks_per_sm)
+    blocks = math.ceil(plan.blocks / (device.sm_count * (1 - stranded)))
     resident = min(blocks, plan.blocks_per_sm)
     tiles = blocks * plan.rounds
     warps = plan.threads // WARP
+    block_elements = problem.elements / (plan.domains * plan.team_size)
     steps = tiles * warps * plan.steps
+    elements = (steps * cut.width + tiles * block_elements / WARP) / 2  # idle lanes cost about half
 
     evicted = 1 if is_split else 1 - plan.kept_steps / plan.steps
     reread = problem.read_size * evicted
@@ -82,35 +63,44 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
     moved = problem.read_size + problem.write_size
     mean_elements = problem.elements / device.sm_count
 
-    pairs = sum(map(bool, problem.gradients))
-    sum_rows = max(map(plan.rows_of, problem.gradients))
-    if problem.channels_last:
-        values = cut.width // bundle_channels(problem, cut.width) + cut.width * pairs / 2
-        distances = max(math.log2(WARP / cut.columns), 0) + 2
+    bundles = cut.width // bundle_channels(problem, cut.width) if problem.channels_last else 1
+    if plan.register_steps:
+        merges = (bundles + 2) * most_groups(cut.slab_groups)
+    elif problem.channels_last:
+        merges = bundles * (max(math.log2(WARP / cut.columns), 0) + 2)
     else:
-        values = 1 + pairs
-        distances = min(math.log2(cut.lanes), 5) + 2
+        merges = min(math.log2(cut.lanes), 5) + 2
+    pairs = sum(map(bool, problem.gradients))
+    rows = max(map(plan.rows_of, problem.gradients))
+
     run = run_elements(problem, cut)
-    is_whole_row = problem.channels_last and run == problem.channels
+    is_unbroken = run == problem.channels if problem.channels_last else run >= problem.spatial
     run_bytes = run * problem.input.size
-    runs_per_byte = 0 if is_whole_row else 1 / run_bytes
+    runs_per_byte = 0 if is_unbroken else 1 / run_bytes
+    pitch = math.gcd(run, problem.channels if problem.channels_last else problem.spatial)
+    pitch *= problem.input.size
+    is_last = problem.channels_last
 
     return Load(
         mean_bytes=mean_elements * (moved + reread * (1 - hits)),
         mean_l2_bytes=mean_elements * reread * hits,
-        port_bytes=steps * WARP * cut.width * (moved + reread),
+        port_bytes=tiles * block_elements * (moved + reread),
         runs_per_byte=runs_per_byte,
-        split_runs_per_byte=runs_per_byte * (run_bytes % SECTOR_BYTES != 0),
+        split_sectors_per_byte=runs_per_byte * (pitch % SECTOR_BYTES != 0),
+        split_lines_per_byte=runs_per_byte * (pitch % (2 * SECTOR_BYTES) != 0) * is_last,
         refills=tiles / resident * (2 * plan.steps / plan.kept_steps - 1 + is_split),
-        forward_elements=steps * cut.width * (not problem.backward),
-        backward_elements=steps * cut.width * problem.backward,
+        forward_elements=elements * (not problem.backward),
+        backward_elements=elements * problem.backward,
         steps=steps,
+        edges=tiles * warps * ceil_div(most_edges(problem, cut.width), cut.lanes * cut.row_parts),
         tiles=tiles * warps * (1 + is_split),
-        merges=tiles * warps * values * distances,
+        merges=tiles * warps * merges,
+        channel_sums=tiles * warps * pairs * (cut.width if is_last else 1),
+        block_warps=warps,
         resident_warps=resident * warps,
         resident_blocks=resident,
+        blocks=blocks,
         waves=tiles / resident,
-        in_ring=not plan.register_steps,
         in_cluster=in_cluster,
         cluster_members=plan.team_size * in_cluster,
         in_grid=in_grid,
@@ -118,13 +108,19 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
         * max(cut.slab_groups / plan.threads, 1 / WARP)
         * (in_grid or is_split),
         is_split=is_split,
-        sums_channels=math.log2(2 + sum_rows) / 4 if sum_rows > 1 else 0,
+        row_bytes=(plan.scratch_bytes - plan.exchange_bytes) / device.sm_count,
+        rows=math.log2(2 + rows) / 4 if rows > 1 else 0,
     )
 
 
 def microseconds(load: Load, rates: Rates) -> float:
-    """Arithmetic operators only, so that the fit can run it on arrays."""
-    waste = 1 + rates.short_run * load.runs_per_byte + rates.split_sector * load.split_runs_per_byte
+    """Arithmetic operators only, so that the fit can run it on tensors."""
+    waste = (
+        1
+        + rates.short_run * load.runs_per_byte
+        + rates.split_sector * load.split_sectors_per_byte
+        + rates.split_line * load.split_lines_per_byte
+    )
     bus = (load.mean_bytes + rates.l2_hit * load.mean_l2_bytes) / rates.memory
     moving = _larger(bus, load.port_bytes / rates.sm_port, 6) * waste
 
@@ -132,29 +128,43 @@ def microseconds(load: Load, rates: Rates) -> float:
         rates.forward_element * load.forward_elements
         + rates.backward_element * load.backward_elements
         + rates.step * load.steps
+        + rates.edge * load.edges
         + rates.tile * load.tiles
         + rates.merge * load.merges
+        + rates.channel_sum * load.channel_sums
     ) * (1 + rates.half_rate_warps / load.resident_warps)
     wait = (
         rates.block_wait
-        + rates.ring_wait * load.in_ring
+        + rates.warp_wait * load.block_warps
         + rates.cluster_wait * load.in_cluster
         + rates.cluster_member * load.cluster_members
         + rates.grid_wait * load.in_grid
         + rates.board_entry * load.board_entries
     )
-    working = issuing + rates.memory_latency * load.refills
+    working = issuing + rates.memory_latency * load.refills + rates.block_start * load.blocks
 
     # The first wave's wait is never hidden. Later ones hide behind the SM's other blocks.
-    hidden = (load.waves - 1) * wait
+    hidden = (load.waves - 1) * wait * rates.later_wait
     alone = rates.exposure * (issuing + hidden) / load.resident_blocks
     return (
         _larger(moving, working + hidden, rates.overlap)
         + alone
         + wait
+        + rates.last_wave * issuing / load.waves
+        + rates.round_gap * (load.waves - 1) * load.in_grid
+        + rates.cooperative_launch * load.in_grid
         + rates.second_kernel * load.is_split
-        + rates.channel_sums * load.sums_channels
+        + rates.row_sum * load.rows
+        + rates.row_byte * load.row_bytes
     )
+
+
+def least_microseconds(problem: Problem, device: DeviceLimits, rates: Rates) -> float:
+    """No plan's estimate is lower."""
+    elements = problem.elements / device.sm_count
+    moving = elements * (problem.read_size + problem.write_size) / rates.memory
+    element = rates.backward_element if problem.backward else rates.forward_element
+    return _larger(moving, element * elements / WARP, rates.overlap) + rates.block_wait
 
 
 def _larger(a: float, b: float, sharpness: float) -> float:

@@ -94,16 +94,19 @@ class Gpu:
         return start
 
     def _function(self, variant: Variant) -> Any:
-        with self._loading:
-            if variant not in self._functions:
-                binary = compiler.binary_for(variant, self.capability)
-                with self._current():
-                    module = _checked(driver.cuModuleLoadData(binary))
-                    function = _checked(driver.cuModuleGetFunction(module, ENTRY_POINT.encode()))
-                    shared = self.limits.shared_per_block
-                    _checked((_set_attribute(function, "MAX_DYNAMIC_SHARED_SIZE_BYTES", shared),))
-                self._functions[variant] = function
-            return self._functions[variant]
+        if variant not in self._functions:
+            binary = compiler.binary_for(variant, self.capability)  # other threads need not wait
+            with self._loading, self._current():
+                if variant not in self._functions:
+                    self._functions[variant] = self._load(binary)
+        return self._functions[variant]
+
+    def _load(self, binary: bytes) -> Any:
+        module = _checked(driver.cuModuleLoadData(binary))
+        function = _checked(driver.cuModuleGetFunction(module, ENTRY_POINT.encode()))
+        shared = self.limits.shared_per_block
+        _checked((_set_attribute(function, "MAX_DYNAMIC_SHARED_SIZE_BYTES", shared),))
+        return function
 
     def _config(self, launch: KernelLaunch, stream: int) -> Any:
         attributes = []

@@ -21,6 +21,8 @@ WARP = 32
 VECTOR_BYTES = 16
 SECTOR_BYTES = 32  # the least that memory moves
 MAX_BLOCKS = 2**31 - 1
+MAX_STEPS = 2**30
+MAX_ELEMENTS = 2**40  # several times the largest GPU, and few enough for the two limits above
 MAX_CHANNELS = 2**31 - 2**16  # channel indices, padding included, stay under 2^31
 
 

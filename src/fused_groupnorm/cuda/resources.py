@@ -7,6 +7,7 @@ from .geometry import (
     Strategy,
     bundle_channels,
     most_edges,
+    most_groups,
     partial_bytes,
     row_vectors,
     sums_bytes,
@@ -19,7 +20,7 @@ from .variant import chunk_steps
 _SHARED_GRANULE = 256  # the coarsest unit in which a supported GPU allocates shared memory
 _MAILBOX_BYTES = 32  # in front of an inbox
 MOST_THREAD_EDGES = 2  # kEdges in kernels/register_kernel.cuh
-_MOST_REGISTER_GROUPS = 4  # more would cost the register kernel more shuffles than it saves
+_MOST_REGISTER_GROUPS = WARP // 2  # a lane for each of their sums
 
 
 def register_step_choices(problem: Problem, width: int) -> tuple[int, ...]:
@@ -39,14 +40,15 @@ def ring_sm_threads(problem: Problem, device: DeviceLimits) -> int:
     return 768 if problem.backward else 1024
 
 
-def _register_sm_threads(problem: Problem, width: int, steps: int) -> int:
+def _register_sm_threads(problem: Problem, cut: Cut, steps: int) -> int:
     """Counts a thread's registers: its tile, its coefficients and what the arithmetic takes."""
-    words = problem.real.size // 4
+    width, words = cut.width, problem.real.size // 4
     tile = steps * (ceil_div(width * problem.input.size, 4) + width * words * problem.backward)
     terms = (problem.add != ABSENT) + (problem.modulation != ABSENT) * problem.backward
     coefficients = thread_channels(problem, width) * words * (3 + 3 * problem.backward + terms)
     edges = (most_edges(problem, width) > 0) * MOST_THREAD_EDGES * (2 + 2 * problem.backward)
-    registers = tile + coefficients + edges + 24 * words
+    sums = 2 * most_groups(cut.slab_groups) * (cut.slab_groups > 4)
+    registers = tile + coefficients + edges + (sums + 24) * words
     return next((n for n in (1024, 768, 640, 512) if 2**16 // n // 8 * 8 >= registers), 256)
 
 
@@ -58,7 +60,7 @@ def in_registers(
     room = next((n for n in register_step_choices(problem, cut.width) if n >= steps), 0)
     if (
         not room
-        or cut.slab_groups > _MOST_REGISTER_GROUPS
+        or cut.slab_groups > (_MOST_REGISTER_GROUPS if problem.channels_last else 4)
         or most_edges(problem, cut.width) > MOST_THREAD_EDGES * cut.lanes * cut.row_parts
     ):
         return None
@@ -126,7 +128,7 @@ def _placed(
     steps, threads, team_size = _sizes(problem, cut)
     shared_bytes, most_threads = sum(shared_parts), ring_sm_threads(problem, device)
     if register_steps:
-        most_threads = _register_sm_threads(problem, cut.width, register_steps)
+        most_threads = _register_sm_threads(problem, cut, register_steps)
         most_threads = min(most_threads, device.threads_per_sm)
     blocks_per_sm = min(
         device.shared_per_sm // round_up(shared_bytes + device.shared_reserved, _SHARED_GRANULE),

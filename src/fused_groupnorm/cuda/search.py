@@ -1,40 +1,53 @@
 """Lists the plans worth considering for a problem. At least one of them always exists."""
 
-import itertools
 import math
 from collections.abc import Iterator
+from typing import TypeGuard
 
 from .geometry import Cut, Plan, Strategy, row_vectors, run_elements, thread_channels
-from .problem import MAX_BLOCKS, SECTOR_BYTES, WARP, DeviceLimits, Problem, Stage, ceil_div
+from .problem import (
+    MAX_BLOCKS,
+    MAX_STEPS,
+    SECTOR_BYTES,
+    WARP,
+    DeviceLimits,
+    Problem,
+    Stage,
+    ceil_div,
+)
 from .resources import in_registers, in_ring, register_step_choices, ring_sm_threads
 
-_BLOCK_SIZES = (64, 128, 256, 384, 512, 768, 1024)
+# Threads. Each size costs planning time, and these are the ones that win somewhere by 7% or more.
+_RING_BLOCKS = (64, 128, 256, 384, 512, 1024)
+_REGISTER_BLOCKS = (128, 256, 384, 512, 768, 1024)
 _CLUSTER_ROW_PARTS = (1, 2, 4, 8, 16)
 _MOST_COLUMNS = 256
 _SMALL_SLAB_BYTES = 16 * 1024
 
 
 def plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
-    found = [
-        _ring_plans(problem, device, cut)
-        for cut in _block_cuts(problem, _vector_width(problem), ring_sm_threads(problem, device))
-    ]
-    found += [
-        _register_plans(problem, device, cut)
-        for width in _register_widths(problem)
-        for cut in _block_cuts(problem, width, device.threads_per_sm)
-    ]
-    for plan in itertools.chain(*found):
-        if plan is not None and plan.blocks <= MAX_BLOCKS:
-            yield plan
+    yield from register_plans(problem, device)
+    yield from ring_plans(problem, device)
 
 
-def _widest(problem: Problem) -> int:
-    return max(problem.alignment // max(problem.input.size, problem.result.size), 1)
+def register_plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
+    for width in _register_widths(problem) if problem.stage is Stage.WHOLE else ():
+        for cut in _block_cuts(problem, width, _REGISTER_BLOCKS, device.threads_per_sm):
+            yield from filter(_can_launch, _register_teams(problem, device, cut))
+
+
+def ring_plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
+    most_threads = ring_sm_threads(problem, device)
+    for cut in _block_cuts(problem, _vector_width(problem), _RING_BLOCKS, most_threads):
+        yield from filter(_can_launch, _ring_teams(problem, device, cut))
+
+
+def _can_launch(plan: Plan | None) -> TypeGuard[Plan]:
+    return plan is not None and plan.blocks <= MAX_BLOCKS and plan.steps <= MAX_STEPS
 
 
 def _vector_width(problem: Problem) -> int:
-    width = _widest(problem)
+    width = max(problem.alignment // max(problem.input.size, problem.result.size), 1)
     if not problem.channels_last:
         # Rows that are not whole vectors have scalar edges, which pay off in long rows only.
         while problem.spatial % width and problem.spatial < 4 * width:
@@ -74,11 +87,13 @@ def _slabs(problem: Problem, width: int) -> Iterator[tuple[int, int]]:
         groups = min(2 * groups, problem.groups)
 
 
-def _block_cuts(problem: Problem, width: int, most_threads: int) -> list[Cut]:
+def _block_cuts(
+    problem: Problem, width: int, sizes: tuple[int, ...], most_threads: int
+) -> list[Cut]:
     vectors = row_vectors(problem, width)
     cuts: dict[Cut, None] = {}  # a set that keeps its order
     for slab_groups, columns in _slabs(problem, width):
-        for size in _BLOCK_SIZES:
+        for size in sizes:
             if not columns <= size <= most_threads:
                 continue
             lanes = min(size // columns, vectors)
@@ -91,7 +106,7 @@ def _block_cuts(problem: Problem, width: int, most_threads: int) -> list[Cut]:
     return whole_sectors or list(cuts)
 
 
-def _ring_plans(problem: Problem, device: DeviceLimits, cut: Cut) -> Iterator[Plan | None]:
+def _ring_teams(problem: Problem, device: DeviceLimits, cut: Cut) -> Iterator[Plan | None]:
     alone = in_ring(problem, device, Strategy.BLOCK, cut, 1)
     if alone is None:
         return
@@ -130,9 +145,7 @@ def _ring_plans(problem: Problem, device: DeviceLimits, cut: Cut) -> Iterator[Pl
                 yield cut_rows(Strategy.GRID, room // teams, sharing)
 
 
-def _register_plans(problem: Problem, device: DeviceLimits, cut: Cut) -> Iterator[Plan | None]:
-    if problem.stage is not Stage.WHOLE:
-        return
+def _register_teams(problem: Problem, device: DeviceLimits, cut: Cut) -> Iterator[Plan | None]:
     block_channels = cut.columns * thread_channels(problem, cut.width)
     column_parts = ceil_div(cut.slab_groups * problem.group_channels, block_channels)
     steps = ceil_div(row_vectors(problem, cut.width), cut.lanes)

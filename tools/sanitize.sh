@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Runs every kernel and strategy, forward and backward, under each tool of compute-sanitizer.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+
+tests=(python -m pytest -q -p no:cacheprovider -m stress tests/test_sanitized.py)
+"${tests[@]}" -n 8 || exit 1 # compiles the kernels once
+
+# PyTorch's allocator would hide an overrun inside one of its large blocks.
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+jobs=()
+for tool in memcheck racecheck synccheck initcheck; do
+  (compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 5 "${tests[@]}" 2>&1 |
+    sed "s/^/$tool: /") &
+  jobs+=($!)
+done
+status=0
+for job in "${jobs[@]}"; do wait "$job" || status=1; done
+exit $status
