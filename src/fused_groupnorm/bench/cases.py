@@ -8,10 +8,14 @@ from importlib import resources
 import torch
 from torch import Tensor
 
+from ..cuda.problem import round_up
+
 LAYOUTS = ("contiguous", "channels_last")
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 QUICK = ("ref-b1", "sd15-top", "vae-mid")
 QUICK_WITHOUT_GPU = ("ref-b1", "sd15-low")
+
+_ALLOCATOR_ALIGNMENT = 512
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,13 @@ class Case:
             self.shape, dtype=self.torch_dtype, device=device, memory_format=memory_format
         ).normal_()
 
+    def random_inputs(self, count: int, device: torch.device) -> list[Tensor]:
+        """Drawn at once, which is far quicker for small ones, yet aligned like separate tensors."""
+        strides = self.random_input(torch.device("meta")).stride()
+        pitch = round_up(self.bytes, _ALLOCATOR_ALIGNMENT) // self.torch_dtype.itemsize
+        memory = torch.randn(count * pitch, dtype=self.torch_dtype, device=device)
+        return [t.detach() for t in memory.as_strided((count, *self.shape), (pitch, *strides))]
+
     def random_affine(self, device: torch.device) -> Tensor:
         return torch.randn(self.shape[1], dtype=self.torch_dtype, device=device)
 
@@ -50,14 +61,27 @@ def parse_shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
+def layouts_of(shape: tuple[int, ...]) -> tuple[str, ...]:
+    return LAYOUTS if len(shape) in (4, 5) else LAYOUTS[:1]
+
+
 def scorecard() -> list[Case]:
     """Shapes from real models."""
-    text = (resources.files(__package__) / "scorecard.csv").read_text(encoding="utf-8")
     layouts = dict(zip(("first", "last"), LAYOUTS, strict=True))
     return [
         Case(
             row["name"], parse_shape(row["shape"]), int(row["groups"]), row["dtype"], layouts[word]
         )
-        for row in csv.DictReader(text.splitlines())
+        for row in _rows("scorecard.csv")
         for word in row["layouts"].split()
     ]
+
+
+def model_shapes() -> list[tuple[tuple[int, ...], int]]:
+    """Each shape, with its groups, that GroupNorm was given in traces of real models."""
+    return [(parse_shape(row["shape"]), int(row["groups"])) for row in _rows("model_shapes.csv")]
+
+
+def _rows(name: str) -> list[dict[str, str]]:
+    text = (resources.files(__package__) / name).read_text(encoding="utf-8")
+    return list(csv.DictReader(text.splitlines()))

@@ -5,19 +5,32 @@ import contextlib
 import datetime
 import os
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 
-from .. import __version__
+from .. import __version__, dispatch
 from ..cuda import devices
 from ..functional import group_norm
-from . import report
-from .cases import DTYPES, LAYOUTS, QUICK, QUICK_WITHOUT_GPU, Case, parse_shape, scorecard
+from . import cliffs, precompile, report
+from .cases import (
+    DTYPES,
+    LAYOUTS,
+    QUICK,
+    QUICK_WITHOUT_GPU,
+    Case,
+    layouts_of,
+    parse_shape,
+    scorecard,
+)
 from .measure import BASELINES, Result, measure
+from .sweep import Sweep, draw_sweep
 
 _TITLES = {"forward": "Forward", "train": "Forward plus backward"}
+_SWEEP_COUNT = 300
+_SECONDS_BETWEEN_SAVES = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--case", nargs="+", choices=names, metavar="NAME", help=f"any of: {', '.join(names)}"
     )
     which.add_argument("--shape", help="your own shape, such as 2x320x64x64")
+    which.add_argument(
+        "--sweep", action="store_true", help="look for slow cases among model and random shapes"
+    )
+    parser.add_argument(
+        "--count", type=int, help=f"with --sweep: random shapes (default: {_SWEEP_COUNT})"
+    )
+    parser.add_argument("--seed", type=int, help="with --sweep: picks those shapes (default: 0)")
     parser.add_argument("--groups", type=int, help="with --shape (default: 32)")
     parser.add_argument("--dtype", choices=DTYPES, help="with --shape (default: bfloat16)")
     parser.add_argument("--layout", choices=LAYOUTS, help="only this layout (default: both)")
@@ -42,7 +62,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--baselines",
         nargs="*",
         choices=BASELINES,
-        help="give no names for none (default: both; eager alone without a GPU)",
+        help="give no names for none (default: both; eager alone with --sweep or without a GPU)",
+    )
+    parser.add_argument(
+        "--no-clusters", action="store_true", help="plan as for a GPU without clusters"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save results in a new file")
 
@@ -51,7 +74,8 @@ def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     device = devices.default_device()
     on_gpu = device.type == "cuda"
     try:
-        cases = _chosen_cases(options, on_gpu)
+        sweep = _chosen_sweep(options)
+        cases = _chosen_cases(options, sweep, on_gpu)
     except (ValueError, RuntimeError) as error:
         parser.error(str(error))
     if options.json is not None:
@@ -59,7 +83,7 @@ def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
             options.json.touch(exist_ok=False)  # before the long part
         except OSError as error:
             parser.error(f"cannot create {options.json}: {error.strerror}")
-    baselines = BASELINES if on_gpu else ("eager",)
+    baselines = BASELINES if on_gpu and sweep is None else ("eager",)
     if options.baselines is not None:
         baselines = tuple(dict.fromkeys(options.baselines))
 
@@ -70,35 +94,83 @@ def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
         "torch": str(torch.__version__),
         "device": name,
         "kernels_timed": on_gpu,
+        "no_clusters": options.no_clusters,
         "date": datetime.date.today().isoformat(),
     }
+    if sweep is not None:
+        environment["sweep"] = {"count": sweep.count, "seed": sweep.seed}
+        cases = _those_that_fit(cases, device)
     results: list[Result] = []
     work = [(case, mode) for mode in dict.fromkeys(options.mode) for case in cases]
+
+    def save() -> None:
+        if options.json is not None:
+            options.json.write_text(report.as_json(results, environment), encoding="utf-8")
+
+    hides_clusters = options.no_clusters and devices.has_kernels(device)
     try:
-        with _timing_conditions(on_gpu):
-            for number, (case, mode) in enumerate(work, 1):
-                print(f"[{number}/{len(work)}] {case.name} {case.layout} {mode}", file=sys.stderr)
-                try:
-                    results.append(measure(case, mode, baselines, device))
-                except RuntimeError as error:
-                    print(f"FAILED: {case.name} {case.layout} {mode}: {error}", file=sys.stderr)
-                if options.json is not None:  # after every case, in case the process is killed
-                    options.json.write_text(report.as_json(results, environment), encoding="utf-8")
+        with (
+            _timing_conditions(on_gpu),
+            _without_clusters(device) if hides_clusters else contextlib.nullcontext(),
+        ):
+            precompile.everything(work, baselines, device)
+            saved_at = 0.0
+            for result in _measured(work, baselines, device):
+                results.append(result)
+                if time.monotonic() > saved_at + _SECONDS_BETWEEN_SAVES:  # in case it is killed
+                    save()
+                    saved_at = time.monotonic()
     finally:  # an interrupted run shows what it has
-        _print_tables(results, on_gpu)
+        _print_tables(results, sweep, on_gpu)
+        save()
+    if len(results) < len(work):
+        print(f"{len(work) - len(results)} of {len(work)} cases FAILED.")
     return 0 if len(results) == len(work) else 1
 
 
-def _chosen_cases(options: argparse.Namespace, on_gpu: bool) -> list[Case]:
+def _measured(
+    work: Sequence[tuple[Case, str]], baselines: Sequence[str], device: torch.device
+) -> Iterator[Result]:
+    for number, (case, mode) in enumerate(work, 1):
+        print(f"[{number}/{len(work)}] {case.name} {case.layout} {mode}", file=sys.stderr)
+        try:
+            yield measure(case, mode, baselines, device)
+        except RuntimeError as error:
+            print(f"FAILED: {case.name} {case.layout} {mode}: {error}", file=sys.stderr)
+
+
+def _chosen_sweep(options: argparse.Namespace) -> Sweep | None:
+    if not options.sweep:
+        if options.count is not None or options.seed is not None:
+            raise ValueError("--count and --seed go with --sweep")
+        return None
+    count = _SWEEP_COUNT if options.count is None else options.count
+    if count < 0:
+        raise ValueError("--count cannot be negative")
+    return draw_sweep(count, options.seed or 0)
+
+
+def _those_that_fit(cases: list[Case], device: torch.device) -> list[Case]:
+    most_bytes = 2**20  # the CPU only shows that the command works
+    if device.type == "cuda":  # eager training holds about eight tensors of the input's size
+        most_bytes = torch.cuda.get_device_properties(device).total_memory // 10
+    fitting = [case for case in cases if case.bytes <= most_bytes]
+    if len(fitting) < len(cases):
+        print(f"Left out: {len(cases) - len(fitting)} cases over {most_bytes / 1e6:.0f} MB.")
+    return fitting
+
+
+def _chosen_cases(options: argparse.Namespace, sweep: Sweep | None, on_gpu: bool) -> list[Case]:
     if options.shape is not None:
         shape = parse_shape(options.shape)
         groups = 32 if options.groups is None else options.groups
         group_norm(torch.empty(shape, device="meta"), groups)  # checks them
-        layouts = LAYOUTS if len(shape) in (4, 5) else LAYOUTS[:1]
         dtype = options.dtype or "bfloat16"
-        cases = [Case(options.shape, shape, groups, dtype, layout) for layout in layouts]
+        cases = [Case(options.shape, shape, groups, dtype, layout) for layout in layouts_of(shape)]
     elif options.groups is not None or options.dtype is not None:
         raise ValueError("--groups and --dtype go with --shape")
+    elif sweep is not None:
+        cases = sweep.cases
     else:
         names = options.case or (QUICK if on_gpu else QUICK_WITHOUT_GPU)
         cases = [case for case in scorecard() if options.scorecard or case.name in names]
@@ -121,10 +193,24 @@ def _timing_conditions(on_gpu: bool) -> Iterator[None]:
         os.environ["FUSED_GROUPNORM_STRICT"] = before
 
 
-def _print_tables(results: list[Result], on_gpu: bool) -> None:
+@contextlib.contextmanager
+def _without_clusters(device: torch.device) -> Iterator[None]:
+    opened = devices.open_device(device)
+    limits = opened.limits
+    opened.limits = limits._replace(cluster_size=1)
+    dispatch.forget_calls()
+    try:
+        yield
+    finally:
+        opened.limits = limits
+        dispatch.forget_calls()
+
+
+def _print_tables(results: list[Result], sweep: Sweep | None, on_gpu: bool) -> None:
     for mode, title in _TITLES.items():
         if of_mode := [result for result in results if result.mode == mode]:
-            print(f"\n{title}\n\n{report.table(of_mode)}\n\n{report.means(of_mode)}")
+            body = report.table(of_mode) if sweep is None else cliffs.summary(of_mode, sweep)
+            print(f"\n{title}\n\n{body}\n\n{report.means(of_mode)}")
     print("\nerror: relative to float64. floor: PyTorch moving the same bytes.", end=" ")
     if on_gpu:
         print("MB: peak memory of one call, results included.")

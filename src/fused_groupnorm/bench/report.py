@@ -34,8 +34,13 @@ def table(results: Sequence[Result]) -> str:
                 *(f"{size / 1e6:.1f}" for size in result.peak_bytes.values()),
             ]
         )
+    return markdown(rows)
+
+
+def markdown(rows: Sequence[Sequence[str]]) -> str:
+    """A heading and rows, each two columns of text and then numbers."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
+    rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
     aligners = [str.ljust, str.ljust] + [str.rjust] * len(widths)
     return "\n".join(
         "| " + " | ".join(map(lambda align, *cell: align(*cell), aligners, row, widths)) + " |"

@@ -1,0 +1,103 @@
+"""Fills the disk caches on every core before anything is timed. A failure here only costs time."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from ..cuda import compiler, devices
+from ..cuda.call import KernelCall
+from ..cuda.errors import KernelError
+from ..cuda.launch import kernel_launches
+from ..cuda.plan import candidates
+from ..cuda.problem import DeviceLimits
+from ..cuda.variant import Variant
+from .cases import Case
+from .measure import run_compiled_once
+
+Job = tuple[Case, str]  # with its mode
+
+_MOST_WORKERS = 16  # each holds a copy of PyTorch, over 1 GB of host memory
+_CONTEXT_BYTES = 1e9  # of GPU memory, for a process
+_SECONDS_PER_JOB = 120  # after which a worker is taken to hang
+
+
+def everything(jobs: Sequence[Job], baselines: Sequence[str], device: torch.device) -> None:
+    start = time.monotonic()
+    print("Compiling...", end=" ", file=sys.stderr, flush=True)
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        with contextlib.suppress(KernelError):  # reported by the case that needs the kernel
+            kernels(jobs, devices.open_device(device).limits, 10 * major + minor)
+    if "compile" in baselines:
+        compiled_baselines(jobs, device)
+    print(f"{time.monotonic() - start:.1f} s", file=sys.stderr)
+
+
+def kernels(jobs: Sequence[Job], limits: DeviceLimits, capability: int) -> None:
+    """In threads, since NVRTC releases the GIL. Planning goes on meanwhile."""
+    compiler.nvrtc_version()  # loads it once, not in each thread
+    started: set[Variant] = set()
+    pool = ThreadPoolExecutor(_cores())
+    try:
+        for job in jobs:
+            for variant in set(_variants(*job, limits)) - started:
+                started.add(variant)
+                pool.submit(compiler.binary_for, variant, capability)
+        pool.shutdown()
+    finally:
+        pool.shutdown(cancel_futures=True)  # if interrupted
+
+
+def compiled_baselines(jobs: Sequence[Job], device: torch.device) -> None:
+    """In processes, since Inductor holds the GIL. None is left running."""
+    count = min(_cores(), len(jobs), _MOST_WORKERS)
+    if device.type == "cuda" and jobs:
+        needed = _CONTEXT_BYTES + 8 * max(case.bytes for case, _ in jobs)
+        count = min(count, int(torch.cuda.mem_get_info(device)[0] / needed))
+    if count < 2:
+        return
+    spawn = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+    deadline = time.monotonic() + _SECONDS_PER_JOB * (len(jobs) / count + 1)
+    workers = []
+    try:
+        for index in range(count):
+            worker = spawn.Process(target=_compile_share, args=(jobs[index::count], device))
+            with contextlib.suppress(OSError):
+                worker.start()
+                workers.append(worker)
+        for worker in workers:
+            worker.join(max(deadline - time.monotonic(), 0))
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.join()
+
+
+def _compile_share(jobs: Sequence[Job], device: torch.device) -> None:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each starts a process for every core
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    for case, mode in jobs:
+        with contextlib.suppress(Exception):  # the timed process meets it again, and reports it
+            run_compiled_once(case, mode, device)
+        torch.cuda.empty_cache()
+
+
+def _variants(case: Case, mode: str, limits: DeviceLimits) -> Iterator[Variant]:
+    meta = torch.device("meta")
+    affine = case.random_affine(meta)
+    operands = case.random_input(meta), affine, affine, None, None, None
+    call = KernelCall(operands, case.groups, "silu", case.torch_dtype)
+    for needs in [None, [True] * 3 + [False] * 3] if mode == "train" else [None]:
+        plan = next(candidates(call.problem_for(0, needs), limits))
+        yield from (launch.variant for launch in kernel_launches(plan))
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
