@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -89,5 +90,5 @@ def _layer(name: str) -> Layer:
         return group_norm_silu if name == "fused" else eager
     torch.compiler.reset()  # or its limit on recompilation would turn later cases into eager ones
     # Tuned afresh: a choice saved by workers that shared the GPU could make the baseline slower.
-    options: dict[str, str | int | bool] = {"autotune_local_cache": False}
+    options: dict[str, Any] = {"autotune_local_cache": False}
     return torch.compile(eager, fullgraph=True, dynamic=False, options=options)
