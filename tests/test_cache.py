@@ -1,10 +1,12 @@
 """The kernel cache on disk."""
 
+import os
 import stat
 
 import pytest
 import torch
 
+from fused_groupnorm.__main__ import main
 from fused_groupnorm.cuda import cache, compiler
 from fused_groupnorm.cuda.problem import ABSENT, FLOAT, HALF
 from fused_groupnorm.cuda.variant import SumRowsVariant
@@ -36,6 +38,53 @@ def test_unusable_folder_is_a_miss(folder):
     cache.write("key", b"code")
     assert cache.read("key") is None
     assert folder.read_text() == "a file"
+
+
+@pytest.mark.parametrize("name", ["", "key"], ids=["folder", "entry"])
+@pytest.mark.parametrize("exposure", ["group", "world", "owner"])
+def test_code_that_another_user_could_have_written_is_not_loaded(folder, name, exposure):
+    cache.write("key", b"code")
+    path = folder / name
+    if exposure != "owner":
+        path.chmod(path.stat().st_mode | (stat.S_IWGRP if exposure == "group" else stat.S_IWOTH))
+    elif os.geteuid() == 0:
+        os.chown(path, 12345, -1)
+    else:
+        pytest.skip("only root can give a file away")
+    assert cache.read("key") is None
+    cache.write("key", b"new code")  # replaces an entry, but stays out of such a folder
+    assert cache.read("key") == (b"new code" if name else None)
+    assert (folder / "key").read_bytes().endswith(b"new code") == bool(name)
+
+
+def test_doctor_says_why_a_folder_is_not_used(folder, capsys):
+    folder.mkdir()
+    folder.chmod(0o777)
+    assert main(["doctor"]) == 0
+    assert "writable by nobody else" in capsys.readouterr().out
+
+
+def test_pipe_in_place_of_an_entry_does_not_block(folder):
+    folder.mkdir(mode=0o700)
+    os.mkfifo(folder / "key", 0o600)
+    assert cache.read("key") is None
+
+
+def test_only_abandoned_drafts_are_removed(folder):
+    folder.mkdir(mode=0o700)
+    for name in ("old.kernel-draft", "letter.draft", "live.kernel-draft"):
+        (folder / name).touch()
+        os.utime(folder / name, None if name.startswith("live") else (0, 0))
+    cache.write("key", b"code")
+    assert {path.name for path in folder.iterdir()} == {"key", "letter.draft", "live.kernel-draft"}
+
+
+def test_never_defaults_to_a_shared_folder(monkeypatch, tmp_path):
+    monkeypatch.delenv("FUSED_GROUPNORM_CACHE_DIR")
+    tmp_path.chmod(0o1777)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert cache.directory() is None
 
 
 def test_default_folder(monkeypatch, tmp_path):

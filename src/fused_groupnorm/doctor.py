@@ -65,9 +65,11 @@ def _gpu(device: torch.device) -> str:
 def _cache() -> str:
     folder = cache.directory()
     if folder is None:
-        return "off, for lack of a home folder; set FUSED_GROUPNORM_CACHE_DIR"
+        return "off, for lack of a private home folder; set FUSED_GROUPNORM_CACHE_DIR"
     try:
         entries = len(os.listdir(folder))
+        if not cache.is_private(folder.stat()):
+            return f"{folder} (not used: it must be yours, and writable by nobody else)"
     except FileNotFoundError:
         return f"{folder} (not made yet)"
     except OSError as error:

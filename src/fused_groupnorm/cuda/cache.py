@@ -1,30 +1,53 @@
-"""Compiled kernels on disk. It is disposable: any failure here only costs a compilation."""
+"""Compiled kernels on disk. It is disposable: any failure here only costs a compilation.
+
+Entries are executable code, so nothing is used that another user could have written.
+"""
 
 import contextlib
 import hashlib
 import os
+import stat
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_DRAFT_SUFFIX = ".kernel-draft"
+_ABANDONED_SECONDS = 3600  # a live writer needs milliseconds
 
 
 def directory() -> Path | None:
-    """Where entries live, or None if this user has no folder for them."""
+    """Where entries live, or None if this user has no folder of their own for them."""
     if chosen := os.environ.get("FUSED_GROUPNORM_CACHE_DIR"):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))
     base = os.environ.get("XDG_CACHE_HOME", "")
-    if not os.path.isabs(base):
-        base = os.path.expanduser("~/.cache")
-    return Path(base, "fused-groupnorm") if os.path.isabs(base) else None
+    if os.path.isabs(base) and not _is_shared(base):
+        return Path(base, "fused-groupnorm")
+    home = os.path.expanduser("~")
+    # Containers often name a home that does not exist, or the temporary folder.
+    if os.path.isabs(home) and os.path.isdir(home) and not _is_shared(home):
+        return Path(home, ".cache", "fused-groupnorm")
+    return None
+
+
+def is_private(status: os.stat_result) -> bool:
+    """Whether this user owns the file or folder, and nobody else may write to it."""
+    if sys.platform == "win32":  # its access lists do not show in a status
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def read(key: str) -> bytes | None:
-    """The entry, unless it is missing or damaged."""
+    """The entry, unless it is missing, damaged or not private."""
     if (folder := directory()) is None:
         return None
     try:
-        entry = (folder / key).read_bytes()
+        if not is_private(folder.stat()) or not (folder / key).is_file():  # a pipe would block
+            return None
+        with open(folder / key, "rb") as file:
+            # Asked of the open file, since its name could be given to another meanwhile.
+            entry = file.read() if is_private(os.fstat(file.fileno())) else b""
     except OSError:
         return None
     binary = entry[_DIGEST_BYTES:]
@@ -37,13 +60,31 @@ def write(key: str, binary: bytes) -> None:
         return
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(dir=folder, suffix=".draft")
+        if not is_private(folder.stat()):
+            return
+        _remove_abandoned_drafts(folder)
+        descriptor, draft = tempfile.mkstemp(dir=folder, suffix=_DRAFT_SUFFIX)
         try:
             with os.fdopen(descriptor, "wb") as file:
                 file.write(_digest(key, binary) + binary)
             os.replace(draft, folder / key)
-        except OSError:
+        except BaseException:
             os.unlink(draft)
+            raise
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    for draft in folder.glob(f"*{_DRAFT_SUFFIX}"):
+        with contextlib.suppress(OSError):  # its writer, or another cleaner, may be quicker
+            if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
+                draft.unlink()
+
+
+def _is_shared(folder: str) -> bool:
+    try:
+        return sys.platform != "win32" and bool(os.stat(folder).st_mode & stat.S_IWOTH)
+    except OSError:
+        return False
 
 
 def _digest(key: str, binary: bytes) -> bytes:

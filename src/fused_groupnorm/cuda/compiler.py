@@ -2,10 +2,11 @@
 
 import functools
 import hashlib
+import importlib
 from pathlib import Path
 from typing import Any
 
-from . import cache
+from . import cache, versions
 from .errors import KernelError
 from .variant import Variant
 
@@ -25,15 +26,17 @@ def headers() -> dict[str, str]:
 @functools.cache
 def _nvrtc() -> Any:
     try:
-        from cuda.bindings import nvrtc
-
-        nvrtc.nvrtcVersion()  # loads the library
+        bindings = importlib.import_module("cuda.bindings")
+        versions.check_bindings(bindings.__version__)
+        nvrtc = importlib.import_module("cuda.bindings.nvrtc")
+    except (ImportError, AttributeError) as error:
+        raise versions.missing_bindings(error) from error
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()  # loads the library
     except Exception as error:  # cuda-bindings has no one type for a missing library
         cause = str(error).strip().partition("\n")[0]
-        raise KernelError(
-            f"NVRTC cannot be loaded ({cause}). Install a CUDA build of PyTorch, which brings "
-            "it, and the cuda-bindings of the same major CUDA version"
-        ) from error
+        raise KernelError(f"NVRTC cannot be loaded ({cause}). {versions.nvrtc_remedy()}") from error
+    versions.check_nvrtc((major, minor))
     return nvrtc
 
 
@@ -53,6 +56,12 @@ def target_for(capability: int) -> str:
             "older CUDA version"
         )
     return f"compute_{max(arch for arch in known if arch < capability)}"
+
+
+def check_driver(driver_version: int, capability: int) -> None:
+    """Raises KernelError if a driver, by its own number, could not load what is compiled here."""
+    driver = driver_version // 1000, driver_version % 1000 // 10
+    versions.check_driver(driver, nvrtc_version(), target_for(capability).startswith("compute_"))
 
 
 def binary_for(variant: Variant, capability: int) -> bytes:

@@ -6,8 +6,8 @@ import importlib
 
 import torch
 
+from . import compiler, versions
 from .device import Device
-from .errors import KernelError
 
 # ROCm calls its devices "cuda" too.
 KERNEL_DEVICE_TYPES: tuple[str, ...] = () if torch.version.hip else ("cuda",)
@@ -25,13 +25,11 @@ def has_kernels(device: torch.device) -> bool:
 
 @functools.cache
 def open_device(device: torch.device) -> Device:
+    compiler.nvrtc_version()  # raises KernelError if cuda-bindings is absent or does not fit
     try:
-        from .driver import Gpu  # cuda-bindings is absent where there is no CUDA
+        from .driver import Gpu
     except ImportError as error:
-        raise KernelError(
-            f"cuda-bindings cannot be imported ({error}). Install the release of PyTorch's major "
-            "CUDA version"
-        ) from error
+        raise versions.missing_bindings(error) from error
     return Gpu(device.index)
 
 

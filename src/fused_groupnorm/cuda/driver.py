@@ -37,6 +37,7 @@ class Gpu:
             raise KernelError(
                 f"this GPU is sm_{self.capability}. Use sm_{_OLDEST_CAPABILITY} or newer"
             )
+        compiler.check_driver(_checked(driver.cuDriverGetVersion()), self.capability)
         has_clusters = self.capability >= 90 and attribute("CLUSTER_LAUNCH")
         self.limits = DeviceLimits(
             sm_count=attribute("MULTIPROCESSOR_COUNT"),
