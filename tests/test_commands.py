@@ -1,12 +1,18 @@
 """`bench` and `doctor`."""
 
+import argparse
 import json
+import multiprocessing
+import os
 
 import pytest
+import torch
 
 from fused_groupnorm import accuracy, group_norm_silu
 from fused_groupnorm.__main__ import main
-from fused_groupnorm.bench.cases import scorecard
+from fused_groupnorm.bench import command, precompile
+from fused_groupnorm.bench.cases import Case, scorecard
+from fused_groupnorm.cuda import compiler, devices, launch
 
 from hardware import HAS_GPU
 
@@ -74,6 +80,8 @@ def test_bench_does_not_time_a_wrong_result(capsys):
         (["--shape", "2x30x4"], "divisible by num_groups"),
         (["--shape", "2x32x4", "--layout", "channels_last"], "4 or 5 dimensions"),
         (["--groups", "4"], "go with --shape"),
+        (["--seed", "4"], "go with --sweep"),
+        (["--sweep", "--count", "-1"], "cannot be negative"),
         (["--case", "nothing"], "invalid choice"),
     ],
 )
@@ -92,5 +100,63 @@ def test_saved_results_are_never_overwritten(tmp_path, capsys):
     assert path.read_text() == "precious"
 
 
+def test_default_baselines_need_no_compiler(monkeypatch, capsys):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    options = argparse.Namespace(baselines=None, sweep=False)
+    assert command._chosen_baselines(options, on_gpu=True) == ("eager",)
+    assert "needs a C compiler" in capsys.readouterr().err
+
+
 def test_scorecard_is_whole():
     assert len(set(scorecard())) == 31
+
+
+@pytest.mark.parametrize("wrong_channel", [0, 9])
+def test_large_tensors_are_checked_in_pieces_that_miss_nothing(monkeypatch, wrong_channel):
+    monkeypatch.setattr(accuracy, "_PIECE_ELEMENTS", 300)  # two of the five groups at a time
+    input, gradient = torch.randn(2, 2, 10, 32)
+    weight, bias = torch.randn(2, 10)
+    assert accuracy.checked_error(input, 5, weight, bias, gradient) < 1e-5
+    fault = 1 + 1e-4 * (torch.arange(10) == wrong_channel)[:, None]
+    monkeypatch.setattr(accuracy, "group_norm_silu", lambda *a: group_norm_silu(*a) * fault)
+    with pytest.raises(accuracy.WrongResultError):
+        accuracy.checked_error(input, 5, weight, bias, gradient)
+
+
+def test_no_clusters_is_planned_for_recorded_and_undone(device, monkeypatch, tmp_path):
+    limits, sizes = devices.open_device(device).limits, []
+    candidates = launch.candidates
+    monkeypatch.setattr(
+        launch, "candidates", lambda p, d: sizes.append(d.cluster_size) or candidates(p, d)
+    )
+    path = tmp_path / "results.json"
+    assert main([*SMALL, "--baselines", "--no-clusters", "--json", str(path)]) == 0
+    assert set(sizes) == {1}
+    assert json.loads(path.read_text())["environment"]["no_clusters"] is True
+    assert devices.open_device(device).limits == limits
+
+
+def test_precompiled_kernels_are_those_that_a_case_runs(device, launches, monkeypatch):
+    case = Case("small", (2, 16, 8, 8), 4, "float32", "channels_last")
+    affine = [case.random_affine(device) for _ in range(2)]
+    accuracy.checked_error(case.random_input(device), 4, *affine, case.random_input(device))
+    limits, compiled = devices.open_device(device).limits, []
+    monkeypatch.setattr(compiler, "nvrtc_version", lambda: (13, 0))
+    monkeypatch.setattr(compiler, "binary_for", lambda variant, _: compiled.append(variant))
+    precompile.kernels([(case, "forward"), (case, "train")], limits, 90)
+    ran = {kernel.variant for plan in launches for kernel in launch.kernel_launches(plan)}
+    assert sorted(map(repr, compiled)) == sorted(map(repr, ran))
+
+
+class EndsItsReader:
+    def __reduce__(self):
+        return os._exit, (1,)
+
+
+def test_workers_that_die_only_cost_time(monkeypatch):
+    monkeypatch.setattr(precompile, "_cores", lambda: 2)
+    monkeypatch.setattr(precompile, "_compile_share", EndsItsReader())
+    monkeypatch.setattr(command, "measure", lambda *a, real=command.measure: real(*a[:2], [], a[3]))
+    assert main([*SMALL, "--baselines", "compile"]) == 0
+    assert not multiprocessing.active_children()

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import datetime
 import os
+import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ import torch
 from .. import __version__, dispatch
 from ..cuda import devices
 from ..functional import group_norm
-from . import cliffs, precompile, report
+from . import chart, cliffs, precompile, report
 from .cases import (
     DTYPES,
     LAYOUTS,
@@ -25,10 +26,9 @@ from .cases import (
     parse_shape,
     scorecard,
 )
-from .measure import BASELINES, Result, measure
+from .measure import BASELINES, MODES, Result, measure
 from .sweep import Sweep, draw_sweep
 
-_TITLES = {"forward": "Forward", "train": "Forward plus backward"}
 _SWEEP_COUNT = 300
 _SECONDS_BETWEEN_SAVES = 2
 
@@ -44,6 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     which.add_argument(
         "--sweep", action="store_true", help="look for slow cases among model and random shapes"
     )
+    which.add_argument(
+        "--chart",
+        nargs=2,
+        type=Path,
+        metavar=("RESULTS", "IMAGE"),
+        help="time nothing, but draw what --json saved into a new .svg or .png file",
+    )
     parser.add_argument(
         "--count", type=int, help=f"with --sweep: random shapes (default: {_SWEEP_COUNT})"
     )
@@ -54,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--mode",
         nargs="+",
-        choices=list(_TITLES),
+        choices=list(MODES),
         default=["forward"],
         help="train is forward plus backward (default: forward)",
     )
@@ -71,6 +78,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
+    if options.chart is None:
+        return _benchmark(options, parser)
+    defaults = vars(parser.parse_args([]))
+    if any(getattr(options, name) != defaults[name] for name in defaults.keys() - {"chart"}):
+        parser.error("--chart draws saved results, and goes with no other flag")
+    try:
+        chart.save(*options.chart)
+    except ValueError as error:
+        parser.error(str(error))
+    return 0
+
+
+def _benchmark(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     device = devices.default_device()
     on_gpu = device.type == "cuda"
     try:
@@ -83,9 +103,7 @@ def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
             options.json.touch(exist_ok=False)  # before the long part
         except OSError as error:
             parser.error(f"cannot create {options.json}: {error.strerror}")
-    baselines = BASELINES if on_gpu and sweep is None else ("eager",)
-    if options.baselines is not None:
-        baselines = tuple(dict.fromkeys(options.baselines))
+    baselines = _chosen_baselines(options, on_gpu)
 
     name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
     print(f"fused-groupnorm {__version__}, PyTorch {torch.__version__}, {name}")
@@ -137,6 +155,17 @@ def _measured(
             yield measure(case, mode, baselines, device)
         except RuntimeError as error:
             print(f"FAILED: {case.name} {case.layout} {mode}: {error}", file=sys.stderr)
+
+
+def _chosen_baselines(options: argparse.Namespace, on_gpu: bool) -> tuple[str, ...]:
+    if options.baselines is not None:
+        return tuple(dict.fromkeys(options.baselines))
+    if options.sweep or not on_gpu:
+        return ("eager",)
+    if not any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"])):
+        print("torch.compile is left out: it needs a C compiler on the PATH.", file=sys.stderr)
+        return ("eager",)
+    return BASELINES
 
 
 def _chosen_sweep(options: argparse.Namespace) -> Sweep | None:
@@ -207,7 +236,7 @@ def _without_clusters(device: torch.device) -> Iterator[None]:
 
 
 def _print_tables(results: list[Result], sweep: Sweep | None, on_gpu: bool) -> None:
-    for mode, title in _TITLES.items():
+    for mode, title in MODES.items():
         if of_mode := [result for result in results if result.mode == mode]:
             body = report.table(of_mode) if sweep is None else cliffs.summary(of_mode, sweep)
             print(f"\n{title}\n\n{body}\n\n{report.means(of_mode)}")

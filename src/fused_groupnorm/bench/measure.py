@@ -15,6 +15,7 @@ from ..functional import group_norm_silu
 from .cases import Case
 from .timing import Work, device_microseconds, peak_bytes, wall_microseconds
 
+MODES = {"forward": "Forward", "train": "Forward plus backward"}
 BASELINES = ("eager", "compile")
 
 _ROTATED_BYTES = 200e6  # of inputs, and again of outputs: several times the largest L2

@@ -4,8 +4,11 @@ import dataclasses
 import json
 import statistics
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
-from .measure import Result
+from .cases import Case
+from .measure import MODES, Result
 
 FORMAT_VERSION = 1
 
@@ -51,13 +54,19 @@ def markdown(rows: Sequence[Sequence[str]]) -> str:
 def means(results: Sequence[Result]) -> str:
     lines = []
     for layout in dict.fromkeys(result.case.layout for result in results):
-        times = [result.microseconds for result in results if result.case.layout == layout]
-        figures = [
-            f"{name} {statistics.geometric_mean(t[name] / t['floor'] for t in times):.2f}"
-            for name in list(times[0])[1:]
-        ]
+        ratios = means_over_floor([result for result in results if result.case.layout == layout])
+        figures = [f"{name} {ratio:.2f}" for name, ratio in ratios.items()]
         lines.append(f"Geometric mean of time / floor, {layout}: {', '.join(figures)}")
     return "\n".join(lines)
+
+
+def means_over_floor(results: Sequence[Result]) -> dict[str, float]:
+    times = [result.microseconds for result in results]
+    return {
+        name: statistics.geometric_mean(t[name] / t["floor"] for t in times)
+        for name in times[0]
+        if name != "floor"
+    }
 
 
 def as_json(results: Sequence[Result], environment: dict[str, object]) -> str:
@@ -67,3 +76,31 @@ def as_json(results: Sequence[Result], environment: dict[str, object]) -> str:
         "results": [dataclasses.asdict(result) for result in results],
     }
     return json.dumps(document, indent=1) + "\n"
+
+
+def load(path: Path) -> tuple[list[Result], dict[str, Any]]:
+    """The results and the environment that ``as_json`` saved. Raises ValueError otherwise."""
+    try:
+        document = json.loads(path.read_text(encoding="utf-8"))
+        if document["format_version"] != FORMAT_VERSION:
+            raise ValueError(f"its format_version is not {FORMAT_VERSION}")
+        environment = document["environment"]
+        if missing := {"device", "torch", "kernels_timed"} - set(environment):
+            raise KeyError(min(missing))
+        results = [_loaded_result(**fields) for fields in document["results"]]
+        if not results:
+            raise ValueError("the list of them is empty")
+        means_over_floor(results)  # fails unless all have the same positive times
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise ValueError(f"{path} does not hold results of bench --json: {cause}") from error
+    return results, environment
+
+
+def _loaded_result(case: dict[str, Any], **fields: Any) -> Result:
+    result = Result(Case(**{**case, "shape": tuple(case["shape"])}), **fields)
+    if result.mode not in MODES or "fused" not in result.microseconds:
+        raise ValueError(f"{result.case.name} has no fused time in a known mode")
+    return result
