@@ -1,8 +1,8 @@
 """What installing and importing the package involves."""
 
-import os
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -39,17 +39,36 @@ assert fused_groupnorm.cuda.devices.open_device.cache_info().misses == 0
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-def test_wheel_works_with_no_compiler_on_the_path(tmp_path):
-    builder = pytest.importorskip("hatchling.builders.wheel").WheelBuilder(str(ROOT))
-    (wheel,) = builder.build(directory=str(tmp_path), versions=["standard"])
-    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
-    source = ROOT / "src"
-    shipped = [p for p in source.rglob("*") if p.suffix in (".cuh", ".csv", ".typed", ".py")]
-    assert all((tmp_path / "site" / path.relative_to(source)).exists() for path in shipped)
+def test_wheel_works_with_no_compiler_on_the_path():
+    pytest.importorskip("hatchling")
+    subprocess.run([sys.executable, ROOT / "tools" / "check_install.py", "--offline"], check=True)
 
-    environment = {**os.environ, "PATH": "", "FUSED_GROUPNORM_CACHE_DIR": str(tmp_path / "cache")}
-    command = [sys.executable, "-m", "fused_groupnorm", "doctor"]
-    subprocess.run(command, cwd=tmp_path / "site", env=environment, check=True)
+
+def test_sdist_holds_all_that_the_wheel_and_the_tests_need(tmp_path):
+    sdists = pytest.importorskip("hatchling.builders.sdist")
+    wheels = pytest.importorskip("hatchling.builders.wheel")
+    (sdist,) = sdists.SdistBuilder(str(ROOT)).build(directory=str(tmp_path))
+    with tarfile.open(sdist) as archive:
+        archive.extractall(tmp_path, filter="data")
+    unpacked = Path(sdist.removesuffix(".tar.gz"))
+    assert {path.name for path in unpacked.iterdir()} - {".gitignore", "PKG-INFO"} == {
+        *("LICENSE", "README.md", "pyproject.toml"),
+        *("docs", "examples", "src", "tests", "tools"),
+    }
+    assert not list(unpacked.rglob("__pycache__"))
+    assert files_in(unpacked / "tests") == files_in(ROOT / "tests")
+
+    (wheel,) = wheels.WheelBuilder(str(unpacked)).build(
+        directory=str(tmp_path), versions=["standard"]
+    )
+    with zipfile.ZipFile(wheel) as archive:
+        shipped = {name for name in archive.namelist() if ".dist-info/" not in name}
+    assert shipped == files_in(ROOT / "src")
+
+
+def files_in(folder):
+    paths = (path for path in folder.rglob("*") if "__pycache__" not in path.parts)
+    return {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
 
 
 @pytest.mark.gpu
