@@ -1,0 +1,92 @@
+"""The manual's Python samples run, and its relative links lead somewhere.
+
+The samples of a page share a namespace. Two HTML comments, which readers do not see, steer them:
+
+    <!-- test: skip, and the reason -->     just before a block that cannot run here
+    <!-- test: setup                        anywhere: code that makes stand-ins for later blocks
+    pipe = ...
+    -->
+"""
+
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
+import pytest
+import torch
+
+from hardware import HAS_GPU
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+CODE = re.compile(
+    r"^<!-- test: setup\n(?P<setup>.*?)^-->"
+    r"|(?P<skip>^<!-- test: skip, [^\n]+-->\s*)?^```py(?:thon)?\n(?P<sample>.*?)^```",
+    re.DOTALL | re.MULTILINE,
+)
+FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
+LINK = re.compile(r'\]\(([^)\s]+)[^)]*\)|(?:src|href)="([^"]+)"')
+
+
+def run_samples(page):
+    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
+    for match in CODE.finditer(text):
+        kind = "setup" if match["sample"] is None else "sample"
+        source = "\n" * text.count("\n", 0, match.start(kind)) + match[kind]  # the page's lines
+        if not HAS_GPU:
+            source = source.replace(".cuda()", ".cpu()").replace('"cuda"', '"cpu"')
+        code = compile(source, str(page), "exec")
+        if not match["skip"]:
+            exec(code, namespace)
+
+
+def prose(page):
+    return FENCED.sub("", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(page):
+    for link in map("".join, LINK.findall(re.sub(r"`[^`\n]*`", "", prose(page)))):
+        if re.match(r"\w+:", link):
+            continue
+        name, _, anchor = unquote(link).partition("#")
+        target = page.parent / name if name else page
+        if not target.exists() or (
+            anchor and target.suffix == ".md" and anchor not in anchors(target)
+        ):
+            yield link
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if CODE.search(p.read_text(encoding="utf-8"))], ids=lambda p: p.name
+)
+def test_samples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    try:
+        run_samples(page)
+    finally:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_resolve(page):
+    assert not list(broken_links(page))
+
+
+def test_faults_in_a_page_are_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "# A `title`\n[a](#a-title) [b](#other) [c](gone.md) [d](page.md) [e](https://example.com)\n"
+        "<!-- test: setup\nzero = 0\n-->\n"
+        "<!-- test: skip, it needs a download -->\n```python\nundefined\n```\n"
+        "```python\none = 1\n```\n```python\none / zero\n```\n"
+    )
+    assert list(broken_links(page)) == ["#other", "gone.md"]
+    with pytest.raises(ZeroDivisionError):
+        run_samples(page)
