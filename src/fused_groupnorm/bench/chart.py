@@ -44,7 +44,8 @@ def _figure(results: Sequence[Result], environment: dict[str, Any]) -> Any:
         ) from error
     modes = list(dict.fromkeys(result.mode for result in results))
     layouts = list(dict.fromkeys(result.case.layout for result in results))
-    figure = Figure(figsize=(_INCHES_WIDE, 0.9 + 1.3 * len(layouts)), layout="constrained")
+    figure = Figure(figsize=(_INCHES_WIDE, 1.2 + 1.45 * len(layouts)))
+    figure.set_layout_engine("constrained", w_pad=0.15, h_pad=0.1)
     grid = figure.subplots(len(layouts), len(modes), sharex=True, sharey=True, squeeze=False)
     longest = 1.0
     for layout, row in zip(layouts, grid, strict=True):
