@@ -137,7 +137,10 @@ def test_no_clusters_is_planned_for_recorded_and_undone(device, monkeypatch, tmp
     assert devices.open_device(device).limits == limits
 
 
-def test_precompiled_kernels_are_those_that_a_case_runs(device, launches, monkeypatch):
+@pytest.mark.parametrize("cores", [1, 2])
+def test_precompiled_kernels_are_those_that_a_case_runs(device, launches, monkeypatch, cores):
+    monkeypatch.setattr(precompile, "_cores", lambda: cores)
+    monkeypatch.setattr(precompile, "_PLANS_PER_PROCESS", 1)
     case = Case("small", (2, 16, 8, 8), 4, "float32", "channels_last")
     affine = [case.random_affine(device) for _ in range(2)]
     accuracy.checked_error(case.random_input(device), 4, *affine, case.random_input(device))

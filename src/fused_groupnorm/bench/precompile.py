@@ -1,12 +1,13 @@
 """Fills the disk caches on every core before anything is timed. A failure here only costs time."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
 
 import torch
 
@@ -15,7 +16,7 @@ from ..cuda.call import KernelCall
 from ..cuda.errors import KernelError
 from ..cuda.launch import kernel_launches
 from ..cuda.plan import candidates
-from ..cuda.problem import DeviceLimits
+from ..cuda.problem import DeviceLimits, Problem
 from ..cuda.variant import Variant
 from .cases import Case
 from .measure import run_compiled_once
@@ -24,6 +25,7 @@ Job = tuple[Case, str]  # with its mode
 
 _MOST_WORKERS = 16  # each holds a copy of PyTorch, over 1 GB of host memory
 _CONTEXT_BYTES = 1e9  # of GPU memory, for a process
+_PLANS_PER_PROCESS = 32  # half a second's worth, to repay its start
 _SECONDS_PER_JOB = 120  # after which a worker is taken to hang
 
 
@@ -40,18 +42,12 @@ def everything(jobs: Sequence[Job], baselines: Sequence[str], device: torch.devi
 
 
 def kernels(jobs: Sequence[Job], limits: DeviceLimits, capability: int) -> None:
-    """In threads, since NVRTC releases the GIL. Planning goes on meanwhile."""
+    """In threads, since NVRTC releases the GIL."""
     compiler.nvrtc_version()  # loads it once, not in each thread
-    started: set[Variant] = set()
-    pool = ThreadPoolExecutor(_cores())
-    try:
-        for job in jobs:
-            for variant in set(_variants(*job, limits)) - started:
-                started.add(variant)
-                pool.submit(compiler.binary_for, variant, capability)
-        pool.shutdown()
-    finally:
-        pool.shutdown(cancel_futures=True)  # if interrupted
+    problems = list({problem for job in jobs for problem in _problems(*job)})
+    variants = set().union(*_planned_variants(problems, limits))
+    with ThreadPoolExecutor(_cores()) as pool:
+        list(pool.map(compiler.binary_for, variants, itertools.repeat(capability)))
 
 
 def compiled_baselines(jobs: Sequence[Job], device: torch.device) -> None:
@@ -89,14 +85,29 @@ def _compile_share(jobs: Sequence[Job], device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
-def _variants(case: Case, mode: str, limits: DeviceLimits) -> Iterator[Variant]:
+def _problems(case: Case, mode: str) -> Iterator[Problem]:
     meta = torch.device("meta")
     affine = case.random_affine(meta)
     operands = case.random_input(meta), affine, affine, None, None, None
     call = KernelCall(operands, case.groups, "silu", case.torch_dtype)
-    for needs in [None, [True] * 3 + [False] * 3] if mode == "train" else [None]:
-        plan = next(candidates(call.problem_for(0, needs), limits))
-        yield from (launch.variant for launch in kernel_launches(plan))
+    yield call.problem_for(0, None)
+    if mode == "train":
+        yield call.problem_for(0, [True] * 3 + [False] * 3)
+
+
+def _planned_variants(problems: list[Problem], limits: DeviceLimits) -> list[set[Variant]]:
+    arguments = problems, itertools.repeat(limits)
+    count = min(_cores(), len(problems) // _PLANS_PER_PROCESS, _MOST_WORKERS)
+    if count > 1 and sys.platform == "linux":
+        # The planner touches neither PyTorch nor CUDA, so a fork is safe, and imports nothing.
+        fork = multiprocessing.get_context("fork")
+        with contextlib.suppress(OSError, BrokenExecutor), ProcessPoolExecutor(count, fork) as pool:
+            return list(pool.map(_variants, *arguments))
+    return list(map(_variants, *arguments))
+
+
+def _variants(problem: Problem, limits: DeviceLimits) -> set[Variant]:
+    return {launch.variant for launch in kernel_launches(next(candidates(problem, limits)))}
 
 
 def _cores() -> int:
