@@ -25,6 +25,9 @@ def test_public_names():
         "fuse",
         "group_norm",
         "group_norm_silu",
+        "merge_moments",
+        "normalize_tile",
+        "tile_moments",
         "unfuse",
     ]
 
@@ -34,6 +37,7 @@ def test_import_touches_no_gpu_and_no_compiler():
 import sys, torch, fused_groupnorm
 assert not torch.cuda.is_initialized()
 assert "torch._dynamo" not in sys.modules
+assert "torch.distributed.tensor" not in sys.modules
 assert fused_groupnorm.cuda.devices.open_device.cache_info().misses == 0
 """
     subprocess.run([sys.executable, "-c", program], check=True)

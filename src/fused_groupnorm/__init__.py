@@ -4,6 +4,7 @@ from .explanation import explain
 from .functional import group_norm, group_norm_silu
 from .integrations import fuse, unfuse
 from .modules import GroupNorm, GroupNormSiLU
+from .tiles import merge_moments, normalize_tile, tile_moments
 
 __all__ = [
     "GroupNorm",
@@ -12,6 +13,9 @@ __all__ = [
     "fuse",
     "group_norm",
     "group_norm_silu",
+    "merge_moments",
+    "normalize_tile",
+    "tile_moments",
     "unfuse",
 ]
 __version__ = "0.1.0"

@@ -32,6 +32,11 @@ def is_plain_eager() -> bool:
     )
 
 
+def sees_every_op() -> bool:
+    """Like ``not is_plain_eager()``, less function modes, such as that of a default device."""
+    return bool(is_compiling() or _dispatch_modes() or is_transforming() or _jit_tracing())
+
+
 def are_plain(operands: Operands) -> bool:
     """Whether these are ordinary tensors, not subclasses that must see each op."""
     input, weight, bias, add, scale, shift = operands

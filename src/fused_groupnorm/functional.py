@@ -1,17 +1,18 @@
 """The public functions, and their choice of path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from . import ops, reference
-from .activations import activate
+from . import distributed, ops, reference
 from .context import (
     any_autocast,
     are_plain,
     is_autocast,
+    is_compiling,
     is_exporting,
     is_jit_tracing,
     is_plain_eager,
@@ -21,7 +22,11 @@ from .cuda import devices
 from .dispatch import look_up
 from .layout import output_format
 from .operands import NAMES, Operands, is_per_channel
+from .spatial_terms import run_with_any_terms
 from .validation import checked_out_dtype, default_out_dtype, plain_numbers
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 _is_grad_enabled = torch.is_grad_enabled
 
@@ -38,11 +43,13 @@ def group_norm(
     scale: Tensor | None = None,
     shift: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    process_group: "ProcessGroup | None" = None,
 ) -> Tensor:
     """``activation(F.group_norm(input + add, ...) * (1 + scale) + shift)`` as one CUDA kernel.
 
     Args:
         input: ``[N, C, *]``, of float16, bfloat16, float32 or float64, with any strides.
+            A DTensor may be replicated, or sharded on the batch or on spatial dimensions.
         num_groups: How many groups the ``C`` channels form.
         weight: ``[C]``, of the input's dtype, or float32 for 16-bit input.
         bias: Likewise.
@@ -53,11 +60,16 @@ def group_norm(
         scale: Likewise.
         shift: Likewise.
         out_dtype: The result's dtype. By default the input's, or float32 under CUDA autocast.
+        process_group: Its ranks each pass a spatial slice of one tensor, and get their slice of
+            the whole's result. The gradients of what they share are each rank's part of a sum.
 
     Returns:
         A tensor that is channels-last if the input is, otherwise contiguous.
     """
-    return _run((input, weight, bias, add, scale, shift), num_groups, eps, activation, out_dtype)
+    operands = input, weight, bias, add, scale, shift
+    if process_group is None:
+        return _run(operands, num_groups, eps, activation, out_dtype)
+    return _run_across_ranks(operands, num_groups, eps, activation, out_dtype, process_group)
 
 
 def group_norm_silu(
@@ -68,9 +80,13 @@ def group_norm_silu(
     eps: float = 1e-5,
     *,
     out_dtype: torch.dtype | None = None,
+    process_group: "ProcessGroup | None" = None,
 ) -> Tensor:
     """``F.silu(F.group_norm(input, num_groups, weight, bias, eps))``: see ``group_norm``."""
-    return _run((input, weight, bias, None, None, None), num_groups, eps, "silu", out_dtype)
+    operands = input, weight, bias, None, None, None
+    if process_group is None:
+        return _run(operands, num_groups, eps, "silu", out_dtype)
+    return _run_across_ranks(operands, num_groups, eps, "silu", out_dtype, process_group)
 
 
 group_norm.__prepare_scriptable__ = lambda: reference.standard_ops  # type: ignore[attr-defined]
@@ -92,7 +108,7 @@ def _run(
     autocast = any_autocast() and is_autocast(operands[0])
     call = look_up(operands, num_groups, activation, out_dtype, autocast)
     if not call.has_per_channel_terms:
-        return _run_with_ops_around(operands, num_groups, eps, activation, call.out_dtype)
+        return run_with_any_terms(_run, operands, num_groups, eps, activation, call.out_dtype)
     if _is_grad_enabled() and call.is_for_kernels:
         for operand in operands:
             if operand is not None and operand.requires_grad:
@@ -116,6 +132,9 @@ def _run_observed(
             keywords = dict(zip(NAMES[1:], operands[1:], strict=True), **options)
             return record("call_function", group_norm, (input, num_groups), keywords)
 
+    if _has_dtensor(operands):
+        return _run_across_ranks(operands, num_groups, eps, activation, out_dtype, None)
+
     num_groups, eps = plain_numbers(num_groups, eps)
     arguments = input, num_groups, weight, bias, eps, activation, add, scale, shift
     if is_jit_tracing():  # sizes are tensors here, so the checks are left to PyTorch
@@ -124,7 +143,7 @@ def _run_observed(
 
     out_dtype = checked_out_dtype(operands, num_groups, activation, out_dtype, is_autocast(input))
     if not all(is_per_channel(term, input) for term in (add, scale, shift)):
-        return _run_with_ops_around(operands, num_groups, eps, activation, out_dtype)
+        return run_with_any_terms(_run, operands, num_groups, eps, activation, out_dtype)
     if is_exporting():
         output = reference.standard_ops(*arguments, out_dtype)
         return reference.in_format(output, output_format(input))
@@ -134,19 +153,43 @@ def _run_observed(
     return results[0]
 
 
-def _run_with_ops_around(
-    operands: Operands, num_groups: int, eps: float, activation: str | None, out_dtype: torch.dtype
+def _has_dtensor(operands: Operands) -> bool:
+    """Without naming the class, which is slow to import."""
+    return any(hasattr(operand, "device_mesh") for operand in operands if operand is not None)
+
+
+def _run_across_ranks(
+    operands: Operands,
+    num_groups: int,
+    eps: float,
+    activation: str | None,
+    out_dtype: torch.dtype | None,
+    process_group: "ProcessGroup | None",
 ) -> Tensor:
-    """For terms that vary in space. All steps are in full precision, so there is one rounding."""
-    input, weight, bias, add, scale, shift = operands
-    real, memory_format = default_out_dtype(input, True), output_format(input)
-    if add is not None and not is_per_channel(add, input):
-        input, add = input + add.to(real), None
-        weight, bias = (None if tensor is None else tensor.to(real) for tensor in (weight, bias))
-    if is_per_channel(scale, input) and is_per_channel(shift, input):
-        operands = input, weight, bias, add, scale, shift
-        output = _run(operands, num_groups, eps, activation, out_dtype)
-    else:
-        z = _run((input, weight, bias, add, None, None), num_groups, eps, None, real)
-        output = activate(reference.modulated(z, scale, shift), activation).to(out_dtype)
-    return reference.in_format(output, memory_format)
+    """For a slice with its ``process_group``, or for a DTensor, which brings its own."""
+    distributed.refuse_tracing(operands)
+    if is_compiling():  # breaks the graph, and comes back here
+        uncompiled: Callable[..., Tensor] = torch.compiler.disable(_run_across_ranks)
+        return uncompiled(operands, num_groups, eps, activation, out_dtype, process_group)
+
+    num_groups, eps = plain_numbers(num_groups, eps)
+    autocast, is_shard = is_autocast(operands[0]), process_group is not None
+    dtype = checked_out_dtype(
+        operands, num_groups, activation, out_dtype, autocast, is_shard=is_shard
+    )
+
+    def run(local: Operands, process_groups: Sequence["ProcessGroup"]) -> Tensor:
+        if process_groups or local[0].numel() <= num_groups:  # _run refuses a tensor this small
+            return distributed.run_on_slice(
+                local, num_groups, eps, activation, dtype, process_groups
+            )
+        return _run(local, num_groups, eps, activation, dtype)
+
+    if process_group is None:
+        from . import dtensor
+
+        return dtensor.run_on_local(run, operands)
+    distributed.check_process_group(process_group)
+    if _has_dtensor(operands):
+        raise ValueError("process_group must be None for a DTensor, whose mesh names the ranks")
+    return run(operands, [process_group])

@@ -1,17 +1,39 @@
 """The module forms."""
 
+from typing import TYPE_CHECKING, Any, NoReturn
+
 import torch
 from torch import Tensor, nn
 
 from .activations import check_activation
 from .functional import group_norm
 
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+class _GroupInState:
+    """Stands for a process group in a module's state: a copy shares it, and a pickle cannot."""
+
+    def __init__(self, group: "ProcessGroup") -> None:
+        self.group = group
+
+    def __deepcopy__(self, memo: object) -> "_GroupInState":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "cannot pickle a GroupNorm that has a process_group, which exists only in this "
+            "process. Save its state_dict(), or set its process_group to None first"
+        )
+
 
 class GroupNorm(nn.GroupNorm):
     """``nn.GroupNorm``, with its arguments and state dict, followed by an optional activation."""
 
-    __constants__ = [*nn.GroupNorm.__constants__, "activation"]  # noqa: RUF012
+    __constants__ = [*nn.GroupNorm.__constants__, "activation", "process_group"]  # noqa: RUF012
     activation: str | None = None
+    process_group: "ProcessGroup | None" = None  # for pickles that have none of their own
 
     def __init__(
         self,
@@ -24,10 +46,12 @@ class GroupNorm(nn.GroupNorm):
         *,
         bias: bool = True,
         activation: str | None = None,
+        process_group: "ProcessGroup | None" = None,
     ) -> None:
         check_activation(activation)
         super().__init__(num_groups, num_channels, eps, affine, device, dtype)
         self.activation = activation
+        self.process_group = process_group
         if not bias:  # nn.GroupNorm lacks this argument in the older releases that we support
             self.register_parameter("bias", None)
 
@@ -57,7 +81,24 @@ class GroupNorm(nn.GroupNorm):
             scale=scale,
             shift=shift,
             out_dtype=out_dtype,
+            process_group=self.process_group,
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        if self.process_group is not None:
+            state["process_group"] = _GroupInState(self.process_group)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if isinstance(held := state.get("process_group"), _GroupInState):
+            self.process_group = held.group
+
+    def __prepare_scriptable__(self) -> "GroupNorm":
+        if self.process_group is not None:
+            raise NotImplementedError("TorchScript cannot compile a GroupNorm with a process_group")
+        return self
 
     def extra_repr(self) -> str:
         return (
@@ -81,12 +122,20 @@ class GroupNormSiLU(GroupNorm):
         dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
+        process_group: "ProcessGroup | None" = None,
     ) -> None:
         super().__init__(
             num_groups, num_channels, eps, affine, device, dtype, bias=bias, activation="silu"
         )
+        self.process_group = process_group
 
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         return group_norm(
-            input, self.num_groups, self.weight, self.bias, self.eps, activation=self.activation
+            input,
+            self.num_groups,
+            self.weight,
+            self.bias,
+            self.eps,
+            activation=self.activation,
+            process_group=self.process_group,
         )

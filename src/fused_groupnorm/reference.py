@@ -1,5 +1,6 @@
 """The same function in PyTorch's ops: for other devices, for transforms and for export."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -22,6 +23,7 @@ def standard_ops(
     scale: Tensor | None = None,
     shift: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    process_group: None = None,  # any other value fails to compile
 ) -> Tensor:
     """What an exported graph holds. TorchScript compiles it, so it keeps to that subset."""
     real = torch.float64 if input.dtype == torch.float64 else torch.float32
@@ -44,6 +46,7 @@ def standard_silu_ops(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     out_dtype: torch.dtype | None = None,
+    process_group: None = None,
 ) -> Tensor:
     return standard_ops(input, num_groups, weight, bias, eps, "silu", None, None, None, out_dtype)
 
@@ -67,7 +70,7 @@ def forward(
         input = last.flatten().view(last.shape).movedim(-1, 1)
     # PyTorch folds the mean into a per-channel offset, whose rounding swamps a group with little
     # spread. Subtracting any constant from a group changes neither the result nor its derivatives.
-    groups = _grouped(input, add, num_groups)
+    groups = grouped(input, add, num_groups)
     centred = (groups - groups.detach().mean(-1, keepdim=True)).reshape(input.shape)
     output = standard_ops(
         centred, num_groups, weight, bias, eps, activation, None, scale, shift, out_dtype
@@ -77,12 +80,16 @@ def forward(
 
 def statistics(operands: Operands, num_groups: int, eps: float) -> Tensor:
     """What the forward kernel saves: see ``Statistics`` in kernels/moments.cuh."""
-    groups = _grouped(operands[0], operands[3], num_groups)
+    centre, residual, variance = mean_and_variance(grouped(operands[0], operands[3], num_groups))
+    return torch.stack([centre, residual, (variance + eps).rsqrt()], -1)
+
+
+def mean_and_variance(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean comes as a centre and a residual: one float cannot hold a large one closely."""
     centre = groups.mean(-1)
     centred = groups - centre.unsqueeze(-1)
     residual = centred.mean(-1)
-    variance = (centred - residual.unsqueeze(-1)).square().mean(-1)
-    return torch.stack([centre, residual, (variance + eps).rsqrt()], -1)
+    return centre, residual, (centred - residual.unsqueeze(-1)).square().mean(-1)
 
 
 def backward(
@@ -94,45 +101,60 @@ def backward(
     needs: Sequence[bool],
 ) -> Gradients:
     """The formulas of kernels/backward.cuh, in ops that can themselves be differentiated."""
-    input, weight, bias, add, scale, shift = operands
-    groups = _grouped(input, add, num_groups)
+    groups = grouped(operands[0], operands[3], num_groups)
     groups = groups - groups.detach().mean(-1, keepdim=True)
     groups = groups - groups.mean(-1, keepdim=True)
     inverse_deviation = (groups.square().mean(-1, keepdim=True) + eps).rsqrt()
     groups = groups * inverse_deviation
 
-    real, by_channel = groups.dtype, (-1, *[1] * (input.dim() - 2))
+    weighted, first = first_sweep(grad_output, operands, groups, activation, needs)
+    if not (needs[0] or needs[3]):
+        return first
+    tilt = (weighted * groups).mean(-1, keepdim=True)
+    dx = inverse_deviation * (weighted - weighted.mean(-1, keepdim=True) - groups * tilt)
+    second = second_sweep(dx, operands, needs)
+    return second[0], first[1], first[2], second[3], first[4], first[5]
+
+
+def first_sweep(
+    grad_output: Tensor,
+    operands: Operands,
+    groups: Tensor,
+    activation: str | None,
+    needs: Sequence[bool],
+) -> tuple[Tensor, Gradients]:
+    """The gradient of the normalised ``groups``, and those of weight, bias, scale and shift."""
+    input, weight, bias, _, scale, shift = operands
     normalised = groups.reshape(input.shape)
-    gain = 1.0 if weight is None else weight.to(real).reshape(by_channel)
-    affine = normalised * gain + (0.0 if bias is None else bias.to(real).reshape(by_channel))
-    dz = grad_output.to(real) * slope(modulated(affine, scale, shift), activation)
+    z = affine(normalised, weight, bias)
+    dz = grad_output.to(groups.dtype) * slope(modulated(z, scale, shift), activation)
     d_affine = modulated(dz, scale, None)
-
-    dx = None
-    if needs[0] or needs[3]:
-        weighted = (d_affine * gain).reshape(groups.shape)
-        tilt = (weighted * groups).mean(-1, keepdim=True)
-        dx = inverse_deviation * (weighted - weighted.mean(-1, keepdim=True) - groups * tilt)
-        dx = dx.reshape(input.shape)
-
-    def summed(values: Tensor | None, like: Tensor | None) -> Tensor | None:
-        if values is None or like is None:
-            return None
-        return values.sum_to_size(like.shape).to(like.dtype).contiguous()
 
     def by_channels(values: Tensor) -> Tensor:
         return values.sum([0, *range(2, values.dim())])
 
-    return (
-        in_format(dx.to(input.dtype), output_format(input))
-        if dx is not None and needs[0]
-        else None,
-        summed(by_channels(d_affine * normalised), weight) if needs[1] else None,
-        summed(by_channels(d_affine), bias) if needs[2] else None,
-        summed(dx, add) if needs[3] else None,
-        summed(dz * affine, scale) if needs[4] else None,
-        summed(dz, shift) if needs[5] else None,
+    return affine(d_affine, weight, None).reshape(groups.shape), (
+        None,
+        _summed(by_channels(d_affine * normalised), weight) if needs[1] else None,
+        _summed(by_channels(d_affine), bias) if needs[2] else None,
+        None,
+        _summed(dz * z, scale) if needs[4] else None,
+        _summed(dz, shift) if needs[5] else None,
     )
+
+
+def second_sweep(dx: Tensor, operands: Operands, needs: Sequence[bool]) -> Gradients:
+    """The gradients of the input and add, from that of their sum."""
+    input, dx = operands[0], dx.reshape(operands[0].shape)
+    of_input = in_format(dx.to(input.dtype), output_format(input)) if needs[0] else None
+    return of_input, None, None, _summed(dx, operands[3]) if needs[3] else None, None, None
+
+
+def affine(values: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    by_channel = -1, *[1] * (values.dim() - 2)
+    if weight is not None:
+        values = values * weight.to(values.dtype).reshape(by_channel)
+    return values if bias is None else values + bias.to(values.dtype).reshape(by_channel)
 
 
 def in_format(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
@@ -143,12 +165,16 @@ def in_format(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
     return tensor.permute(0, *range(2, last + 1), 1).contiguous().permute(0, last, *range(1, last))
 
 
-def _grouped(input: Tensor, add: Tensor | None, num_groups: int) -> Tensor:
+def grouped(input: Tensor, add: Tensor | None, num_groups: int) -> Tensor:
     real = torch.promote_types(input.dtype, torch.float32)
     values = input.contiguous().to(real)
     if add is not None:
         values = values + add.to(real)
-    return values.reshape(input.shape[0], num_groups, -1)
+    return values.reshape(input.shape[0], num_groups, math.prod(input.shape[1:]) // num_groups)
+
+
+def _summed(values: Tensor, like: Tensor | None) -> Tensor | None:
+    return None if like is None else values.sum_to_size(like.shape).to(like.dtype).contiguous()
 
 
 def _empty_output(operands: Operands, out_dtype: torch.dtype) -> Tensor:

@@ -39,12 +39,16 @@ def checked_out_dtype(
     activation: str | None,
     out_dtype: torch.dtype | None,
     autocast: bool,
+    *,
+    is_shard: bool = False,
 ) -> torch.dtype:
-    """Checks the arguments, and returns the dtype of the result."""
+    """Checks the arguments, and returns the dtype of the result. A shard may be of any size."""
     input, weight, bias, add, scale, shift = operands
     _check_input(input)
     shape = _checked_broadcast("add", add, input, list(input.shape))
     _check_groups(shape, num_groups)
+    if not is_shard:
+        _check_size(shape, num_groups)
     for name, parameter in (("weight", weight), ("bias", bias)):
         if parameter is not None:
             _check_parameter(name, parameter, input, shape, autocast)
@@ -89,6 +93,9 @@ def _check_groups(shape: list[int], num_groups: int) -> None:
             "Expected number of channels in input to be divisible by num_groups, but got input of "
             f"shape {shape} and num_groups={num_groups}"
         )
+
+
+def _check_size(shape: list[int], num_groups: int) -> None:
     if math.prod(shape) == 0:  # newer releases of PyTorch refuse empty groups; do as this one does
         torch.group_norm(torch.empty(shape, device="cpu"), num_groups)
     if math.prod(shape) == num_groups:

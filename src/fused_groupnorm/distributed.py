@@ -1,0 +1,105 @@
+"""GroupNorm of a tensor whose slices are on several ranks: the collectives, and autograd."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.fx import Proxy
+
+from . import context
+from .operands import NAMES, Gradients, Operands
+from .shard import Shard
+from .spatial_terms import run_with_any_terms
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_COUNT = len(NAMES)
+
+
+def check_process_group(group: object) -> None:
+    if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise TypeError(
+            "process_group must be a torch.distributed.ProcessGroup that this rank belongs to, "
+            f"but got {group!r}"
+        )
+
+
+def refuse_tracing(operands: Operands) -> None:
+    """An exported graph holds standard ops, which would normalise each slice alone."""
+    is_fx = any(isinstance(operand, Proxy) for operand in operands)
+    if is_fx or context.is_exporting() or context.is_jit_tracing():
+        raise NotImplementedError(
+            "group_norm with a process_group or a DTensor cannot be exported or traced"
+        )
+
+
+def run_on_slice(
+    operands: Operands,
+    num_groups: int,
+    eps: float,
+    activation: str | None,
+    out_dtype: torch.dtype,
+    process_groups: Sequence["ProcessGroup"],
+) -> Tensor:
+    """Takes checked arguments, and a process group for each way that the tensor is split."""
+    if context.is_transforming():
+        raise NotImplementedError(
+            "torch.func and forward-mode differentiation do not support group_norm across ranks"
+        )
+
+    def run(fused: Operands, *options: Any) -> Tensor:
+        # Scale and shift may be fused on one rank and applied outside on another. Passing them
+        # once more gives all ranks a backward, and so its collective, if only those need gradients.
+        output: Tensor = _AcrossRanks.apply(*fused, options, process_groups, *operands[4:])
+        return output
+
+    return run_with_any_terms(run, operands, num_groups, eps, activation, out_dtype)
+
+
+class _AcrossRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        operands = arguments[:_COUNT]
+        (num_groups, eps, activation, out_dtype), process_groups = arguments[_COUNT : _COUNT + 2]
+        if operands[0].shape[0] == 0:  # then no rank has anything to send
+            process_groups = ()
+        shard = Shard(operands, num_groups, activation, out_dtype)
+        stack = shard.moments()[None]
+        for group in process_groups:
+            stack = _gathered(stack, group)
+        output, statistics = shard.forward(stack, eps)
+        ctx.save_for_backward(*operands, statistics, stack)
+        ctx.options, ctx.process_groups = (num_groups, activation, out_dtype), process_groups
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> Gradients:
+        if torch.is_grad_enabled() or context.is_transforming() or context.is_batched(grad_output):
+            raise NotImplementedError(
+                "group_norm across ranks supports neither double backward (create_graph=True) "
+                "nor batched gradients"
+            )
+        saved = ctx.saved_tensors
+        statistics, stack = saved[_COUNT:]
+
+        def average(sums: Tensor) -> Tensor:
+            # Whatever this rank needs: another may need the gradient of its input.
+            for group in ctx.process_groups:
+                dist.all_reduce(sums, group=group)
+            return sums.div_(stack[..., :1].sum(0))
+
+        shard = Shard(saved[:_COUNT], *ctx.options)
+        gradients = shard.backward(grad_output, statistics, ctx.needs_input_grad, average)
+        return *gradients, None, None, None, None
+
+
+def _gathered(stack: Tensor, group: "ProcessGroup") -> Tensor:
+    """Gathered rather than reduced: a stable merge is not a sum."""
+    # Newer releases have renamed it, and warn about the old name.
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    stacks = stack.new_empty(group.size() * stack.shape[0], *stack.shape[1:])
+    gather(stacks, stack, group=group)
+    return stacks

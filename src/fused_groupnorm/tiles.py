@@ -1,0 +1,106 @@
+"""Exact GroupNorm of a tensor that is only ever seen one tile at a time. For inference."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from . import context, shard_reference
+from .operands import Operands
+from .shard import Shard
+from .spatial_terms import run_with_any_terms, with_per_channel_add
+from .validation import checked_out_dtype, default_out_dtype, plain_numbers
+
+
+def tile_moments(tile: Tensor, num_groups: int, *, add: Tensor | None = None) -> Tensor:
+    """The moments of ``tile + add``, for ``merge_moments``.
+
+    Args:
+        tile: ``[N, C, *]``: all samples and channels of some positions, or of none.
+        num_groups: How many groups the ``C`` channels form.
+        add: As in ``group_norm``. Pass the same to ``normalize_tile``.
+
+    Returns:
+        A small tensor on the tile's device. It may be moved, but its contents are private.
+    """
+    operands: Operands = tile, None, None, add, None, None
+    num_groups, _ = plain_numbers(num_groups, 0.0)
+    checked_out_dtype(operands, num_groups, None, None, False, is_shard=True)
+    _refuse_gradients(operands)
+    operands = with_per_channel_add(operands)
+    return Shard(operands, num_groups, None, operands[0].dtype).moments()
+
+
+def merge_moments(moments: Iterable[Tensor]) -> Tensor:
+    """The moments of tiles that do not overlap, taken together. Results can be merged again."""
+    parts = list(moments)
+    if not parts:
+        raise ValueError("moments must hold the moments of at least one tile")
+    for part in parts:
+        _check_moments(part)
+    if len(kinds := {_kind(part) for part in parts}) > 1:
+        raise RuntimeError(f"Expected moments of tiles of one tensor, but got {sorted(kinds)}")
+    return shard_reference.merged(torch.stack(parts))
+
+
+def normalize_tile(
+    tile: Tensor,
+    moments: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    add: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """The tile's part of ``group_norm`` of the whole tensor, whose merged ``moments`` are given.
+
+    The other arguments are those of ``group_norm``.
+    """
+    operands = tile, weight, bias, add, scale, shift
+    _check_moments(moments)
+    num_groups, eps = plain_numbers(moments.shape[1], eps)
+    autocast = context.is_autocast(tile)
+    out_dtype = checked_out_dtype(
+        operands, num_groups, activation, out_dtype, autocast, is_shard=True
+    )
+    _refuse_gradients(operands)
+
+    def run(
+        fused: Operands, num_groups: int, eps: float, activation: str | None, dtype: torch.dtype
+    ) -> Tensor:
+        input = fused[0]
+        expected = input.shape[0], default_out_dtype(input, True), input.device
+        if (moments.shape[0], moments.dtype, moments.device) != expected:
+            raise RuntimeError(
+                f"Expected moments of {expected[0]} samples in {expected[1]} on {expected[2]} for "
+                f"this tile, but got {_kind(moments)}"
+            )
+        stack = moments[None].clone(memory_format=torch.contiguous_format)  # and so aligned
+        return Shard(fused, num_groups, activation, dtype).forward(stack, eps)[0]
+
+    return run_with_any_terms(run, operands, num_groups, eps, activation, out_dtype)
+
+
+def _kind(moments: Tensor) -> str:
+    samples, groups, _ = moments.shape
+    return f"{samples} samples and {groups} groups in {moments.dtype} on {moments.device}"
+
+
+def _check_moments(moments: object) -> None:
+    expected = "moments must come from tile_moments or merge_moments"
+    if not isinstance(moments, Tensor):
+        raise TypeError(f"{expected}, but got {type(moments).__name__}")
+    if moments.dim() != 3 or moments.shape[2] != 4:
+        raise ValueError(f"{expected}, but got a tensor of shape {list(moments.shape)}")
+
+
+def _refuse_gradients(operands: Operands) -> None:
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands):
+        raise RuntimeError(
+            "A tile's gradient depends on the other tiles, so the tile functions are for "
+            "inference. Call them under torch.no_grad()"
+        )
