@@ -171,6 +171,18 @@ FG_DEVICE void export_totals(const Parameters& parameters) {
       [&](u32 group, const Partial& total) { store_partial(totals + group, total); });
 }
 
+// A shard may be tiny and far from the rest. Starting from the larger keeps the mean's move, and so
+// its rounding, within a deviation.
+template <class Real>
+FG_DEVICE Moments<Real> merge_shards(const Moments<Real>& a, const Moments<Real>& b) {
+  return a.count >= b.count ? merge(a, b) : merge(b, a);
+}
+
+template <class Real>
+FG_DEVICE Sums<Real> merge_shards(const Sums<Real>& a, const Sums<Real>& b) {
+  return merge(a, b);
+}
+
 // The caller brings the totals of all shards.
 template <class V, class Partial>
 struct ImportTotals : Exchange<V, Partial> {
@@ -186,7 +198,15 @@ struct ImportTotals : Exchange<V, Partial> {
     const auto read = [&](u32 group, u32 shard) {
       return load_partial(totals + (shard * g.samples + domain.sample) * g.groups + group);
     };
-    reduce_segments<Partial>(smaller(g.slab_groups, g.groups - first), u32(tensors.shards), read,
-                             conclude);
+    // In one order, whatever the block's size: every rank must arrive at the same bits.
+    const u32 groups = smaller(g.slab_groups, g.groups - first);
+#pragma unroll 1
+    for (u32 group = thread_index(); group < groups; group += block_threads()) {
+      Partial total = read(group, 0);
+#pragma unroll 1
+      for (u32 shard = 1; shard < u32(tensors.shards); ++shard)
+        total = merge_shards(total, read(group, shard));
+      conclude(group, total);
+    }
   }
 };
