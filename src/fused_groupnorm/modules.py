@@ -85,13 +85,13 @@ class GroupNorm(nn.GroupNorm):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         if self.process_group is not None:
             state["process_group"] = _GroupInState(self.process_group)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         if isinstance(held := state.get("process_group"), _GroupInState):
             self.process_group = held.group
 

@@ -79,4 +79,5 @@ def backward_apply(
 def _normalised(operands: Operands, statistics: Tensor) -> Tensor:
     centre, residual, inverse_deviation = statistics.split(1, -1)
     groups = reference.grouped(operands[0], operands[3], statistics.shape[1])
-    return (groups - centre - residual) * inverse_deviation
+    normalised: Tensor = (groups - centre - residual) * inverse_deviation
+    return normalised
