@@ -41,7 +41,7 @@ def run_ranks(size, checks, folder, *, kernels, backend="gloo"):
                 process.kill()
     logs = [path.read_text() for path in sorted(folder.glob("rank-*.log"))]
     passed = "".join(f"{name}: passed\n" for _, name in names)
-    assert logs == [passed] * size, "\n".join([f"exit codes: {codes}", *logs])
+    assert logs == [passed] * size, "\n".join([f"exit codes: {codes}", *dict.fromkeys(logs)])
     assert codes == [0] * size
 
 
@@ -69,7 +69,7 @@ def _rank(rank, size, names, folder, kernels, backend):
                 getattr(importlib.import_module(module), name)(device)
                 log.write("passed\n")
             except BaseException:  # pytest's own failures are no Exception
-                log.write(f"failed on rank {rank}\n{traceback.format_exc()}")
+                log.write(f"failed\n{traceback.format_exc()}")
             if rank == 0:
                 print(f"{name}: {time.monotonic() - start:.1f} s", flush=True)
     dist.barrier()

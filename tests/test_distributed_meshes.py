@@ -91,6 +91,18 @@ def check_dtensors_get_kernels(device):
         assert stages() == [(False, "WHOLE"), (True, "WHOLE")]
 
 
+def check_double_backward_of_a_split_batch(device):
+    def gradient_of_penalty(function, input):
+        output = function(input.requires_grad_(), 2, activation="silu")
+        (gradient,) = torch.autograd.grad(output, input, torch.ones_like(output), create_graph=True)
+        return torch.autograd.grad(gradient, input, gradient.detach())[0]
+
+    whole = torch.randn(SHAPE).to(device, torch.float64)
+    with without_kernels():
+        ours = gradient_of_penalty(group_norm, placed(whole, mesh_of(device, 2, 2), [0, None]))
+    torch.testing.assert_close(ours.full_tensor(), gradient_of_penalty(unfused_general, whole))
+
+
 def check_compiled_dtensors(device):
     with without_kernels():
         function = torch.compile(group_norm, backend="aot_eager")
@@ -167,6 +179,7 @@ def test_on_four_cpu_ranks(tmp_path):
         check_a_line_of_ranks,
         check_a_grid_of_ranks,
         check_dtensors_get_kernels,
+        check_double_backward_of_a_split_batch,
         check_compiled_dtensors,
         check_what_is_refused,
         check_ddp,

@@ -1,9 +1,12 @@
 """Unwraps DTensor operands and wraps the result. Imported only once a call brings a DTensor."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from .layout import dense_strides, output_format
@@ -33,15 +36,37 @@ def run_on_local(
         None if operand is None else _local(name, operand, input, split_dims)
         for name, operand in zip(NAMES[1:], operands[1:], strict=True)
     )
-    output = run((input.to_local(), weight, bias, add, scale, shift), process_groups)
-    memory_format = output_format(input)  # the whole's, which all ranks agree on
-    return DTensor.from_local(
-        output.contiguous(memory_format=memory_format),
-        mesh,
-        input.placements,
-        shape=input.shape,
-        stride=dense_strides(input.shape, memory_format),
+    local = _Unwrap.apply(input, input.placements)
+    output = run((local, weight, bias, add, scale, shift), process_groups)
+    return _wrapped(output, mesh, input.placements, input.shape, output_format(input))
+
+
+class _Unwrap(torch.autograd.Function):
+    """``to_local``, which in PyTorch 2.11 gives the gradient of an uneven shard wrong strides."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor, of_gradient: Sequence[Placement]) -> Tensor:
+        ctx.whole = tensor.device_mesh, of_gradient, tensor.shape, output_format(tensor)
+        return tensor.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[DTensor, None]:
+        return _wrapped(gradient, *ctx.whole), None
+
+
+def _wrapped(
+    local: Tensor,
+    mesh: DeviceMesh,
+    placements: Sequence[Placement],
+    shape: torch.Size,
+    memory_format: torch.memory_format,
+) -> DTensor:
+    """The shape and format are the whole's, which all ranks agree on."""
+    local, stride = (
+        local.contiguous(memory_format=memory_format),
+        dense_strides(shape, memory_format),
     )
+    return DTensor.from_local(local, mesh, placements, shape=shape, stride=stride)
 
 
 def _split_dim(input: DTensor, placement: Placement) -> int | None:
@@ -79,4 +104,5 @@ def _local(name: str, operand: Tensor, input: DTensor, split_dims: Sequence[int 
         Partial() if dim is not None and placement.is_replicate() else placement
         for dim, placement in zip(split_dims, placements, strict=True)
     ]
-    return operand.redistribute(mesh, placements).to_local(grad_placements=of_gradient)
+    local: Tensor = _Unwrap.apply(operand.redistribute(mesh, placements), of_gradient)
+    return local
