@@ -14,6 +14,13 @@ import torch.distributed as dist
 
 COLLECTIVE_TIMEOUT = datetime.timedelta(seconds=90)  # a rank may be compiling kernels
 TOTAL_SECONDS = 400
+SLOW_IMPORTS = [
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "functorch.compile",
+    "networkx",
+    "pytest",
+]
 
 launched = []  # in a rank: the problems that kernels have run during the present check
 
@@ -22,7 +29,7 @@ def run_ranks(size, checks, folder, *, kernels, backend="gloo"):
     """Calls each check with a device on every rank. `kernels` is "gpu", "simulator" or None."""
     # A fork server imports PyTorch once for all, but an import may touch CUDA, which cannot fork.
     processes = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-    multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "pytest"])
+    multiprocessing.set_forkserver_preload(SLOW_IMPORTS)
     names = [(check.__module__, check.__name__) for check in checks]
     ranks = [
         processes.Process(target=_rank, args=(rank, size, names, folder, kernels, backend))

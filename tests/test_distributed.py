@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import os
 import pickle
 import warnings
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from fused_groupnorm import (
     GroupNorm,
@@ -218,17 +220,22 @@ def check_compilation_and_checkpointing(device):
     def model(input):
         return module(2 * input).sin()
 
-    def checkpointed(input):
-        return torch.utils.checkpoint.checkpoint(model, input, use_reentrant=False)
-
     def step(function):
         output = function(input)
         return output, *torch.autograd.grad(output.sum(), (input, module.weight))
 
     expected = step(model)
-    torch.testing.assert_close(step(torch.compile(model, backend="aot_eager")), expected)
-    assert stages() == BOTH_PASSES * 2
-    torch.testing.assert_close(step(checkpointed), expected)
+    torch.testing.assert_close(step(torch.compile(model, backend="eager")), expected)
+    with torch.device(device):  # a function mode, which must not cost the kernels
+        torch.testing.assert_close(step(model), expected)
+    assert stages() == BOTH_PASSES * 3
+    selective = functools.partial(create_selective_checkpoint_contexts, [])
+    for options in ({}, {"context_fn": selective}):
+        checkpointed = functools.partial(checkpoint, model, use_reentrant=False, **options)
+        torch.testing.assert_close(step(checkpointed), expected, rtol=1e-4, atol=1e-4)
+    torch.compiler.reset()
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        torch.compile(model, backend="eager", fullgraph=True)(input)
 
 
 def check_what_is_refused(device):

@@ -1,4 +1,4 @@
-"""The examples of docs/distributed.md, and the package without torch.distributed."""
+"""The examples of docs/distributed.md."""
 
 import os
 import re
@@ -16,6 +16,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 def test_torchrun_example():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--run-path", "--start-method=fork"]  # imports PyTorch once, not three times
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     interface = "lo0" if sys.platform == "darwin" else "lo"
     result = subprocess.run(
@@ -42,17 +43,3 @@ def test_host_tiles_example(monkeypatch, capsys):
     if HAS_GPU:
         _, tile, peak = map(int, re.findall(r"(\d+) bytes", printed))
         assert peak - before < 2 * tile + 2**20
-
-
-def test_works_without_torch_distributed():
-    program = """
-import torch
-torch.distributed.is_available = lambda: False
-for name in ("ProcessGroup", "all_gather_into_tensor", "all_reduce"):
-    delattr(torch.distributed, name)
-from fused_groupnorm import GroupNorm, group_norm
-assert GroupNorm(2, 4)(torch.randn(2, 4, 3)).shape == (2, 4, 3)
-group_norm(torch.randn(2, 4, 3), 2, process_group=object())
-"""
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert result.stderr.splitlines()[-1].startswith("TypeError: process_group must be")

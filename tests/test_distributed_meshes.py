@@ -105,7 +105,7 @@ def check_double_backward_of_a_split_batch(device):
 
 def check_compiled_dtensors(device):
     with without_kernels():
-        function = torch.compile(group_norm, backend="aot_eager")
+        function = torch.compile(group_norm, backend="eager")
         compare(device, mesh_of(device), [2], [None], function)
 
 

@@ -34,7 +34,10 @@ def test_public_names():
 
 def test_import_touches_no_gpu_and_no_compiler():
     program = """
-import sys, torch, fused_groupnorm
+import sys, torch
+del torch.distributed.ProcessGroup, torch.distributed.all_reduce  # as in a build without them
+import fused_groupnorm
+assert fused_groupnorm.GroupNorm(2, 4)(torch.ones(2, 4, 3)).shape == (2, 4, 3)
 assert not torch.cuda.is_initialized()
 assert "torch._dynamo" not in sys.modules
 assert "torch.distributed.tensor" not in sys.modules
