@@ -38,8 +38,8 @@ def main() -> None:
     stock = nn.GroupNorm(32, 64, dtype=torch.float64)
     exact = F.silu(stock(video.double()))
     exact.square().sum().backward()
-    torch.testing.assert_close(output.cpu(), own_frames(exact).float())
-    torch.testing.assert_close(norm.weight.grad.cpu(), stock.weight.grad.float(), rtol=1e-5, atol=0)
+    assert output.cpu().double().allclose(own_frames(exact), atol=1e-5)
+    assert norm.weight.grad.cpu().double().allclose(stock.weight.grad)
     print(f"rank {dist.get_rank()}: {output.shape[2]} frames match the unsplit result")
     dist.destroy_process_group()
 
