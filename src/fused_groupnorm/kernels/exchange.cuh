@@ -118,7 +118,8 @@ struct WithinGrid : Exchange<V, Partial> {
       if (g.reuses_boards)  // all have posted this round, so they are done with the one before
         Boards::blank_again(board_of((round + 2) % 3) + this->entry(group, this->seat.member));
     };
-    this->merge_board(board_of(round), finish, [](const Partial& p) { return Boards::is_posted(p); });
+    this->merge_board(board_of(round), finish,
+                      [](const Partial& p) { return Boards::is_posted(p); });
     round = g.reuses_boards && round == 2 ? 0 : round + 1;
   }
 
@@ -167,7 +168,9 @@ FG_DEVICE void export_totals(const Parameters& parameters) {
   wait_for_previous_kernel();
   reduce_segments<Partial>(
       smaller(g.slab_groups, g.groups - first), g.team_size.value,
-      [&](u32 group, u32 member) { return load_partial(board + group * g.team_size.value + member); },
+      [&](u32 group, u32 member) {
+        return load_partial(board + group * g.team_size.value + member);
+      },
       [&](u32 group, const Partial& total) { store_partial(totals + group, total); });
 }
 

@@ -69,7 +69,8 @@ class Forward : public Pass<V> {
     for (int b = 0; b < V::kBundles; ++b) centre[b] = moments[b].centre;
     if (count == 0) {
 #pragma unroll
-      for (int b = 0; b < V::kBundles; ++b) centre[b] = mean_of<kPerBundle>(first.x, b * kPerBundle);
+      for (int b = 0; b < V::kBundles; ++b)
+        centre[b] = mean_of<kPerBundle>(first.x, b * kPerBundle);
     }
 
     Sums<Real> sums[V::kBundles] = {};

@@ -39,10 +39,12 @@ class Boards {
     while (((poll_and_acquire(grid_barrier_word()) ^ on_arrival) & kTopBit) == 0) spin();
   }
 
-  // A word that looks blank is a NaN, and stays one, or the low half of a double, which moves 1 ulp.
+  // A word that looks blank is a NaN, and stays one, or the low half of a double, which moves 1
+  // ulp.
   template <class T>
   FG_DEVICE static void post(T* target, const T& value) {
-    store_partial(target, word_by_word(value, [](u32 word) { return smaller<u32>(word, kBlank - 1); }));
+    store_partial(target,
+                  word_by_word(value, [](u32 word) { return smaller<u32>(word, kBlank - 1); }));
   }
 
   // For a place that all have read. The fences order this after what told the caller so, and before

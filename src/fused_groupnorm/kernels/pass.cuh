@@ -18,7 +18,8 @@ class ChannelValues {
     for (Real& value : absent) value = kIfAbsent;
     vector = vector.rounded(absent);
     if (term.values != nullptr && tile.has_channels)
-      vector = vector.load_unaligned(term.values, domain.sample * term.sample_stride + tile.channel);
+      vector =
+          vector.load_unaligned(term.values, domain.sample * term.sample_stride + tile.channel);
   }
 
   FG_DEVICE Real operator[](int channel) const { return vector[channel]; }

@@ -21,7 +21,8 @@ class RegisterTile {
     for (int step = 0; step < kSteps; ++step, source = source + g.step_stride) {
       if (step < tile.steps) loaded[step] = loaded[step].load(source);
     }
-    for_each_edge([&](int i) { loaded_edges[i] = loaded_edges[i].load(parameters.tensors, edge_at(i)); });
+    for_each_edge(
+        [&](int i) { loaded_edges[i] = loaded_edges[i].load(parameters.tensors, edge_at(i)); });
   }
 
   // Replaces what was loaded by what the pass wants to keep of it.

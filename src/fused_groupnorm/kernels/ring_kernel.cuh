@@ -7,8 +7,8 @@
 #include "forward.cuh"
 #include "ring.cuh"
 
-// Loads stay only a few chunks ahead. With more, threads stall on issuing them until nearly all have
-// landed, and the arithmetic follows the transfer instead of hiding behind it.
+// Loads stay only a few chunks ahead. With more, threads stall on issuing them until nearly all
+// have landed, and the arithmetic follows the transfer instead of hiding behind it.
 template <class V, class P, class BeforeLastWait>
 FG_DEVICE void reducing_sweep(P& pass, Ring<V, P::kReadsGradient>& ring, const Tile<V>& tile,
                               const Parameters& parameters, BeforeLastWait before_last_wait) {
@@ -37,15 +37,15 @@ FG_DEVICE void applying_sweep(P& pass, Ring<V, P::kReadsGradient>& ring, const T
                               const Tile<V>& next, const Parameters& parameters) {
   const Geometry& g = parameters.geometry;
   const u32 evicted = g.chunks - g.ring_chunks;
-  const u32 landed = Team::kReduces ? g.ring_chunks : 0;
-  const bool all_at_once = !Team::kRepeats && landed == g.chunks;
+  const bool all_at_once = Team::kReduces && !Team::kRepeats && evicted == 0;
 #pragma unroll 1
   for (u32 turn = 0; turn < (all_at_once ? 1 : g.chunks); ++turn, ring.turn()) {
-    if (turn >= landed) ring.await_all_but(g.ring_chunks - 1);
+    if (!Team::kReduces || turn >= g.ring_chunks) ring.await_all_but(g.ring_chunks - 1);
     Run run = ring.chunk_of(tile, turn < g.ring_chunks ? evicted + turn : g.chunks - 1 - turn);
     if (all_at_once) run.steps = tile.steps;
     if (!pass.has_output()) run.steps = 0;
-    ring.template for_each_item<false>(run, [&](const auto& item, i64 at) { pass.apply(item, pass.output() + at); });
+    ring.template for_each_item<false>(
+        run, [&](const auto& item, i64 at) { pass.apply(item, pass.output() + at); });
     Run later = {};
     if (turn < evicted) {
       later = ring.chunk_of(tile, evicted - 1 - turn);

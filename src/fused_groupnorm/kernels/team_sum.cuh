@@ -107,7 +107,8 @@ class ClusterSum : public BlockSum<V> {
  public:
   static constexpr bool kAlone = false;
 
-  FG_DEVICE ClusterSum(const Parameters& parameters, const Seat<V>& seat) : Base(parameters, seat) {}
+  FG_DEVICE ClusterSum(const Parameters& parameters, const Seat<V>& seat)
+      : Base(parameters, seat) {}
 
   FG_DEVICE void prepare() {
     if (thread_index() < kMostSums)
