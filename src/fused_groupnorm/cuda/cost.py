@@ -70,7 +70,7 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
         merges = bundles * (max(math.log2(WARP / cut.columns), 0) + 2)
     else:
         merges = min(math.log2(cut.lanes), 5) + 2
-    pairs = sum(map(bool, problem.gradients))
+    sweeps_with_sums = any(problem.gradients[:2]) + bool(problem.gradients[2])
     rows = max(map(plan.rows_of, problem.gradients))
 
     run = run_elements(problem, cut)
@@ -95,7 +95,7 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
         edges=tiles * warps * ceil_div(most_edges(problem, cut.width), cut.lanes * cut.row_parts),
         tiles=tiles * warps * (1 + is_split),
         merges=tiles * warps * merges,
-        channel_sums=tiles * warps * pairs * (cut.width if is_last else 1),
+        channel_sums=tiles * warps * sweeps_with_sums * (cut.width if is_last else 1),
         block_warps=warps,
         resident_warps=resident * warps,
         resident_blocks=resident,

@@ -44,7 +44,8 @@ def _register_sm_threads(problem: Problem, cut: Cut, steps: int) -> int:
     """Counts a thread's registers: its tile, its coefficients and what the arithmetic takes."""
     width, words = cut.width, problem.real.size // 4
     tile = steps * (ceil_div(width * problem.input.size, 4) + width * words * problem.backward)
-    terms = (problem.add != ABSENT) + (problem.modulation != ABSENT) * problem.backward
+    # In forward they fit where weight and bias were, or spill a few words: better than fewer threads.
+    terms = problem.backward and (problem.add != ABSENT) + (problem.modulation != ABSENT) / 2
     coefficients = thread_channels(problem, width) * words * (3 + 3 * problem.backward + terms)
     edges = (most_edges(problem, width) > 0) * MOST_THREAD_EDGES * (2 + 2 * problem.backward)
     sums = 2 * most_groups(cut.slab_groups) * (cut.slab_groups > 4)

@@ -85,7 +85,7 @@ class Backward : public Pass<V> {
 
   FG_DEVICE void partials(Partial (&out)[V::kBundles]) const {
 #pragma unroll
-    for (Partial& partial : out) partial = {};
+    for (int b = 0; b < V::kBundles; ++b) out[b] = {};
 #pragma unroll
     for (int c = 0; c < V::kChannels; ++c) {
       const Real w = this->scaled(this->weight[c], c);
@@ -122,21 +122,36 @@ class Backward : public Pass<V> {
 
   // Every thread of the block must call these two.
   FG_DEVICE void write_first_sweep_gradients() const {
-    write_gradients(affine_gradients<V>(parameters), [&](int c) {
-      return Partial{this->scaled(channel_sums(c).plain, c),
-                     this->scaled(channel_sums(c).product, c)};
+    const auto affine = affine_gradients<V>(parameters);
+    const auto modulation = modulation_gradients<V>(parameters);
+    if (!affine.is_wanted() && !(Base::kModulates && modulation.is_wanted())) return;
+    Partial own[V::kChannels];
+#pragma unroll
+    for (int c = 0; c < V::kChannels; ++c) own[c] = channel_sums(c);
+    reduce_channels(own, g, seat, this->domain, [&](u32 channel, i64 at, Partial total) {
+      if constexpr (Base::kModulates) {
+        const Real w = look_up<typename V::Affine>({tensors.weight, 0}, channel, 1);
+        const Real b = look_up<typename V::Affine>({tensors.bias, 0}, channel, 0);
+        const Real factor = 1 + look_up<typename V::Modulation>(tensors.scale, channel, 0);
+        const Partial of_modulation = {total.plain, w * total.product + b * total.plain};
+        modulation.store_in_row(tensors.scratch, at, of_modulation);
+        total = {factor * total.plain, factor * total.product};
+      }
+      affine.store_in_row(tensors.scratch, at, total);
     });
-    if constexpr (Base::kModulates) {
-      write_gradients(modulation_gradients<V>(parameters), [&](int c) {
-        const Partial own = channel_sums(c);
-        return Partial{own.plain, this->weight[c] * own.product + this->bias[c] * own.plain};
-      });
-    }
   }
 
   FG_DEVICE void write_second_sweep_gradients() const {
-    if constexpr (Base::kAdds)
-      write_gradients(add_gradient<V>(parameters), [&](int c) { return Partial{dx_sums[c], 0}; });
+    if constexpr (Base::kAdds) {
+      const auto gradient = add_gradient<V>(parameters);
+      if (!gradient.is_wanted()) return;
+      Partial own[V::kChannels];
+#pragma unroll
+      for (int c = 0; c < V::kChannels; ++c) own[c] = {dx_sums[c], 0};
+      reduce_channels(own, g, seat, this->domain, [&](u32, i64 at, const Partial& total) {
+        gradient.store_in_row(tensors.scratch, at, total);
+      });
+    }
   }
 
  private:
@@ -172,12 +187,9 @@ class Backward : public Pass<V> {
     return {sums[c].plain, (sums[c].product - s.residual * sums[c].plain) * s.inverse_deviation};
   }
 
-  template <class Pair, class OfChannel>
-  FG_DEVICE void write_gradients(const Pair& pair, OfChannel of_channel) const {
-    if (!pair.is_wanted()) return;
-    Partial own[V::kChannels];
-#pragma unroll
-    for (int c = 0; c < V::kChannels; ++c) own[c] = of_channel(c);
-    write_channel_sums(pair, own, parameters, seat, this->domain);
+  template <class T>
+  FG_DEVICE Real look_up(Term term, u32 channel, Real if_absent) const {
+    if (term.values == nullptr) return if_absent;
+    return Vector<T, 1>::load(term.values, this->domain.sample * term.sample_stride + channel)[0];
   }
 };

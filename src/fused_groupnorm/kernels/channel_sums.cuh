@@ -17,6 +17,16 @@ struct GradientPair {
     if (of_plain != nullptr) store_rounded<T>(of_plain, at, sums.plain);
     if (of_product != nullptr) store_rounded<T>(of_product, at, sums.product);
   }
+
+  // `at` counts from the start of the first row.
+  template <class Real>
+  FG_DEVICE void store_in_row(char* scratch, i64 at, const Sums<Real>& sums) const {
+    if (rows.offset < 0) {
+      store(at, sums);
+    } else {
+      store_partial(reinterpret_cast<Sums<Real>*>(scratch + rows.offset) + at, sums);
+    }
+  }
 };
 
 template <class V>
@@ -36,12 +46,12 @@ FG_DEVICE GradientPair<typename V::Add> add_gradient(const Parameters& p) {
 
 FG_DEVICE u32 row_blocks(const Geometry& g) { return g.add_rows.first_block + g.add_rows.blocks; }
 
-// Takes each thread's sums for its channels. Every thread of the block must call it.
-template <class V, class T, class Real>
-FG_DEVICE void write_channel_sums(const GradientPair<T>& pair, Sums<Real> (&sums)[V::kChannels],
-                                  const Parameters& parameters, const Seat<V>& seat,
-                                  Domain domain) {
-  const Geometry& g = parameters.geometry;
+// Takes each thread's sums for its channels. For each of the block's channels, calls
+// finish(channel, its place in the rows, total) in one thread. Every thread of the block must call
+// it.
+template <class V, class Real, class Finish>
+FG_DEVICE void reduce_channels(Sums<Real> (&sums)[V::kChannels], const Geometry& g,
+                               const Seat<V>& seat, Domain domain, Finish finish) {
   auto* table = shared_at<Sums<Real>>(g.table_offset);
   sync_block();  // the table's last entries have been read
   write_table(table, sums, g, seat);
@@ -51,16 +61,9 @@ FG_DEVICE void write_channel_sums(const GradientPair<T>& pair, Sums<Real> (&sums
   const u32 count = smaller(g.columns * V::kChannels,
                             smaller(g.slab_channels - seat.first_channel, g.channels - first));
   const i64 start = (domain.sample * g.row_parts.value + seat.row_part) * g.channels + first;
-  auto* rows = reinterpret_cast<Sums<Real>*>(parameters.tensors.scratch + pair.rows.offset);
   reduce_segments<Sums<Real>>(
       count, g.table_rows, [&](u32 channel, u32 i) { return table[channel * g.table_rows + i]; },
-      [&](u32 channel, const Sums<Real>& total) {
-        if (pair.rows.offset < 0) {
-          pair.store(start + channel, total);
-        } else {
-          store_partial(rows + start + channel, total);
-        }
-      });
+      [&](u32 own, const Sums<Real>& total) { finish(first + own, start + own, total); });
 }
 
 // A block adds up some channels, a power of two, in an order fixed by the launch alone.

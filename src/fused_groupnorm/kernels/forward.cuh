@@ -40,7 +40,7 @@ class Forward : public Pass<V> {
   FG_DEVICE Partial reduce_held(Held& held, const Team& team) {
     Real pivot = 0;
 #pragma unroll
-    for (Real& value : centre) value = 0;
+    for (int b = 0; b < V::kBundles; ++b) centre[b] = 0;
 #pragma unroll 1
     for (u32 turn = 0;; ++turn) {
       Sums<Real> sums[V::kBundles] = {};

@@ -15,7 +15,7 @@ class ChannelValues {
   FG_DEVICE ChannelValues(Term term, const Tile<V>& tile, Domain domain) {
     Real absent[V::kChannels];
 #pragma unroll
-    for (Real& value : absent) value = kIfAbsent;
+    for (int c = 0; c < V::kChannels; ++c) absent[c] = kIfAbsent;
     vector = vector.rounded(absent);
     if (term.values != nullptr && tile.has_channels)
       vector =

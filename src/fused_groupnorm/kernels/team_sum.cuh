@@ -46,16 +46,7 @@ class BlockSum {
         values[2 * group + 1] = b == 0 ? own.product : values[2 * group + 1] + own.product;
       }
     }
-    // Partners each keep half of the numbers, so all of them take hardly more shuffles than one.
-#pragma unroll
-    for (u32 half = kValues / 2; half > 0; half /= 2) {
-      const bool keeps_upper = thread_index() & half;
-#pragma unroll
-      for (u32 i = 0; i < half; ++i) {
-        const Real lower = values[i], upper = values[i + half];
-        values[i] = (keeps_upper ? upper : lower) + shuffle_xor(keeps_upper ? lower : upper, half);
-      }
-    }
+    fold<kValues / 2>(values);
     const Real of_warp = across_lanes(values[0]);
 
     const u32 entries = block_threads() / kWarpSize * kValues, lane = thread_index() % kWarpSize;
@@ -91,6 +82,18 @@ class BlockSum {
   }
 
  private:
+  // Partners each keep half of the numbers, so all of them take hardly more shuffles than one.
+  template <u32 kHalf>
+  FG_DEVICE static void fold(Real (&values)[kValues]) {
+    const bool keeps_upper = thread_index() & kHalf;
+#pragma unroll
+    for (u32 i = 0; i < kHalf; ++i) {
+      const Real lower = values[i], upper = values[i + kHalf];
+      values[i] = (keeps_upper ? upper : lower) + shuffle_xor(keeps_upper ? lower : upper, kHalf);
+    }
+    if constexpr (kHalf > 1) fold<kHalf / 2>(values);
+  }
+
   FG_DEVICE static Real across_lanes(Real value) {
 #pragma unroll
     for (u32 mask = kValues; mask < kWarpSize; mask *= 2) value += shuffle_xor(value, mask);
