@@ -92,7 +92,7 @@ def force(request, monkeypatch):
             limits = SMALL if way.in_registers else TINY
             plans = [p for p in search.plans(problem, limits) if way_of(p) == way and accept(p)]
             assert plans, f"no such {way} plan for {problem}"
-            return [plan.with_cache_hints(rng.choice(plans), limits)]
+            return [plan.with_hints(rng.choice(plans), limits)]
 
         monkeypatch.setattr(launch, "candidates", candidates)
         dispatch.forget_calls()

@@ -9,12 +9,11 @@ import pytest
 
 from fused_groupnorm.cuda import plan as planner
 from fused_groupnorm.cuda.arguments import divisor, pack_geometry
-from fused_groupnorm.cuda.geometry import Strategy, most_edges, row_vectors
+from fused_groupnorm.cuda.geometry import Strategy, chunk_steps, most_edges, row_vectors
 from fused_groupnorm.cuda.launch import kernel_launches
 from fused_groupnorm.cuda.plan import candidates
 from fused_groupnorm.cuda.problem import BFLOAT16, DOUBLE, FLOAT, HALF, Gradient, Problem, Stage
 from fused_groupnorm.cuda.resources import MOST_THREAD_EDGES
-from fused_groupnorm.cuda.variant import chunk_steps
 
 from hardware import GPUS, TINY
 
@@ -55,8 +54,8 @@ def assert_valid(plan, device):
     assert 0 < plan.blocks < 2**31
     assert plan.shared_bytes <= device.shared_per_block
     assert plan.table_offset % 16 == plan.totals_offset % 16 == plan.inbox_offset % 16 == 0
-    assert plan.kept_steps == plan.steps or plan.kept_steps % chunk_steps(problem.backward) == 0
-    assert plan.chunks_ahead * chunk_steps(problem.backward) < plan.kept_steps
+    assert plan.kept_steps == plan.steps or plan.kept_steps % chunk_steps(problem, cut.width) == 0
+    assert plan.chunks_ahead * chunk_steps(problem, cut.width) < plan.kept_steps
     if plan.register_steps:
         assert plan.kept_steps == plan.steps <= plan.register_steps
         assert plan.teams == plan.domains

@@ -74,7 +74,8 @@ def main():
                 cases = random if line["case"]["name"] == "random" else named
                 cases.append(list(timed_plans(line)))
     held_out = random[0::6] + random[1::6]  # both passes of every third case
-    fitted = named + [case for case in random if case not in held_out]
+    # The scorecard is what real models run, so it counts three times.
+    fitted = 3 * named + [case for case in random if case not in held_out]
     log_rates = fit(Sweep(fitted))
     for name, logs in zip(("RING", "REGISTERS"), log_rates, strict=True):
         rates = Rates(*logs.exp().tolist())._asdict()

@@ -17,10 +17,9 @@ import torch
 from fused_groupnorm.bench.cases import LAYOUTS, Case, scorecard
 from fused_groupnorm.cuda import compiler, devices
 from fused_groupnorm.cuda.call import KernelCall
-from fused_groupnorm.cuda.geometry import Strategy
+from fused_groupnorm.cuda.geometry import Strategy, chunk_steps
 from fused_groupnorm.cuda.launch import Launcher, kernel_launches
 from fused_groupnorm.cuda.plan import candidates
-from fused_groupnorm.cuda.variant import chunk_steps
 
 CUDA = torch.device("cuda", 0)
 
@@ -130,8 +129,10 @@ def hint_variations(plan, limits):
     if not plan.register_steps:
         yield dataclasses.replace(plan, stream_output=not plan.stream_output)
         for ahead in (1, 2, 4):
-            if ahead * chunk_steps(plan.problem.backward) < plan.kept_steps:
+            if ahead * chunk_steps(plan.problem, plan.cut.width) < plan.kept_steps:
                 yield dataclasses.replace(plan, chunks_ahead=ahead)
+    if plan.stagger_cycles:
+        yield dataclasses.replace(plan, stagger_cycles=0)
     at_once = plan.blocks_per_sm * limits.sm_count // plan.team_size
     for distance in [plan.teams] if plan.strategy is Strategy.GRID else [at_once]:
         for steps in sorted({0, plan.kept_steps // 3, plan.kept_steps}):
@@ -144,7 +145,7 @@ def plan_key(plan):
 
 
 def describe(plan, microseconds):
-    hints = "stream_output", "chunks_ahead", "prefetch_steps", "prefetch_domains"
+    hints = "stream_output", "chunks_ahead", "stagger_cycles", "prefetch_steps"
     row = {"us": round(microseconds, 3), "plan": plan_key(plan)}
     return row | {name: getattr(plan, name) for name in hints}
 

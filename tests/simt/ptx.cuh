@@ -104,5 +104,6 @@ using simt::wait_for_mailbox;
 
 inline u32 poll_and_acquire(const u32* counter) { return load_coherent<4>(counter).word[0]; }
 inline void fence_device() {}
+inline void idle_for(u32) {}
 inline void let_dependent_kernel_start() {}
 inline void wait_for_previous_kernel() {}

@@ -4,11 +4,10 @@ import ctypes
 import struct
 import threading
 
-from .geometry import Plan, bundle_channels, row_vectors, table_rows, thread_channels
+from .geometry import Plan, bundle_channels, chunk_steps, row_vectors, table_rows, thread_channels
 from .problem import Stage, ceil_div
-from .variant import chunk_steps
 
-_GEOMETRY = struct.Struct("=2q" + "3I" * 5 + "22I4x" + "q2d" + "qI4x" * 2 + "q4I" * 3)
+_GEOMETRY = struct.Struct("=2q" + "3I" * 5 + "23I" + "q2d" + "qI4x" * 2 + "q4I" * 3)
 
 # The fields of ``Tensors`` after eps, each an address or a count of 8 bytes.
 FIELDS = (
@@ -41,7 +40,7 @@ def pack_geometry(plan: Plan) -> bytes:
     problem, cut = plan.problem, plan.cut
     team_lanes = cut.lanes * cut.row_parts
     base_steps, last_longer_lane = divmod(row_vectors(problem, cut.width) - 1, team_lanes)
-    chunk, rows = chunk_steps(problem.backward), table_rows(problem, cut, plan.register_steps)
+    chunk, rows = chunk_steps(problem, cut.width), table_rows(problem, cut, plan.register_steps)
     block_channels = min(problem.group_channels, cut.columns * thread_channels(problem, cut.width))
     # Imported sums are means already: only the caller knows the size of all shards.
     group_size = 1 if problem.stage is Stage.APPLY else problem.group_channels * problem.spatial
@@ -75,6 +74,7 @@ def pack_geometry(plan: Plan) -> bytes:
         plan.stream_output,
         plan.board_bytes // 4,
         plan.reuses_boards,
+        plan.stagger_cycles,
         problem.samples,
         group_size,
         1 / group_size,

@@ -64,6 +64,7 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
     mean_elements = problem.elements / device.sm_count
 
     bundles = cut.width // bundle_channels(problem, cut.width) if problem.channels_last else 1
+    merges: float
     if plan.register_steps:
         merges = (bundles + 2) * most_groups(cut.slab_groups)
     elif problem.channels_last:

@@ -67,6 +67,7 @@ class Plan:
     chunks_ahead: int = 0  # that the first sweep loads; fewer than the ring holds
     prefetch_steps: int = 0
     prefetch_domains: int = 0
+    stagger_cycles: int = 0
     stream_output: bool = False
 
     @property
@@ -137,6 +138,14 @@ class Plan:
 def row_vectors(problem: Problem, width: int) -> int:
     """The most vectors that one column has in one sample."""
     return problem.spatial if problem.channels_last else problem.spatial // width
+
+
+def chunk_steps(problem: Problem, width: int) -> int:
+    """Steps that a thread of the ring kernel unrolls: four vectors, of one tensor or of two.
+
+    Narrow vectors take four times as many, or the chunk's overhead would outweigh its work.
+    """
+    return (2 if problem.backward else 4) * (4 if width * problem.input.size <= 4 else 1)
 
 
 def most_edges(problem: Problem, width: int) -> int:

@@ -3,7 +3,7 @@
 from .arguments import PARAMETERS, pack_geometry, thread_buffer
 from .device import Device, KernelLaunch
 from .errors import KernelError
-from .geometry import Plan, Strategy, bundle_channels, most_edges, most_groups
+from .geometry import Plan, Strategy, bundle_channels, chunk_steps, most_edges, most_groups
 from .plan import candidates
 from .problem import Problem, Stage
 from .variant import SMALL_KERNEL_THREADS, ExportVariant, PassVariant, SumRowsVariant
@@ -77,6 +77,7 @@ def _pass_variant(plan: Plan, team: str) -> PassVariant:
         width=width,
         bundle=bundle_channels(problem, width),
         has_edges=has_edges,
+        chunk_steps=chunk_steps(problem, width),
         register_steps=plan.register_steps,
         most_groups=most_groups(plan.cut.slab_groups) if plan.register_steps else 0,
         sm_threads=plan.sm_threads,

@@ -8,13 +8,14 @@ import operator
 from collections.abc import Iterator
 
 from .cost import least_microseconds, load_of, microseconds
-from .geometry import Plan, Strategy
+from .geometry import Plan, Strategy, chunk_steps
 from .problem import DeviceLimits, Problem, ceil_div
 from .rates import REGISTERS, RING
 from .search import register_plans, ring_plans
-from .variant import chunk_steps
 
 _KEY = operator.itemgetter(0)
+_ROUNDS_TO_STAGGER = 6  # with fewer, the late start costs more than it gains
+_SM_BYTES_PER_CYCLE = 12  # an H100's share of its memory; slower GPUs are just staggered less
 _BYTES_AHEAD = 64 * 1024  # per SM: enough for the memory's latency, and up to 20% faster than all
 
 
@@ -23,10 +24,10 @@ def candidates(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
     ranked = sorted((_ranked(plan, device) for plan in register_plans(problem, device)), key=_KEY)
     ring_bound = False, least_microseconds(problem, device, RING)
     if ranked and ranked[0][0] < ring_bound:
-        yield with_cache_hints(ranked.pop(0)[1], device)
+        yield with_hints(ranked.pop(0)[1], device)
     ranked += [_ranked(plan, device) for plan in ring_plans(problem, device)]
     for _, plan in sorted(ranked, key=_KEY):
-        yield with_cache_hints(plan, device)
+        yield with_hints(plan, device)
 
 
 def _ranked(plan: Plan, device: DeviceLimits) -> tuple[tuple[bool, float], Plan]:
@@ -34,27 +35,35 @@ def _ranked(plan: Plan, device: DeviceLimits) -> tuple[tuple[bool, float], Plan]
     return (plan.exchange_bytes > plan.problem.spare_bytes, estimate), plan
 
 
-def with_cache_hints(plan: Plan, device: DeviceLimits) -> Plan:
-    """Adds what steers L2, and changes no result."""
+def with_hints(plan: Plan, device: DeviceLimits) -> Plan:
+    """Adds what steers the timing of loads and stores, and changes no result."""
+    problem, repeats = plan.problem, plan.rounds > 1
     rereads = plan.strategy is Strategy.SPLIT or plan.kept_steps < plan.steps
-    repeats = plan.teams < plan.domains
     # Output that would push out of L2 what is read next should leave it first: about 3% faster.
     plan = dataclasses.replace(plan, stream_output=rereads or repeats)
     wave = plan.blocks_per_sm * device.sm_count // plan.team_size
+
     if not plan.register_steps:
-        chunk = chunk_steps(plan.problem.backward)
+        chunk = chunk_steps(problem, plan.cut.width)
         resident = min(plan.blocks_per_sm, ceil_div(plan.blocks, device.sm_count)) * plan.threads
-        chunk_bytes = resident * chunk * plan.cut.width * plan.problem.read_size
+        chunk_bytes = resident * chunk * plan.cut.width * problem.read_size
         plan.chunks_ahead = ceil_div(plan.kept_steps, chunk) - 1
         # In forward, blocks that come and go hide each other's arithmetic anyway.
-        if plan.teams <= wave or plan.problem.backward:
+        if plan.teams <= wave or problem.backward:
             plan.chunks_ahead = min(plan.chunks_ahead, ceil_div(_BYTES_AHEAD, chunk_bytes))
-    if repeats and 3 * plan.kept_steps > 2 * plan.steps:
-        # Fills the wait at the barrier: 3 to 20% faster. More than this evicts itself, and so does
+
+    if plan.rounds >= _ROUNDS_TO_STAGGER and plan.teams > 1:
+        # Teams that are out of step move data while others wait: about 5% faster.
+        round_bytes = problem.elements * (problem.read_size + problem.write_size) // plan.rounds
+        cycles = min(round_bytes // (device.sm_count * _SM_BYTES_PER_CYCLE), 2**20)
+        plan.stagger_cycles = cycles * 7 // 10 // plan.teams
+    if repeats:
+        # Fills the wait at the barrier: 3 to 10% faster. More than this evicts itself, and so does
         # any amount once a third of the tile has to be read again.
-        plan.prefetch_domains = plan.teams
-        plan.prefetch_steps = plan.kept_steps // (2 if plan.problem.channels_last else 4)
-    elif not (repeats or plan.problem.backward) and plan.steps <= 4 and 0 < wave < plan.domains:
+        if 3 * plan.kept_steps > 2 * plan.steps and not (plan.stagger_cycles and problem.backward):
+            plan.prefetch_domains = plan.teams
+            plan.prefetch_steps = plan.kept_steps // (3 if problem.channels_last else 4)
+    elif not problem.backward and plan.steps <= 4 and 0 < wave < plan.domains:
         # Blocks this short-lived spend much of their time with nothing in flight: up to 20% faster.
         plan.prefetch_domains, plan.prefetch_steps = wave, plan.steps
     return plan

@@ -6,6 +6,7 @@ from .geometry import (
     Plan,
     Strategy,
     bundle_channels,
+    chunk_steps,
     most_edges,
     most_groups,
     partial_bytes,
@@ -15,7 +16,6 @@ from .geometry import (
     thread_channels,
 )
 from .problem import ABSENT, DOUBLE, WARP, DeviceLimits, Problem, ceil_div, round_up
-from .variant import chunk_steps
 
 _SHARED_GRANULE = 256  # the coarsest unit in which a supported GPU allocates shared memory
 _MAILBOX_BYTES = 32  # in front of an inbox
@@ -28,14 +28,15 @@ def register_step_choices(problem: Problem, width: int) -> tuple[int, ...]:
     return (2, 4) if problem.backward and width * problem.input.size >= 16 else (4, 8)
 
 
-def ring_sm_threads(problem: Problem, device: DeviceLimits) -> int:
+def ring_sm_threads(problem: Problem, device: DeviceLimits, width: int) -> int:
     """The threads that one SM's 65,536 registers are made to hold, and so the largest block.
 
-    A thread of the ring kernel needs 128 registers with coefficients for every element of a vector,
+    A thread of the ring kernel needs 128 registers with coefficients for more than two channels,
     with float64, or where loads pass through registers (sm_75, which has the fewest thread slots).
     Otherwise it needs 80 in backward and 64 in forward. With fewer, kernels spill.
     """
-    if problem.channels_last or problem.real == DOUBLE or device.threads_per_sm <= 1024:
+    has_many_channels = thread_channels(problem, width) > 2
+    if has_many_channels or problem.real == DOUBLE or device.threads_per_sm <= 1024:
         return min(512, device.threads_per_sm)
     return 768 if problem.backward else 1024
 
@@ -44,7 +45,7 @@ def _register_sm_threads(problem: Problem, cut: Cut, steps: int) -> int:
     """Counts a thread's registers: its tile, its coefficients and what the arithmetic takes."""
     width, words = cut.width, problem.real.size // 4
     tile = steps * (ceil_div(width * problem.input.size, 4) + width * words * problem.backward)
-    # In forward they fit where weight and bias were, or spill a few words: better than fewer threads.
+    # In forward they fit, or spill a few words, which costs less than fewer threads would.
     terms = problem.backward and (problem.add != ABSENT) + (problem.modulation != ABSENT) / 2
     coefficients = thread_channels(problem, width) * words * (3 + 3 * problem.backward + terms)
     edges = (most_edges(problem, width) > 0) * MOST_THREAD_EDGES * (2 + 2 * problem.backward)
@@ -89,7 +90,7 @@ def in_ring(
     room = min(share - device.shared_reserved, device.shared_per_block)
     room -= table_bytes + totals_bytes + inbox_bytes
     step_bytes = threads * cut.width * problem.read_size
-    chunk = chunk_steps(problem.backward)
+    chunk = chunk_steps(problem, cut.width)
     kept = steps if steps * step_bytes <= room else room // (step_bytes * chunk) * chunk
     if kept <= 0:
         return None
@@ -127,7 +128,7 @@ def _placed(
 ) -> Plan | None:
     """Takes the bytes of what precedes the table, of the table, of the totals and of the inbox."""
     steps, threads, team_size = _sizes(problem, cut)
-    shared_bytes, most_threads = sum(shared_parts), ring_sm_threads(problem, device)
+    shared_bytes, most_threads = sum(shared_parts), ring_sm_threads(problem, device, cut.width)
     if register_steps:
         most_threads = _register_sm_threads(problem, cut, register_steps)
         most_threads = min(most_threads, device.threads_per_sm)

@@ -37,8 +37,8 @@ def register_plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
 
 
 def ring_plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
-    most_threads = ring_sm_threads(problem, device)
-    for cut in _block_cuts(problem, _vector_width(problem), _RING_BLOCKS, most_threads):
+    width = _vector_width(problem)
+    for cut in _block_cuts(problem, width, _RING_BLOCKS, ring_sm_threads(problem, device, width)):
         yield from filter(_can_launch, _ring_teams(problem, device, cut))
 
 
@@ -74,8 +74,12 @@ def _slabs(problem: Problem, width: int) -> Iterator[tuple[int, int]]:
     columns = groups * group_channels // column_channels
     if columns > _MOST_COLUMNS:
         yield 1, ceil_div(columns, ceil_div(columns, _MOST_COLUMNS))
-    if not problem.channels_last and 1 < columns <= _MOST_COLUMNS:
-        yield from ((1, columns // parts) for parts in (2, 4, 8) if columns % parts == 0)
+    if not problem.channels_last:  # fewer columns leave each more lanes, and so longer runs
+        parts = {n for n in (2, 4, 8) if columns % n == 0 and columns <= n * _MOST_COLUMNS}
+        if columns > 64:
+            parts |= {16, ceil_div(columns, 16)}
+        fewer = {ceil_div(columns, n) for n in parts}
+        yield from ((1, n) for n in sorted(fewer) if n <= _MOST_COLUMNS)
     while (columns := groups * group_channels // column_channels) <= _MOST_COLUMNS:
         yield groups, columns
         # Contiguous groups gain nothing from sharing a block unless they are too small to fill one.
@@ -111,7 +115,9 @@ def _ring_teams(problem: Problem, device: DeviceLimits, cut: Cut) -> Iterator[Pl
     if alone is None:
         return
     column_parts, domains = alone.team_size, alone.domains
-    most_sharing = min(ring_sm_threads(problem, device) // alone.threads, device.blocks_per_sm)
+    most_sharing = min(
+        ring_sm_threads(problem, device, cut.width) // alone.threads, device.blocks_per_sm
+    )
 
     def cut_rows(strategy: Strategy, row_parts: int, sharing: int) -> Plan | None:
         row_parts = max(min(row_parts, alone.steps), 1)

@@ -27,6 +27,7 @@ class PassVariant(NamedTuple):
     width: int  # elements per vector
     bundle: int  # neighbouring channels of a thread that always share a group
     has_edges: bool  # whether rows may start or end between vectors
+    chunk_steps: int
     register_steps: int
     most_groups: int  # in a slab; 0 for any number
     sm_threads: int  # the compiler leaves registers for this many
@@ -42,7 +43,7 @@ class PassVariant(NamedTuple):
             "static constexpr bool kHasEdges": f"{self.has_edges:d}",
             "static constexpr int kWidth": f"{self.width:d}",
             "static constexpr int kBundleChannels": f"{self.bundle:d}",
-            "static constexpr int kChunkSteps": f"{chunk_steps(self.backward):d}",
+            "static constexpr int kChunkSteps": f"{self.chunk_steps:d}",
             "static constexpr int kRegisterSteps": f"{self.register_steps:d}",
             "static constexpr u32 kMostGroups": f"{self.most_groups:d}",
         }
@@ -75,11 +76,6 @@ class ExportVariant(NamedTuple):
 
 
 Variant = PassVariant | SumRowsVariant | ExportVariant
-
-
-def chunk_steps(backward: bool) -> int:
-    """Steps that a thread of the ring kernel unrolls: four vectors, of one tensor or of two."""
-    return 2 if backward else 4
 
 
 def _types(variant: PassVariant | SumRowsVariant) -> dict[str, str]:

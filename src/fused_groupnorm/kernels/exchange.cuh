@@ -101,7 +101,8 @@ struct WithinGrid : Exchange<V, Partial> {
 
   FG_DEVICE WithinGrid(const Parameters& parameters, const Seat<V>& seat)
       : Base(parameters, seat), boards(parameters) {
-    sync_block();  // only for speed: behind the block's loads, the release would take microseconds
+    sync_block();  // only for speed: behind the block's loads, the release would be slow
+    if (g.stagger_cycles > 0) idle_for(seat.team * g.stagger_cycles);
   }
 
   FG_DEVICE void prepare() { boards.await_blank(); }

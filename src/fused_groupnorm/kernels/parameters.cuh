@@ -55,6 +55,7 @@ struct Geometry {
   u32 stream_output;
   u32 board_words;  // of scratch memory, for each block to blank
   u32 reuses_boards;
+  u32 stagger_cycles;  // between the starts of two teams
   i64 samples;
   double group_size, inverse_group_size;
   Domain round_distance, prefetch_distance;

@@ -23,6 +23,12 @@ FG_DEVICE u32 shuffle_word_xor(u32 word, u32 mask) {
 FG_DEVICE u32 shuffle_word_from(u32 word, u32 lane) { return __shfl_sync(0xffffffffu, word, lane); }
 FG_DEVICE bool all_in_warp(bool condition) { return __all_sync(0xffffffffu, condition); }
 
+FG_DEVICE void idle_for(u32 cycles) {
+  const i64 start = clock64();
+  while (clock64() - start < cycles) {
+  }
+}
+
 FG_DEVICE char* shared_memory() {
   extern __shared__ __align__(16) char dynamic_shared_memory[];
   return dynamic_shared_memory;

@@ -42,8 +42,6 @@ class Ring {
   }
 
   // Calls visit(item, offset) for a run that starts with the oldest chunk.
-  // Unrolling a visit that computes the activation only costs registers: a vector's own elements
-  // already keep the special function unit busy.
   template <bool kUnrolled, class Visit>
   FG_DEVICE void for_each_item(Run run, Visit visit) const {
     for_each_step<kUnrolled>(run, [&](int step, i64 at) { visit(item(step), at); });

@@ -7,6 +7,11 @@
 #include "forward.cuh"
 #include "ring.cuh"
 
+// A step that computes the activation is unrolled only if it has too few elements to keep the
+// special function unit busy. Otherwise that would just cost registers.
+template <class V>
+constexpr bool kIsNarrow = V::kWidth * sizeof(typename V::Input) <= 4;
+
 // Loads stay only a few chunks ahead. With more, threads stall on issuing them until nearly all
 // have landed, and the arithmetic follows the transfer instead of hiding behind it.
 template <class V, class P, class BeforeLastWait>
@@ -20,7 +25,7 @@ FG_DEVICE void reducing_sweep(P& pass, Ring<V, P::kReadsGradient>& ring, const T
     ring.await_all_but(g.chunks_ahead);
     if (const Run chunk = ring.chunk_of(tile, index); chunk.steps > 0) {
       pass.accumulate(ring.item(0), chunk.steps, [&](auto visit) {
-        ring.template for_each_item<!P::kReadsGradient>(chunk, visit);
+        ring.template for_each_item<!P::kReadsGradient || kIsNarrow<V>>(chunk, visit);
       });
     }
   }
@@ -37,14 +42,14 @@ FG_DEVICE void applying_sweep(P& pass, Ring<V, P::kReadsGradient>& ring, const T
                               const Tile<V>& next, const Parameters& parameters) {
   const Geometry& g = parameters.geometry;
   const u32 evicted = g.chunks - g.ring_chunks;
-  const bool all_at_once = Team::kReduces && !Team::kRepeats && evicted == 0;
+  const bool all_at_once = Team::kReduces && !Team::kRepeats && evicted == 0 && !kIsNarrow<V>;
 #pragma unroll 1
   for (u32 turn = 0; turn < (all_at_once ? 1 : g.chunks); ++turn, ring.turn()) {
     if (!Team::kReduces || turn >= g.ring_chunks) ring.await_all_but(g.ring_chunks - 1);
     Run run = ring.chunk_of(tile, turn < g.ring_chunks ? evicted + turn : g.chunks - 1 - turn);
     if (all_at_once) run.steps = tile.steps;
     if (!pass.has_output()) run.steps = 0;
-    ring.template for_each_item<false>(
+    ring.template for_each_item<kIsNarrow<V>>(
         run, [&](const auto& item, i64 at) { pass.apply(item, pass.output() + at); });
     Run later = {};
     if (turn < evicted) {
