@@ -140,7 +140,7 @@ def check_general(
         return {"output": output.detach(), **dict(zip(wanted, gradients, strict=True))}
 
     with poisoned_memory():
-        ours = run(functools.partial(function, out_dtype=out_dtype))
+        ours = run(functools.partial(function, out_dtype=out_dtype) if out_dtype else function)
     exact, pytorch = run(unfused_general, torch.float64), run(unfused_general, torch.float32)
     for name, value in ours.items():
         assert (value.shape, value.dtype) == (

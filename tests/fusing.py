@@ -16,7 +16,7 @@ DEVICE = "cuda" if HAS_GPU else "cpu"
 
 
 def randn(*shape):
-    return torch.randn(*shape, device=DEVICE)
+    return torch.randn(*shape).to(DEVICE)  # the same numbers with and without a GPU
 
 
 def prepared(model):

@@ -13,7 +13,13 @@ SHAPE = (2, 32, 20, 24)
 
 @pytest.mark.parametrize(
     ("mean", "deviation", "dtype"),
-    [(100, 0.01, torch.float32), (1e4, 1, torch.float32), (100, 1, torch.bfloat16)],
+    [
+        (100, 0.01, torch.float32),
+        (1e4, 1, torch.float32),
+        (100, 1, torch.bfloat16),
+        (1e18, 1e15, torch.float32),  # the sum of squares overflows, but not that of deviations
+        (2.5e17, 2e17, torch.float32),
+    ],
     ids=str,
 )
 def test_large_mean_costs_no_accuracy(any_path, layout, mean, deviation, dtype):
@@ -25,7 +31,7 @@ def test_large_mean_costs_no_accuracy(any_path, layout, mean, deviation, dtype):
 
 @pytest.mark.parametrize("where", [(0, 0, 0), (3, 17, 5), (-1, -1, -1)], ids=str)
 def test_outlier(any_path, layout, where):
-    input, weight, bias = make((1, 8, 32, 64), any_path, layout=layout)
+    input, weight, bias = make((1, 8, 32, 48), any_path, layout=layout)
     input[0][where] = 1e6
     check(input, 2, weight, bias)
 

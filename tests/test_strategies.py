@@ -53,7 +53,7 @@ def test_teams_take_several_domains_in_turn(device, force, monkeypatch, layout, 
 def test_group_wider_than_a_block(device, force, launches, way, layout):
     force(way)
     per_group = 1100 if layout == "channels_last" else 275
-    input, weight, bias = make((2, 2 * per_group, 3, 4), device, layout=layout)
+    input, weight, bias = make((2, 2 * per_group, 2, 2), device, layout=layout)
     check(input, 2, weight, bias)
     assert all(plan.team_size > plan.cut.row_parts for plan in launches)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fused_groupnorm.bench.cases import Case, scorecard
 from fused_groupnorm.bench.timing import device_microseconds
-from fused_groupnorm.shard import Shard
+from fused_groupnorm.shard import ShardCall
 
 CASES = ("vae-top", "video-vae")
 COPIES = 2  # each is several times the largest L2
@@ -22,8 +22,8 @@ def measure(case: Case, device: torch.device) -> dict[str, float]:
     inputs = [case.random_input(device) for _ in range(COPIES)]
     weight, bias = case.random_affine(device), case.random_affine(device)
 
-    def shard_of(input: Tensor) -> Shard:
-        return Shard((input, weight, bias, None, None, None), case.groups, "silu", input.dtype)
+    def shard_of(input: Tensor) -> ShardCall:
+        return ShardCall((input, weight, bias, None, None, None), case.groups, "silu", input.dtype)
 
     # As if every rank held the same slice, which leaves its result as it would be alone.
     stacks = [shard_of(input).moments().repeat(RANKS, 1, 1, 1) for input in inputs]

@@ -1,4 +1,4 @@
-"""What PyTorch is doing around a call. Its private queries are all here."""
+"""What PyTorch is doing around a call. Several of these queries are private to it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -13,7 +13,7 @@ from .cuda import devices
 from .cuda.call import KernelCall
 from .cuda.errors import KernelError
 from .cuda.memory import allocator
-from .operands import Gradients, Operands, is_per_channel
+from .operands import Gradients, Operands, is_per_channel, real_dtype
 from .validation import checked_out_dtype
 
 _CALLS_REMEMBERED = 2048
@@ -128,6 +128,13 @@ def look_up(
     return call
 
 
+def look_up_checked(
+    operands: Operands, num_groups: int, activation: str | None, out_dtype: torch.dtype
+) -> Call:
+    """For arguments that were checked before: autocast's rules admit whatever passed then."""
+    return look_up(operands, num_groups, activation, out_dtype, True)
+
+
 def _look_up_in_full(
     operands: Operands,
     num_groups: int,
@@ -159,5 +166,4 @@ def statistics_layout(
     input: Tensor, num_groups: int
 ) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
     """The shape, strides and dtype of what forward saves."""
-    real = torch.float64 if input.dtype == torch.float64 else torch.float32
-    return (input.shape[0], num_groups, 3), (3 * num_groups, 3, 1), real
+    return (input.shape[0], num_groups, 3), (3 * num_groups, 3, 1), real_dtype(input)

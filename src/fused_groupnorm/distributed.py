@@ -10,7 +10,7 @@ from torch.fx import Proxy
 
 from . import context
 from .operands import NAMES, Gradients, Operands
-from .shard import Shard
+from .shard import ShardCall
 from .spatial_terms import run_with_any_terms
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class _AcrossRanks(torch.autograd.Function):
         (num_groups, eps, activation, out_dtype), process_groups = arguments[_COUNT : _COUNT + 2]
         if operands[0].shape[0] == 0:  # then no rank has anything to send
             process_groups = ()
-        shard = Shard(operands, num_groups, activation, out_dtype)
+        shard = ShardCall(operands, num_groups, activation, out_dtype)
         stack = shard.moments()[None]
         for group in process_groups:
             stack = _gathered(stack, group)
@@ -91,7 +91,7 @@ class _AcrossRanks(torch.autograd.Function):
                 dist.all_reduce(sums, group=group)
             return sums.div_(stack[..., :1].sum(0))
 
-        shard = Shard(saved[:_COUNT], *ctx.options)
+        shard = ShardCall(saved[:_COUNT], *ctx.options)
         gradients = shard.backward(grad_output, statistics, ctx.needs_input_grad, average)
         return *gradients, None, None, None, None
 

@@ -1,11 +1,17 @@
 """The tensors of a call, in the order that every layer passes them."""
 
+import torch
 from torch import Tensor
 
 NAMES = ("input", "weight", "bias", "add", "scale", "shift")
 
 Operands = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 Gradients = tuple[Tensor | None, ...]  # one for each operand
+
+
+def real_dtype(input: Tensor) -> torch.dtype:
+    """The type of the arithmetic and of the statistics. TorchScript compiles this."""
+    return torch.float64 if input.dtype == torch.float64 else torch.float32
 
 
 def is_per_channel(term: Tensor | None, input: Tensor) -> bool:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from . import context, reference
-from .dispatch import Call, look_up, statistics_layout
+from .dispatch import look_up_checked, statistics_layout
 from .layout import output_format
-from .operands import NAMES, Gradients, Operands
+from .operands import NAMES, Gradients
 
 _library = torch.library.Library("fused_groupnorm", "DEF")
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)  # the layout follows strides
@@ -32,16 +32,9 @@ backward_op = torch.ops.fused_groupnorm.backward.default
 _COUNT = len(NAMES)
 
 
-def _checked_call(
-    operands: Operands, num_groups: int, activation: str | None, out_dtype: torch.dtype
-) -> Call:
-    # As under autocast, which admits every mix of dtypes that may have come this far.
-    return look_up(operands, num_groups, activation, out_dtype, True)
-
-
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     operands, (num_groups, eps, activation, out_dtype) = arguments[:_COUNT], arguments[_COUNT:]
-    call = _checked_call(operands, num_groups, activation, out_dtype)
+    call = look_up_checked(operands, num_groups, activation, out_dtype)
     statistics = call.new_statistics()
     return call.forward(operands, eps, statistics), statistics
 
@@ -57,7 +50,7 @@ def _backward(*arguments: Any) -> list[Tensor]:
     """The gradients that are needed, and no others: an op cannot return None."""
     operands = arguments[:_COUNT]
     num_groups, eps, activation, grad_output, statistics, needs = arguments[_COUNT:]
-    call = _checked_call(operands, num_groups, activation, grad_output.dtype)
+    call = look_up_checked(operands, num_groups, activation, grad_output.dtype)
     gradients = call.backward(grad_output, operands, eps, statistics, needs)
     return [gradient for gradient in gradients if gradient is not None]
 
@@ -86,7 +79,7 @@ def _differentiate(ctx: Any, grad_output: Tensor, *_: Tensor) -> Gradients:
         gradients = reference.backward(grad_output, operands, num_groups, eps, activation, needs)
     elif context.is_plain_eager() and context.are_plain(operands) and type(grad_output) is Tensor:
         # Looked up anew: saved-tensor hooks may hand back other strides than forward saw.
-        call = _checked_call(operands, num_groups, activation, grad_output.dtype)
+        call = look_up_checked(operands, num_groups, activation, grad_output.dtype)
         gradients = call.backward(grad_output, operands, eps, statistics, needs)
     else:
         results = iter(backward_op(*operands, *ctx.options, grad_output, statistics, needs))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .activations import activate, slope
 from .layout import output_format
-from .operands import Gradients, Operands
+from .operands import Gradients, Operands, real_dtype
 
 
 def standard_ops(
@@ -26,7 +26,7 @@ def standard_ops(
     process_group: None = None,  # any other value fails to compile
 ) -> Tensor:
     """What an exported graph holds. TorchScript compiles it, so it keeps to that subset."""
-    real = torch.float64 if input.dtype == torch.float64 else torch.float32
+    real = real_dtype(input)
     if weight is not None:
         weight = weight.to(real)
     if bias is not None:
@@ -166,7 +166,7 @@ def in_format(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
 
 
 def grouped(input: Tensor, add: Tensor | None, num_groups: int) -> Tensor:
-    real = torch.promote_types(input.dtype, torch.float32)
+    real = real_dtype(input)
     values = input.contiguous().to(real)
     if add is not None:
         values = values + add.to(real)

@@ -13,13 +13,13 @@ from . import context, shard_reference
 from .cuda.call import KernelCall
 from .cuda.errors import KernelError
 from .cuda.problem import Stage
-from .dispatch import Call, look_up
+from .dispatch import Call, look_up_checked
 from .operands import Gradients, Operands
 
 _Result = TypeVar("_Result")
 
 
-class Shard:
+class ShardCall:
     """Takes checked operands, whose terms are per channel."""
 
     def __init__(
@@ -32,8 +32,8 @@ class Shard:
             self._call = None
         elif operands[0].numel() <= num_groups:  # look_up refuses a whole tensor this small
             self._call = Call(operands, num_groups, activation, out_dtype)
-        else:  # as under autocast, which admits every mix of dtypes that may have come this far
-            self._call = look_up(operands, num_groups, activation, out_dtype, True)
+        else:
+            self._call = look_up_checked(operands, num_groups, activation, out_dtype)
 
     def moments(self) -> Tensor:
         """``[N, groups, 4]``."""

@@ -8,8 +8,7 @@ from torch import Tensor
 from . import reference
 from .activations import activate
 from .layout import output_format
-from .operands import Operands, is_per_channel
-from .validation import default_out_dtype
+from .operands import Operands, is_per_channel, real_dtype
 
 Run = Callable[[Operands, int, float, str | None, torch.dtype], Tensor]
 
@@ -18,7 +17,7 @@ def with_per_channel_add(operands: Operands) -> Operands:
     input, weight, bias, add, scale, shift = operands
     if add is None or is_per_channel(add, input):
         return operands
-    real = default_out_dtype(input, True)
+    real = real_dtype(input)
     weight, bias = (None if tensor is None else tensor.to(real) for tensor in (weight, bias))
     return input + add.to(real), weight, bias, None, scale, shift
 
@@ -34,7 +33,7 @@ def run_with_any_terms(
     """Calls ``run`` once, with per-channel terms. Only the last step rounds to ``out_dtype``."""
     if all(is_per_channel(term, operands[0]) for term in operands[3:]):
         return run(operands, num_groups, eps, activation, out_dtype)
-    real, memory_format = default_out_dtype(operands[0], True), output_format(operands[0])
+    real, memory_format = real_dtype(operands[0]), output_format(operands[0])
     input, weight, bias, add, scale, shift = operands = with_per_channel_add(operands)
     if is_per_channel(scale, input) and is_per_channel(shift, input):
         output = run(operands, num_groups, eps, activation, out_dtype)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from . import context, shard_reference
-from .operands import Operands
-from .shard import Shard
+from .operands import Operands, real_dtype
+from .shard import ShardCall
 from .spatial_terms import run_with_any_terms, with_per_channel_add
-from .validation import checked_out_dtype, default_out_dtype, plain_numbers
+from .validation import checked_out_dtype, plain_numbers
 
 
 def tile_moments(tile: Tensor, num_groups: int, *, add: Tensor | None = None) -> Tensor:
@@ -28,7 +28,7 @@ def tile_moments(tile: Tensor, num_groups: int, *, add: Tensor | None = None) ->
     checked_out_dtype(operands, num_groups, None, None, False, is_shard=True)
     _refuse_gradients(operands)
     operands = with_per_channel_add(operands)
-    return Shard(operands, num_groups, None, operands[0].dtype).moments()
+    return ShardCall(operands, num_groups, None, operands[0].dtype).moments()
 
 
 def merge_moments(moments: Iterable[Tensor]) -> Tensor:
@@ -73,14 +73,14 @@ def normalize_tile(
         fused: Operands, num_groups: int, eps: float, activation: str | None, dtype: torch.dtype
     ) -> Tensor:
         input = fused[0]
-        expected = input.shape[0], default_out_dtype(input, True), input.device
+        expected = input.shape[0], real_dtype(input), input.device
         if (moments.shape[0], moments.dtype, moments.device) != expected:
             raise RuntimeError(
                 f"Expected moments of {expected[0]} samples in {expected[1]} on {expected[2]} for "
                 f"this tile, but got {_kind(moments)}"
             )
         stack = moments[None].clone(memory_format=torch.contiguous_format)  # and so aligned
-        return Shard(fused, num_groups, activation, dtype).forward(stack, eps)[0]
+        return ShardCall(fused, num_groups, activation, dtype).forward(stack, eps)[0]
 
     return run_with_any_terms(run, operands, num_groups, eps, activation, out_dtype)
 

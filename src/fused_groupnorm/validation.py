@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .activations import check_activation
-from .operands import Operands
+from .operands import Operands, real_dtype
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -30,7 +30,7 @@ def plain_numbers(num_groups: Any, eps: Any) -> tuple[int, float]:
 
 
 def default_out_dtype(input: Tensor, autocast: bool) -> torch.dtype:
-    return torch.float32 if autocast and input.dtype != torch.float64 else input.dtype
+    return real_dtype(input) if autocast else input.dtype
 
 
 def checked_out_dtype(

@@ -53,4 +53,4 @@ def machine():
 def kernel(source, headers):
     machine()
     files = {**headers, **own_sources("ptx.cuh", "machine.h"), "kernel.cpp": source}
-    return ctypes.CDLL(str(build(files, "kernel.cpp", "-O0")))
+    return ctypes.CDLL(str(build(files, "kernel.cpp", "-O0", "-nostdlib", "-fno-exceptions")))

@@ -3,8 +3,12 @@
 
 #define FG_DEVICE inline
 
-#include <math.h>
-#include <string.h>
+// Not from their headers, which would take g++ twice as long as a kernel does.
+extern "C" {
+float expf(float), erff(float);
+double exp(double), erf(double), sqrt(double);
+}
+#define memcpy __builtin_memcpy
 
 #include "machine.h"
 #include "types.cuh"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..activations import KERNEL_STRUCTS
 from ..layout import dense_strides, output_format
-from ..operands import Gradients, Operands
+from ..operands import Gradients, Operands, real_dtype
 from . import devices
 from .launch import Launcher, choose_plan
 from .memory import allocator
@@ -124,7 +124,7 @@ class KernelCall:
         address = operands[0].data_ptr()
         launcher = self.launcher(address, None, Stage.REDUCE)
         shape = self.problem.samples, self.problem.groups, 4
-        real = torch.promote_types(operands[0].dtype, torch.float32)
+        real = real_dtype(operands[0])
         moments, scratch = (
             self._empty(shape, dense_strides(shape), real),
             self._new_scratch(launcher),

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from .problem import WARP, Gradient, Problem, Stage, ceil_div, round_up
 from .variant import SMALL_KERNEL_THREADS
 
-MOST_SUMS = 3  # kMostSums in kernels/team_sum.cuh
+MOST_TURNS = 3  # kMostTurns in kernels/team_sum.cuh
 
 
 class Strategy(enum.Enum):
@@ -95,7 +95,7 @@ class Plan:
         if self.strategy in (Strategy.BLOCK, Strategy.CLUSTER) or problem.stage is Stage.APPLY:
             return 0
         if self.register_steps:
-            return MOST_SUMS * sums_bytes(problem, slab_groups)
+            return MOST_TURNS * sums_bytes(problem, slab_groups)
         return (3 if self.reuses_boards else self.rounds) * slab_groups * partial_bytes(problem)
 
     @property

@@ -1,7 +1,7 @@
 """Fits a cut into an SM's registers and shared memory, which makes it a plan."""
 
 from .geometry import (
-    MOST_SUMS,
+    MOST_TURNS,
     Cut,
     Plan,
     Strategy,
@@ -49,7 +49,7 @@ def _register_sm_threads(problem: Problem, cut: Cut, steps: int) -> int:
     terms = problem.backward and (problem.add != ABSENT) + (problem.modulation != ABSENT) / 2
     coefficients = thread_channels(problem, width) * words * (3 + 3 * problem.backward + terms)
     edges = (most_edges(problem, width) > 0) * MOST_THREAD_EDGES * (2 + 2 * problem.backward)
-    sums = 2 * most_groups(cut.slab_groups) * (cut.slab_groups > 4)
+    sums = 2 * most_groups(cut.slab_groups) + 4 if cut.slab_groups > 4 else 0
     registers = tile + coefficients + edges + (sums + 24) * words
     return next((n for n in (1024, 768, 640, 512) if 2**16 // n // 8 * 8 >= registers), 256)
 
@@ -66,7 +66,7 @@ def in_registers(
         or most_edges(problem, cut.width) > MOST_THREAD_EDGES * cut.lanes * cut.row_parts
     ):
         return None
-    sums = MOST_SUMS * sums_bytes(problem, cut.slab_groups)
+    sums = MOST_TURNS * sums_bytes(problem, cut.slab_groups)
     warp_bytes = round_up(threads // WARP * sums, 16)
     inbox_bytes = 0 if strategy is Strategy.BLOCK else _MAILBOX_BYTES + team_size * sums
     table_bytes = _table_bytes(problem, cut, room) if any(problem.gradients) else 0

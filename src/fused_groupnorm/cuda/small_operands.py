@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..layout import dense_strides
+from ..operands import real_dtype
 from .memory import allocator
 from .problem import Gradient
 
@@ -20,7 +21,7 @@ class SmallOperands:
     def __init__(self, tensors: Sequence[Tensor | None], input: Tensor, trailing: int) -> None:
         """``trailing`` is the number of dimensions, all of size 1, that follow the channels."""
         given = [tensor for tensor in tensors if tensor is not None]
-        real = torch.promote_types(input.dtype, torch.float32)
+        real = real_dtype(input)
         channels, channel_dim = input.shape[1], -trailing - 1
 
         def varies_by_sample(tensor: Tensor) -> bool:

@@ -15,7 +15,7 @@ class PassVariant(NamedTuple):
     """An instance of kernels/register_kernel.cuh or, without register steps, of ring_kernel.cuh."""
 
     backward: bool
-    team: str  # a class of kernels/team_sum.cuh or exchange.cuh, likewise
+    team: str  # a class of kernels/team_sum.cuh, or of exchange.cuh or shards.cuh
     activation: str
     real: Scalar
     input: Scalar  # x and its gradient
@@ -65,14 +65,14 @@ class SumRowsVariant(NamedTuple):
 
 
 class ExportVariant(NamedTuple):
-    """An instance of ``export_totals`` in kernels/exchange.cuh."""
+    """An instance of ``export_totals`` in kernels/shards.cuh."""
 
     backward: bool
     real: Scalar
 
     def source(self) -> str:
         function = f"export_totals<{'Sums' if self.backward else 'Moments'}<{self.real.name}>>"
-        return _entry_point("exchange", {}, SMALL_KERNEL_THREADS, function)
+        return _entry_point("shards", {}, SMALL_KERNEL_THREADS, function)
 
 
 Variant = PassVariant | SumRowsVariant | ExportVariant

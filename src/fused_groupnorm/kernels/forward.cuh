@@ -47,8 +47,8 @@ class Forward : public Pass<V> {
       held.for_each([&](const auto& item) { add_deviations(sums, item); });
       const Sums<Real> total = team_sum(team, sums, turn);
       Partial result = moments_about(pivot, Real(g.group_size), total);
-      const bool is_sound = result.m2 >= Real(0.5) * total.product;
-      if (turn + 1 == kMostSums || (V::kMostGroups == 1 ? is_sound : all_in_warp(is_sound))) {
+      const bool is_sound = result.m2 - Real(0.5) * total.product >= 0;  // false on overflow too
+      if (turn + 1 == kMostTurns || (V::kMostGroups == 1 ? is_sound : all_in_warp(is_sound))) {
         if (result.m2 < 0) result.m2 = 0;
         return result;
       }

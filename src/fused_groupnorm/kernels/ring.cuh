@@ -5,12 +5,6 @@
 
 #include "operands.cuh"
 
-// Some consecutive steps of a tile: zero or fewer in a thread whose share ends before them.
-struct Run {
-  i64 offset;
-  int steps;
-};
-
 template <class V, bool kWithGradient>
 class Ring {
   using Item = Operands<V, V::kWidth, kWithGradient>;
@@ -24,7 +18,7 @@ class Ring {
   FG_DEVICE explicit Ring(const Parameters& parameters)
       : tensors(parameters.tensors), g(parameters.geometry) {}
 
-  FG_DEVICE Run chunk_of(const Tile<V>& tile, int index) const {
+  FG_DEVICE Run chunk_of(Run tile, int index) const {
     return {tile.offset + index * kSteps * g.step_stride,
             smaller(tile.steps - index * kSteps, kSteps)};
   }

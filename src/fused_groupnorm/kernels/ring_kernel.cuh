@@ -3,9 +3,9 @@
 #pragma once
 
 #include "backward.cuh"
-#include "exchange.cuh"
 #include "forward.cuh"
 #include "ring.cuh"
+#include "shards.cuh"
 
 // A step that computes the activation is unrolled only if it has too few elements to keep the
 // special function unit busy. Otherwise that would just cost registers.
@@ -39,7 +39,7 @@ FG_DEVICE void reducing_sweep(P& pass, Ring<V, P::kReadsGradient>& ring, const T
 // The first places to fall free for good start loading the `next` tile.
 template <class Team, class V, class P>
 FG_DEVICE void applying_sweep(P& pass, Ring<V, P::kReadsGradient>& ring, const Tile<V>& tile,
-                              const Tile<V>& next, const Parameters& parameters) {
+                              Run next, const Parameters& parameters) {
   const Geometry& g = parameters.geometry;
   const u32 evicted = g.chunks - g.ring_chunks;
   const bool all_at_once = Team::kReduces && !Team::kRepeats && evicted == 0 && !kIsNarrow<V>;
@@ -77,12 +77,13 @@ FG_DEVICE void ring_kernel(const Parameters& parameters) {
   auto* totals = shared_at<typename P::Total>(g.totals_offset);
 
   Domain domain = seat.first_domain(g);
-  Tile<V> tile(g, seat, domain);
   Ring<V, P::kReadsGradient> ring(parameters);
+  const Run first = Tile<V>(g, seat, domain);
 #pragma unroll 1
   for (u32 i = 0; i < (Team::kReduces ? g.chunks_ahead : g.ring_chunks); ++i)
-    ring.load(ring.chunk_of(tile, Team::kReduces ? i : g.chunks - g.ring_chunks + i), i);
-  for (bool is_first = true;; is_first = false) {
+    ring.load(ring.chunk_of(first, Team::kReduces ? i : g.chunks - g.ring_chunks + i), i);
+  while (true) {
+    const Tile<V> tile(g, seat, domain);
     P pass(parameters, seat, tile, domain);
     pass.prepare();
     const auto conclude = [&](u32 group, const Partial& total) {
@@ -92,9 +93,7 @@ FG_DEVICE void ring_kernel(const Parameters& parameters) {
     };
 
     if constexpr (Team::kReduces) {
-      reducing_sweep(pass, ring, tile, parameters, [&] {
-        if (is_first) team.prepare();
-      });
+      reducing_sweep(pass, ring, tile, parameters, [&] { team.prepare(); });
       Partial partials[V::kBundles];
       pass.partials(partials);
       write_table(table, partials, g, seat);
@@ -116,13 +115,11 @@ FG_DEVICE void ring_kernel(const Parameters& parameters) {
       }
       domain = advance(domain, g.round_distance, g);
       const bool is_last = !Team::kRepeats || domain.sample >= g.samples;
-      Tile<V> next(g, seat, domain);
-      if (is_last) next.steps = 0;
+      const Run next = is_last ? Run{} : Run(Tile<V>(g, seat, domain));
       applying_sweep<Team>(pass, ring, tile, next, parameters);
       pass.write_second_sweep_gradients();
       if (is_last) return;
       if (P::kReadsGradient && kPresent<typename V::Add>) sync_block();  // the table is free again
-      tile = next;
     } else {
       return;
     }

@@ -10,7 +10,7 @@
 #include "tile.cuh"
 
 // How often a kernel may sum. Each time has its own memory, so that none needs a second barrier.
-constexpr u32 kMostSums = 3;
+constexpr u32 kMostTurns = 3;
 
 template <class V>
 class BlockSum {
@@ -114,7 +114,7 @@ class ClusterSum : public BlockSum<V> {
       : Base(parameters, seat) {}
 
   FG_DEVICE void prepare() {
-    if (thread_index() < kMostSums)
+    if (thread_index() < kMostTurns)
       open_mailbox(mailbox(thread_index()), this->inbox_entries() * sizeof(Real));
     arrive_at_cluster();
     wait_for_cluster();  // every mailbox is open
@@ -148,7 +148,8 @@ class GridSum : public BlockSum<V> {
 
   FG_DEVICE Real across_blocks(Real value, u32 turn) const {
     const u32 entries = this->inbox_entries();
-    Real* board = reinterpret_cast<Real*>(scratch) + (this->seat.team * kMostSums + turn) * entries;
+    Real* board =
+        reinterpret_cast<Real*>(scratch) + (this->seat.team * kMostTurns + turn) * entries;
     if (thread_index() < Base::kValues) Boards::post(board + this->own_entry(), value);
 #pragma unroll 1
     for (u32 i = thread_index(); i < entries; i += block_threads()) {

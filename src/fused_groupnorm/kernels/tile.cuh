@@ -42,11 +42,15 @@ FG_DEVICE Domain advance(Domain domain, Domain distance, const Geometry& g) {
   return {domain.sample + distance.sample + wraps, wraps ? slab - g.slabs.value : slab};
 }
 
-// A thread's share of one domain: `steps` vectors, g.step_stride apart.
-template <class V>
-struct Tile {
+// Vectors that are g.step_stride apart. Zero or fewer steps are none.
+struct Run {
   i64 offset;
   int steps;
+};
+
+// A thread's share of one domain.
+template <class V>
+struct Tile : Run {
   u32 channel;
   u32 team_lane;      // among the threads of the whole team that share the column
   bool has_channels;  // false in threads that pad a block or a slab
