@@ -8,7 +8,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fused_groupnorm import GroupNormSiLU, group_norm_silu
-from fused_groupnorm.ops import backward_op, forward_op
+from fused_groupnorm.ops import backward_op, forward_op, infer_op
 
 from checks import check, make, results, trainable, unfused
 
@@ -70,6 +70,15 @@ def test_compiled_model_trains(device, launches, layout, mode):
     assert len(launches) < 16 if mode == "reduce-overhead" else len(launches) == 16
 
 
+def test_inductor_without_gradients_and_then_with(device, launches, layout):
+    compiled = torch.compile(group_norm_silu, fullgraph=True)
+    input, weight, bias = make(SHAPE, device, layout=layout)
+    outputs = (function(input, 2, weight, bias) for function in (compiled, group_norm_silu))
+    torch.testing.assert_close(*outputs, rtol=0, atol=0, check_stride=True)
+    assert_same_as_eager(compiled, input, weight, bias)
+    assert len(launches) == 6
+
+
 def test_fallback_compiles_whole():
     compiled = torch.compile(group_norm_silu, backend="aot_eager", fullgraph=True)
     input, weight, bias = make(SHAPE, "cpu", layout="channels_last")
@@ -96,7 +105,8 @@ def test_opcheck(device, layout, affine):
     output, statistics = forward_op(*tensors, *options, torch.float32)
     needs = [True, affine, False, affine, affine, False]
     backward = torch.library.opcheck(backward_op, (*tensors, *options, output, statistics, needs))
-    assert {*forward.values(), *backward.values()} == {"SUCCESS"}
+    infer = torch.library.opcheck(infer_op, (*tensors, *options, torch.float32))
+    assert {*infer.values(), *forward.values(), *backward.values()} == {"SUCCESS"}
 
 
 def test_fake_and_meta_tensors(device, launches, layout):

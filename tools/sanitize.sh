@@ -8,9 +8,11 @@ tests=(python -m pytest -q -p no:cacheprovider -m stress tests/test_sanitized.py
 
 # PyTorch's allocator would hide an overrun inside one of its large blocks.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+# cuda-bindings asks the driver for functions that it may lack, which is not an error of ours.
+options=(--error-exitcode 1 --print-limit 5 --report-api-errors no)
 jobs=()
 for tool in memcheck racecheck synccheck initcheck; do
-  (compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 5 "${tests[@]}" 2>&1 |
+  (compute-sanitizer --tool "$tool" "${options[@]}" "${tests[@]}" 2>&1 |
     sed "s/^/$tool: /") &
   jobs+=($!)
 done

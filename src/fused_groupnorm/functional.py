@@ -149,8 +149,7 @@ def _run_observed(
         return reference.in_format(output, output_format(input))
     if is_transforming() or not devices.has_kernels(input.device) or input.numel() == 0:
         return reference.forward(operands, num_groups, eps, activation, out_dtype)
-    results: list[Tensor] = ops.forward_op(*operands, num_groups, eps, activation, out_dtype)
-    return results[0]
+    return ops.apply_registered(operands, num_groups, eps, activation, out_dtype)
 
 
 def _has_dtensor(operands: Operands) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from . import context, reference
 from .dispatch import look_up_checked, statistics_layout
 from .layout import output_format
-from .operands import NAMES, Gradients
+from .operands import NAMES, Gradients, Operands
 
 _library = torch.library.Library("fused_groupnorm", "DEF")
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)  # the layout follows strides
@@ -26,6 +26,9 @@ _library.define(
     "-> Tensor[]",
     tags=_TAGS,
 )
+# For calls that need no gradient. It has neither statistics nor a Python layer for autograd.
+_library.define(f"infer({_OPERANDS}, {_OPTIONS}, ScalarType out_dtype) -> Tensor", tags=_TAGS)
+infer_op = torch.ops.fused_groupnorm.infer.default
 forward_op = torch.ops.fused_groupnorm.forward.default
 backward_op = torch.ops.fused_groupnorm.backward.default
 
@@ -39,11 +42,19 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     return call.forward(operands, eps, statistics), statistics
 
 
+def _fake_infer(input: Tensor, *arguments: Any) -> Tensor:
+    return torch.empty_like(input, dtype=arguments[-1], memory_format=output_format(input))
+
+
 def _fake_forward(input: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    *_, num_groups, _, _, out_dtype = arguments
-    output = torch.empty_like(input, dtype=out_dtype, memory_format=output_format(input))
+    *_, num_groups, _, _, _ = arguments
     shape, strides, dtype = statistics_layout(input, num_groups)
-    return output, input.new_empty_strided(shape, strides, dtype=dtype)
+    return _fake_infer(input, *arguments), input.new_empty_strided(shape, strides, dtype=dtype)
+
+
+def _infer(*arguments: Any) -> Tensor:
+    operands, (num_groups, eps, activation, out_dtype) = arguments[:_COUNT], arguments[_COUNT:]
+    return look_up_checked(operands, num_groups, activation, out_dtype).forward(operands, eps)
 
 
 def _backward(*arguments: Any) -> list[Tensor]:
@@ -87,11 +98,22 @@ def _differentiate(ctx: Any, grad_output: Tensor, *_: Tensor) -> Gradients:
     return *gradients, None, None, None, None
 
 
+_library.impl("infer", _infer, "CompositeExplicitAutograd")
 _library.impl("forward", _forward, "CompositeExplicitAutograd")
 _library.impl("backward", _backward, "CompositeExplicitAutograd")
+torch.library.register_fake(infer_op, _fake_infer, lib=_library)
 torch.library.register_fake(forward_op, _fake_forward, lib=_library)
 torch.library.register_fake(backward_op, _fake_backward, lib=_library)
 torch.library.register_autograd(forward_op, _differentiate, setup_context=_save, lib=_library)
+
+
+def apply_registered(operands: Operands, *options: Any) -> Tensor:
+    needs_graph = any(operand is not None and operand.requires_grad for operand in operands)
+    if needs_graph and torch.is_grad_enabled():
+        results: list[Tensor] = forward_op(*operands, *options)
+        return results[0]
+    output: Tensor = infer_op(*operands, *options)
+    return output
 
 
 class FusedGroupNorm(torch.autograd.Function):

@@ -114,8 +114,11 @@ class ClusterSum : public BlockSum<V> {
       : Base(parameters, seat) {}
 
   FG_DEVICE void prepare() {
-    if (thread_index() < kMostTurns)
-      open_mailbox(mailbox(thread_index()), this->inbox_entries() * sizeof(Real));
+    if (thread_index() == 0) {
+#pragma unroll
+      for (u32 turn = 0; turn < kMostTurns; ++turn)
+        open_mailbox(mailbox(turn), this->inbox_entries() * sizeof(Real));
+    }
     arrive_at_cluster();
     wait_for_cluster();  // every mailbox is open
   }
