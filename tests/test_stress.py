@@ -12,6 +12,7 @@ import torch
 from fused_groupnorm import group_norm, group_norm_silu
 
 from checks import ACTIVATIONS, check_general, in_layout, make, results
+from ways import way_of
 
 pytestmark = [pytest.mark.stress, pytest.mark.gpu]
 
@@ -99,13 +100,13 @@ def resident_bytes():
 
 
 def test_threads_on_streams_beside_matrix_products(device, launches, monkeypatch):
-    shapes = [(1, 256, 24, 24), (2, 320, 64, 64), (2, 64, 200, 200), (1, 32, 512, 512)]
+    shapes = [(16, 64, 16, 16), (2, 320, 64, 64), (2, 64, 200, 200), (1, 32, 512, 512)]
     work = []
     for shape, layout in zip(shapes * 2, 4 * ["contiguous"] + 4 * ["channels_last"], strict=True):
         input, weight, bias = make(shape, device, torch.bfloat16, layout)
         arguments = input, 8, weight, bias, torch.randn_like(input)
         work.append((arguments, results(group_norm_silu, *arguments)))
-    assert len({plan.strategy for plan in launches}) >= 3
+    assert len(set(map(way_of, launches))) >= 3
     monkeypatch.undo()  # or the record of launches would be growth
     matrix = torch.randn(8192, 8192, device=device, dtype=torch.bfloat16)
     streams = [torch.cuda.Stream() for _ in range(4)]
