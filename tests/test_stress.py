@@ -97,8 +97,11 @@ def test_random_calls(device, launches, family):
     assert len(launches) == 2 * CALLS
 
 
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+def host_and_gpu_bytes():
+    torch._C._cuda_clearCublasWorkspaces()  # 32 MB for each pairing of a thread with a stream
+    return int(
+        Path("/proc/self/statm").read_text().split()[1]
+    ) * 4096, torch.cuda.memory_allocated()
 
 
 def test_threads_on_streams_beside_matrix_products(device, launches, monkeypatch):
@@ -132,10 +135,11 @@ def test_threads_on_streams_beside_matrix_products(device, launches, monkeypatch
     try:
         with ThreadPoolExecutor(4) as pool:
             assert not any(pool.map(repeat, streams, [2_500] * 4))
-            before = resident_bytes(), torch.cuda.memory_allocated()
+            host_before, gpu_before = host_and_gpu_bytes()
             assert not any(pool.map(repeat, streams, [22_500] * 4))
-            assert resident_bytes() - before[0] < 8e6  # 90 bytes a call would be over
-            assert torch.cuda.memory_allocated() == before[1]
+            host, gpu = host_and_gpu_bytes()
+            assert host - host_before < 8e6  # 90 bytes a call would be over
+            assert gpu == gpu_before
     finally:
         faulthandler.cancel_dump_traceback_later()
 
