@@ -79,7 +79,19 @@ def test_scorecard_kernels_do_not_spill(architecture):
         for problem in (call.problem, call.problem_for(0, [True] * 3 + [False] * 3)):
             plan = next(candidates(problem, BY_ARCHITECTURE[architecture]))
             variants |= {launch.variant for launch in kernel_launches(plan)}
-    assert {v: size for v in variants if (size := spilled_bytes(v, architecture))} == {}
+    spills = {v: size for v in variants if (size := spilled_bytes(v, architecture))}
+    if is_known_spill(spills, architecture):
+        pytest.xfail("NVRTC 12.8 spills the audio case's forward kernel on Blackwell")
+    assert spills == {}
+
+
+def is_known_spill(spills, architecture):
+    """Just the one that docs/architecture.md lists, so that any other still fails."""
+    found = [(v.team, v.input, v.backward, v.has_edges, size) for v, size in spills.items()]
+    size = {100: 8, 120: 24}.get(architecture)
+    return compiler.nvrtc_version() == (12, 8) and found == [
+        ("ClusterSum", HALF, False, True, size)
+    ]
 
 
 def test_gpu_newer_than_the_compiler_gets_ptx():
