@@ -40,7 +40,8 @@ def _needs_nvrtc():
 def spilled_bytes(variant, architecture):
     if compiler.target_for(architecture) != f"sm_{architecture}":
         pytest.skip("this NVRTC is older than the architecture")
-    binary, log = compiler.compile_source(variant.source(), f"sm_{architecture}", "-Xptxas=-v")
+    options = "-Xptxas=-v", "--minimal"  # the same code, a little sooner
+    binary, log = compiler.compile_source(variant.source(), f"sm_{architecture}", *options)
     assert binary.startswith(b"\x7fELF")
     assert "warning" not in log, log
     return max(int(size) for size in re.findall(r"(\d+) bytes (?:spill stores|stack frame)", log))
@@ -70,8 +71,7 @@ def test_every_strategy_compiles(architecture):
         spilled_bytes(variant, architecture)
 
 
-@every_architecture
-def test_scorecard_kernels_do_not_spill(architecture):
+def scorecard_variants(architecture):
     meta, variants = torch.device("meta"), set()
     for case in scorecard():
         operands = case.random_input(meta), *[None] * 5
@@ -79,6 +79,14 @@ def test_scorecard_kernels_do_not_spill(architecture):
         for problem in (call.problem, call.problem_for(0, [True] * 3 + [False] * 3)):
             plan = next(candidates(problem, BY_ARCHITECTURE[architecture]))
             variants |= {launch.variant for launch in kernel_launches(plan)}
+    return variants
+
+
+@every_architecture
+def test_scorecard_kernels_do_not_spill(architecture):
+    variants = scorecard_variants(architecture)
+    if architecture == 89:  # a kernel gets the same registers there as on sm_86
+        variants -= scorecard_variants(86)
     spills = {v: size for v in variants if (size := spilled_bytes(v, architecture))}
     if is_known_spill(spills, architecture):
         pytest.xfail("NVRTC 12.8 spills the audio case's forward kernel on Blackwell")

@@ -14,10 +14,10 @@ from checks import make
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 RUN_ELSEWHERE = """
-import sys, torch
+import os, sys, torch
 sys.modules["fused_groupnorm"] = None
-input, expected = torch.load("data.pt")
 for name in sys.argv[1:]:
+    input, expected = torch.load(os.path.join(os.path.dirname(name), "data.pt"))
     model = torch.export.load(name).module() if name.endswith("pt2") else torch.jit.load(name)
     torch.testing.assert_close(model(input), expected)
 """
@@ -31,18 +31,25 @@ def model(device):
     return model
 
 
-def test_artefacts_run_without_this_package(model, device, layout, tmp_path):
+def saved_artefacts(model, device, layout, folder):
+    folder.mkdir()
     example, other = (make(s, device, layout=layout)[0] for s in [(3, 8, 5, 4), (5, 8, 5, 4)])
-    torch.save((other, model(other).detach()), tmp_path / "data.pt")
+    torch.save((other, model(other).detach()), folder / "data.pt")
     batch = ({0: torch.export.Dim.DYNAMIC},)
     for strict in (True, False):
         program = torch.export.export(model, (example,), dynamic_shapes=batch, strict=strict)
         assert "aten.group_norm" in str(program.graph)
-        torch.export.save(program, tmp_path / f"{strict}.pt2")
-    torch.jit.script(model).save(tmp_path / "script.pt")
-    torch.jit.trace(model, example).save(tmp_path / "trace.pt")
-    names = ["True.pt2", "False.pt2", "script.pt", "trace.pt"]
-    subprocess.run([sys.executable, "-c", RUN_ELSEWHERE, *names], cwd=tmp_path, check=True)
+        torch.export.save(program, folder / f"{strict}.pt2")
+    torch.jit.script(model).save(folder / "script.pt")
+    torch.jit.trace(model, example).save(folder / "trace.pt")
+    return [folder / name for name in ("True.pt2", "False.pt2", "script.pt", "trace.pt")]
+
+
+def test_artefacts_run_without_this_package(model, device, tmp_path):
+    paths = []
+    for layout in ("contiguous", "channels_last"):  # in one process, which is slow to start
+        paths += saved_artefacts(model, device, layout, tmp_path / layout)
+    subprocess.run([sys.executable, "-c", RUN_ELSEWHERE, *paths], check=True)
 
 
 @pytest.mark.parametrize("dynamo", [True, False])
