@@ -112,6 +112,8 @@ FG_DEVICE void stream_kernel(const Parameters& parameters) {
     }
   }
   P pass(parameters, seat, tile, domain);  // only now, to spare registers
+  Edges<V, P::kReadsGradient> edges(g, tile);
+  edges.load(parameters.tensors);
   ring.await_all_but(0);
   if (domain.sample >= g.samples || seat.member + 1 == g.team_size.value || !pass.has_output())
     return;
@@ -129,8 +131,6 @@ FG_DEVICE void stream_kernel(const Parameters& parameters) {
   }
   const auto apply = [&](const auto& item, i64 at) { pass.apply(item, pass.output() + at); };
   ring.template for_each_item<!P::kReadsGradient>(tile, apply);
-  tile.for_each_edge(g, [&](i64 at) {
-    apply(Operands<V, 1, P::kReadsGradient>::load(parameters.tensors, at), at);
-  });
+  edges.for_each([&](int i) { apply(edges.item(i), edges.offset(i)); });
   pass.write_second_sweep_gradients();
 }
