@@ -67,7 +67,7 @@ struct Tile : Run {
       offset = (domain.sample * g.spatial + team_lane) * g.channels + channel;
     } else {
       row_start = (domain.sample * g.channels + channel) * g.spatial;
-      if constexpr (V::kHasEdges && V::kRegisterSteps == 0) {  // so that warps start on cache lines
+      if constexpr (V::kHasEdges && !V::kStreams) {  // so that warps start on cache lines
         team_lane += -((u32(row_start) + head()) / V::kWidth) & g.rotation_mask;
         if (team_lane >= team_lanes(g)) team_lane -= team_lanes(g);
       }
