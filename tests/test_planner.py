@@ -44,7 +44,7 @@ def random_problem(rng):
             stage=rng.choice([Stage.WHOLE] * 8 + [Stage.REDUCE, Stage.APPLY]),
         )
         if problem.elements * scalar.size < 2**36:
-            return problem.folded()
+            return problem
 
 
 def assert_valid(plan, device):
@@ -69,6 +69,8 @@ def assert_valid(plan, device):
     assert column_parts * block_channels >= cut.slab_groups * problem.group_channels
     assert column_parts == 1 or cut.slab_groups == 1
     assert plan.steps * cut.lanes * cut.row_parts >= row_vectors(problem, cut.width) > 0
+    assert not problem.groups_recur or (plan.slabs == column_parts == 1)
+    assert not (problem.groups_recur and plan.strategy is Strategy.STREAM)
     if problem.channels_last:
         assert cut.slab_groups * problem.group_channels % cut.width == 0
     else:

@@ -91,6 +91,30 @@ def test_rows_of_one_group_are_folded_into_vectors(device, launches, channels, w
     assert launches[0].problem.folded_rows == rows
 
 
+@pytest.mark.parametrize(
+    ("channels", "groups", "dtype"),
+    [(21, 3, torch.float16), (18, 3, torch.bfloat16), (15, 15, torch.float32)],
+    ids=str,
+)
+@some_ways(lambda name: "stream" not in name)
+def test_rows_of_several_groups_are_folded_too(
+    device, force, launches, way, channels, groups, dtype
+):
+    force(way, lambda plan: plan.problem.backward or plan.problem.groups_recur)
+    input, weight, bias = make((2, channels, 12, 22), device, dtype, "channels_last")
+    add, scale, shift = torch.randn(3, 2, channels, 1, 1, device=device).to(dtype)
+    add += torch.arange(channels, device=device).view(-1, 1, 1)  # so that no two groups are alike
+    tensors = {"weight": weight, "bias": bias, "add": add, "scale": scale, "shift": shift}
+    check_general(groups, "silu", input=input, **tensors)
+    assert launches[0].problem.folded_rows > 1
+
+
+def test_whole_rows_wider_than_other_slabs(device, force):
+    force(WAYS["registers-block"], lambda plan: plan.cut.columns == 259)
+    input, weight, bias = make((2, 259, 1, 5), device, layout="channels_last")
+    check(input + torch.arange(259, device=device).view(-1, 1, 1), 7, weight, bias)
+
+
 def test_same_bits_every_time(any_path, layout):
     input, weight, bias = make((3, 32, 20, 24), any_path, layout=layout)
     arguments = input, 4, weight, bias, torch.randn_like(input)

@@ -7,7 +7,7 @@ import threading
 from .geometry import Plan, bundle_channels, chunk_steps, row_vectors, table_rows, thread_channels
 from .problem import Stage, ceil_div
 
-_GEOMETRY = struct.Struct("=2q" + "3I" * 6 + "25I4x" + "q2d" + "qI4x" * 2 + "q4I" * 3)
+_GEOMETRY = struct.Struct("=2q" + "3I" * 6 + "26I" + "q2d" + "qI4x" * 2 + "q4I" * 3)
 
 # The fields of ``Tensors`` after eps, each an address or a count of 8 bytes.
 FIELDS = (
@@ -50,7 +50,7 @@ def pack_geometry(plan: Plan) -> bytes:
         *divisor(plan.seats),
         *divisor(cut.row_parts),
         *divisor(plan.slabs),
-        *divisor(problem.group_channels),
+        *divisor(problem.adjacent_group_channels),
         *divisor(cut.columns if problem.channels_last else cut.lanes),
         *divisor(problem.operand_channels),
         problem.channels,
@@ -78,6 +78,7 @@ def pack_geometry(plan: Plan) -> bytes:
         plan.stagger_cycles,
         plan.lag,
         plan.rotation_mask,
+        problem.folded_rows,
         problem.samples,
         group_size,
         1 / group_size,

@@ -208,7 +208,7 @@ class KernelCall:
     ) -> Problem:
         problem = self.problem._replace(alignment=math.gcd(address, VECTOR_BYTES), stage=stage)
         if needs is None:
-            return problem.folded()
+            return problem
         gradients = (
             self._affine.gradient if needs[1] or needs[2] else Gradient.NONE,
             self._modulation.gradient if needs[4] or needs[5] else Gradient.NONE,

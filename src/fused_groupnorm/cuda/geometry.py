@@ -201,7 +201,7 @@ def thread_channels(problem: Problem, width: int) -> int:
 
 def bundle_channels(problem: Problem, width: int) -> int:
     """How many neighbours among a thread's channels always share a group."""
-    return math.gcd(problem.group_channels, thread_channels(problem, width))
+    return math.gcd(problem.adjacent_group_channels, thread_channels(problem, width))
 
 
 def table_rows(problem: Problem, cut: Cut, register_steps: int) -> int:

@@ -94,6 +94,7 @@ def _pass_variant(plan: Plan, team: str) -> PassVariant:
         bundle=bundle_channels(problem, width),
         bundles_are_groups=plan.register_steps > 0 and bundles_are_groups(problem, plan.cut),
         is_folded=problem.folded_rows > 1,
+        groups_recur=problem.groups_recur,
         thread_edges=edges,
         chunk_steps=plan.register_steps or chunk_steps(problem, width),
         register_steps=plan.register_steps,

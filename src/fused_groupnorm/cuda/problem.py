@@ -64,21 +64,28 @@ class Problem(NamedTuple):
     stage: Stage = Stage.WHOLE
     folded_rows: int = 1  # of the tensor, in each row of the problem
 
-    def folded(self) -> "Problem":
-        """Joins channels-last rows that are not whole vectors, where that moves no group's border.
+    def folds(self) -> list["Problem"]:
+        """The ways to join channels-last rows that are not whole vectors, the fewest rows first.
 
         Only for forward: backward would have to unfold its channel sums.
         """
-        if not self.channels_last or self.groups > 1 or self.backward:
-            return self
-        rows = math.gcd(self.widest // math.gcd(self.widest, self.channels), self.spatial)
-        if self.channels * rows > MAX_CHANNELS:
-            return self
-        return self._replace(
-            channels=self.channels * rows,
-            spatial=self.spatial // rows,
-            folded_rows=self.folded_rows * rows,
-        )
+        if not self.channels_last or self.backward:
+            return []
+        most = math.gcd(self.widest // math.gcd(self.widest, self.channels), self.spatial)
+        return [
+            self._replace(channels=channels, spatial=self.spatial // rows, folded_rows=rows)
+            for rows in (2, 4, 8)
+            if rows <= most and (channels := self.channels * rows) <= MAX_CHANNELS
+        ]
+
+    @property
+    def groups_recur(self) -> bool:
+        """Whether a row holds each group in several pieces. A slab must then be the whole row."""
+        return self.folded_rows > 1 and self.groups > 1
+
+    @property
+    def adjacent_group_channels(self) -> int:
+        return self.group_channels // (self.folded_rows if self.groups_recur else 1)
 
     @property
     def widest(self) -> int:

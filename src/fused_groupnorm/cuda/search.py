@@ -4,7 +4,16 @@ import math
 from collections.abc import Iterator
 from typing import TypeGuard
 
-from .geometry import Cut, Plan, Strategy, most_edges, row_vectors, run_elements, thread_channels
+from .geometry import (
+    Cut,
+    Plan,
+    Strategy,
+    bundle_channels,
+    most_edges,
+    row_vectors,
+    run_elements,
+    thread_channels,
+)
 from .problem import (
     MAX_BLOCKS,
     MAX_STEPS,
@@ -33,18 +42,21 @@ def plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
 
 
 def register_plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
-    for width in _register_widths(problem) if problem.stage is Stage.WHOLE else ():
-        for cut in _block_cuts(problem, width, _REGISTER_BLOCKS, device.threads_per_sm):
-            yield from filter(_can_launch, _register_teams(problem, device, cut))
+    for form in _forms(problem) if problem.stage is Stage.WHOLE else ():
+        for width in _register_widths(form):
+            for cut in _block_cuts(form, width, _REGISTER_BLOCKS, device.threads_per_sm):
+                yield from filter(_can_launch, _register_teams(form, device, cut))
 
 
 def ring_plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
-    width = _vector_width(problem)
-    for cut in _block_cuts(problem, width, _RING_BLOCKS, ring_sm_threads(problem, device, width)):
-        yield from filter(_can_launch, _ring_teams(problem, device, cut))
+    for form in _forms(problem):
+        for width in _ring_widths(form):
+            for cut in _block_cuts(form, width, _RING_BLOCKS, ring_sm_threads(form, device, width)):
+                yield from filter(_can_launch, _ring_teams(form, device, cut))
 
 
 def stream_plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
+    problem = _forms(problem)[0]  # a stream cannot count the elements of groups that recur
     for cut in _stream_cuts(problem, device) if problem.stage is Stage.WHOLE else ():
         steps = ceil_div(row_vectors(problem, cut.width), cut.lanes)
         for row_parts in sorted(
@@ -53,6 +65,12 @@ def stream_plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
             plan = in_registers(problem, device, Strategy.STREAM, cut._replace(row_parts=row_parts))
             if _can_launch(plan) and 2 * plan.blocks <= MAX_BLOCKS:  # the lag adds as many at most
                 yield plan
+
+
+def _forms(problem: Problem) -> list[Problem]:
+    """Folding costs a single group nothing. Several groups may do better in narrow slabs."""
+    forms = [problem, *problem.folds()]
+    return forms[-1:] if problem.groups == 1 else forms
 
 
 def _stream_cuts(problem: Problem, device: DeviceLimits) -> list[Cut]:
@@ -81,9 +99,16 @@ def _vector_width(problem: Problem) -> int:
             width //= 2
         return width
     width = math.gcd(width, problem.channels)
-    if math.lcm(problem.group_channels, width) > _MOST_COLUMNS * width:
+    if math.lcm(problem.group_channels, width) > _MOST_COLUMNS * width and not problem.groups_recur:
         width = math.gcd(width, problem.group_channels)  # a column part lies within one group
     return width
+
+
+def _ring_widths(problem: Problem) -> list[int]:
+    """A thread that merges many groups may do better with half as many: by up to 22%."""
+    width = _vector_width(problem)
+    bundles = thread_channels(problem, width) // bundle_channels(problem, width)
+    return [width, width // 2] if bundles >= 4 and width == 8 else [width]
 
 
 def _register_widths(problem: Problem) -> list[int]:
@@ -97,6 +122,12 @@ def _register_widths(problem: Problem) -> list[int]:
 def _slabs(problem: Problem, width: int) -> Iterator[tuple[int, int]]:
     """Groups per slab, with columns per block."""
     group_channels, column_channels = problem.group_channels, thread_channels(problem, width)
+    # Whole rows, however wide, if slabs would share sectors: writing part of one is very slow.
+    splits_sectors = problem.channels_last and problem.channels * problem.input.size % SECTOR_BYTES
+    if splits_sectors or problem.groups_recur:
+        yield problem.groups, problem.channels // width
+    if problem.groups_recur:
+        return
     groups = math.lcm(group_channels, column_channels) // group_channels
     columns = groups * group_channels // column_channels
     if columns > _MOST_COLUMNS:

@@ -29,6 +29,7 @@ class PassVariant(NamedTuple):
     bundle: int  # neighbouring channels of a thread that always share a group
     bundles_are_groups: bool  # and a slab has just most_groups of them
     is_folded: bool
+    groups_recur: bool
     thread_edges: int  # that a thread holds in registers; any but 0 in the ring kernel
     chunk_steps: int
     register_steps: int
@@ -45,6 +46,7 @@ class PassVariant(NamedTuple):
             "static constexpr bool kStreams": f"{self.kernel == 'stream_kernel':d}",
             "static constexpr bool kBundlesAreGroups": f"{self.bundles_are_groups:d}",
             "static constexpr bool kIsFolded": f"{self.is_folded:d}",
+            "static constexpr bool kGroupsRecur": f"{self.groups_recur:d}",
             "static constexpr int kThreadEdges": f"{self.thread_edges:d}",
             "static constexpr int kWidth": f"{self.width:d}",
             "static constexpr int kBundleChannels": f"{self.bundle:d}",

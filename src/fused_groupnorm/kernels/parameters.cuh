@@ -48,7 +48,8 @@ struct Geometry {
   i64 spatial;
   i64 step_stride;    // elements between a thread's consecutive vectors
   Divisor team_size;  // in a stream, with the block that merges
-  Divisor row_parts, slabs, group_channels;
+  Divisor row_parts, slabs;
+  Divisor group_channels;    // those that lie side by side
   Divisor adjacent_threads;  // the lanes of a column, or in channels-last the columns of a lane
   Divisor operand_channels;  // fewer than `channels` if rows are folded
   u32 channels, groups, slab_groups, slab_channels, columns, lanes;
@@ -62,6 +63,7 @@ struct Geometry {
   u32 stagger_cycles;  // between the starts of two teams
   u32 lag;             // in tickets
   u32 rotation_mask;   // the most vectors by which a row's lanes are rotated
+  u32 folded_rows;
   i64 samples;
   double group_size, inverse_group_size;
   Domain round_distance, prefetch_distance;

@@ -7,6 +7,15 @@
 
 FG_DEVICE int ceil_log2(u32 value) { return 32 - leading_zeros(value - 1); }
 
+// The place of a slab's bundle once those of each group are brought together.
+template <class V>
+FG_DEVICE u32 in_order_of_groups(u32 bundle, const Geometry& g) {
+  if (!V::kGroupsRecur) return bundle;
+  const u32 channel = bundle * V::kBundleChannels;
+  return g.operand_channels.rest(channel) / V::kBundleChannels * g.folded_rows +
+         g.operand_channels.divide(channel);
+}
+
 // Merges each thread's values with those of its column in the same warp, and writes them to
 // table[(column * kCount + i) * g.table_rows + row]. So a channel's entries, and a group's, are
 // adjacent. The caller synchronises.
@@ -31,7 +40,7 @@ FG_DEVICE void write_table(T* table, T (&values)[kCount], const Geometry& g, con
     if (warp_lane >= nearest || row >= g.table_rows) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      table[(seat.column * kCount + i) * g.table_rows + row] = values[i];
+      table[in_order_of_groups<V>(seat.column * kCount + i, g) * g.table_rows + row] = values[i];
   } else if ((warp_lane & (reach - 1)) == 0 && thread_index() < g.columns * g.lanes) {
     table[thread_index() >> ceil_log2(reach)] = values[0];
   }

@@ -13,11 +13,11 @@ struct Seat {
 
   FG_DEVICE Seat(const Geometry& g, u32 block, bool is_alone = false) {
     team = is_alone ? block : g.team_size.divide(block);
-    member = is_alone ? 0 : block - team * g.team_size.value;
+    member = is_alone ? 0 : g.team_size.rest(block);
     const u32 column_part = g.row_parts.divide(member);
-    row_part = member - column_part * g.row_parts.value;
+    row_part = g.row_parts.rest(member);
     const u32 major = g.adjacent_threads.divide(thread_index());
-    const u32 minor = thread_index() - major * g.adjacent_threads.value;
+    const u32 minor = g.adjacent_threads.rest(thread_index());
     column = V::kChannelsLast ? minor : major;
     lane = V::kChannelsLast ? major : minor;
     first_channel = column_part * g.columns * V::kChannels;
@@ -25,8 +25,7 @@ struct Seat {
   }
 
   FG_DEVICE Domain first_domain(const Geometry& g) const {
-    const u32 sample = g.slabs.divide(team);
-    return {sample, team - sample * g.slabs.value};
+    return {g.slabs.divide(team), g.slabs.rest(team)};
   }
 
   // Counted from the start of the slab.
@@ -34,7 +33,8 @@ struct Seat {
     if (V::kMostGroups == 1) return 0;
     u32 first = channel;
     make_opaque(first);  // or every bundle's group takes a register for the whole kernel
-    return g.group_channels.divide(first + bundle * V::kBundleChannels);
+    first += bundle * V::kBundleChannels;
+    return g.group_channels.divide(V::kGroupsRecur ? g.operand_channels.rest(first) : first);
   }
 };
 
