@@ -71,6 +71,10 @@ def assert_valid(plan, device):
     assert plan.steps * cut.lanes * cut.row_parts >= row_vectors(problem, cut.width) > 0
     assert not problem.groups_recur or (plan.slabs == column_parts == 1)
     assert not (problem.groups_recur and plan.strategy is Strategy.STREAM)
+    if plan.replicas > 1:
+        assert plan.strategy is Strategy.BLOCK
+        assert plan.register_steps
+        assert not problem.backward
     if problem.channels_last:
         assert cut.slab_groups * problem.group_channels % cut.width == 0
     else:

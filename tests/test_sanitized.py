@@ -21,6 +21,14 @@ def test_every_way(device, force, launches, way, layout, shape):
     assert len(launches) == 4
 
 
+def test_replicas(device, force, launches, layout):
+    def choose():
+        force(WAYS["registers-block"], lambda plan: plan.problem.backward or plan.replicas == 2)
+
+    run_twice(device, (2, 40, 13, 21), 4, layout, choose)
+    assert launches[0].replicas == 2
+
+
 @pytest.mark.parametrize("name", ["registers-grid", "ring-cluster"])
 def test_groups_that_recur(device, force, launches, name):
     def choose():

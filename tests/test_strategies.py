@@ -115,6 +115,14 @@ def test_whole_rows_wider_than_other_slabs(device, force):
     check(input + torch.arange(259, device=device).view(-1, 1, 1), 7, weight, bias)
 
 
+def test_replicas_share_the_writing(device, force, launches, layout):
+    """The mean makes them sum twice, and contiguous rows have edges."""
+    force(WAYS["registers-block"], lambda plan: plan.problem.backward or plan.replicas == 2)
+    input, weight, bias = make((2, 16, 19, 23), device, layout=layout)
+    check(100 + input, 2, weight, bias, beat_pytorch=True)
+    assert launches[0].blocks == 2 * launches[0].domains
+
+
 def test_same_bits_every_time(any_path, layout):
     input, weight, bias = make((3, 32, 20, 24), any_path, layout=layout)
     arguments = input, 4, weight, bias, torch.randn_like(input)

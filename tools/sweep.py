@@ -17,7 +17,7 @@ import torch
 from fused_groupnorm.bench.cases import scorecard
 from fused_groupnorm.bench.sweep import draw_sweep
 from fused_groupnorm.cuda import compiler, devices
-from fused_groupnorm.cuda.geometry import Strategy, chunk_steps
+from fused_groupnorm.cuda.geometry import Strategy, chunk_steps, wave_teams
 from fused_groupnorm.cuda.launch import Launcher, kernel_launches
 from fused_groupnorm.cuda.plan import candidates
 
@@ -26,8 +26,16 @@ CUDA = torch.device("cuda", 0)
 
 def random_cases(count, seed):
     """Of the kinds that `bench --sweep` times, in which the 16-bit dtypes behave alike."""
-    pool = [case for case in draw_sweep(count, seed).cases if 2**19 < case.bytes < 2**28]
-    for case in random.Random(seed).sample(pool, count):
+
+    def pool(size):
+        return [case for case in draw_sweep(size, seed).cases if 2**19 < case.bytes < 2**28]
+
+    # Rows that can be folded are too rare to be fitted unless they are sought out.
+    foldable = [case for case in pool(10 * count) if case.problem(False).folds()]
+    rng = random.Random(seed)
+    for case in rng.sample(pool(count), count) + rng.sample(
+        foldable, min(count // 10, len(foldable))
+    ):
         dtype = "bfloat16" if case.dtype == "float16" else case.dtype
         yield dataclasses.replace(case, name="random", dtype=dtype)
 
@@ -105,7 +113,7 @@ def plans_to_try(problem, limits, most, rng):
     ranked = [p for p in candidates(problem, limits) if p.blocks * 2**21 > problem.elements]
     ways = {}
     for plan in ranked[1:]:
-        ways.setdefault((plan.register_steps > 0, plan.strategy), []).append(plan)
+        ways.setdefault((plan.kernel, plan.strategy, plan.replicas > 1), []).append(plan)
     chosen, share = ranked[:1], most // max(len(ways), 1) // 3
     for plans in ways.values():
         rest = plans[2 * share :]
@@ -125,15 +133,15 @@ def hint_variations(plan, limits):
                 yield dataclasses.replace(plan, chunks_ahead=ahead)
     if plan.stagger_cycles:
         yield dataclasses.replace(plan, stagger_cycles=0)
-    at_once = plan.blocks_per_sm * limits.sm_count // plan.team_size
-    for distance in [plan.teams] if plan.strategy is Strategy.GRID else [at_once]:
+    distance = plan.teams if plan.strategy is Strategy.GRID else wave_teams(plan, limits)
+    if distance < plan.domains:
         for steps in sorted({0, plan.kept_steps // 3, plan.kept_steps}):
-            if distance < plan.domains:
-                yield dataclasses.replace(plan, prefetch_steps=steps, prefetch_domains=distance)
+            yield dataclasses.replace(plan, prefetch_steps=steps, prefetch_domains=distance)
 
 
 def plan_key(plan):
-    return plan.strategy.name, plan.cut, plan.register_steps, plan.kept_steps, plan.teams
+    sizes = plan.register_steps, plan.kept_steps, plan.teams, plan.replicas
+    return plan.strategy.name, plan.cut, *sizes, plan.problem.folded_rows
 
 
 def describe(plan, microseconds):

@@ -96,9 +96,10 @@ def _describe(plan: Plan) -> str:
     kept = f"{plan.kept_steps / plan.steps:.0%} of the input stays in {place}"
     if plan.strategy in (Strategy.STREAM, Strategy.SPLIT):
         kept = "the input is read twice"
+    sharing = plan.team_size * plan.replicas
     return (
         f"{plan.strategy.name.lower()} strategy, {len(kernel_launches(plan))} kernel(s); "
-        f"{plan.blocks} blocks of {plan.threads} threads, {plan.team_size} for every "
+        f"{plan.blocks} blocks of {plan.threads} threads, {sharing} for every "
         f"{plan.cut.slab_groups} group(s); {plan.cut.width} elements per load; {kept}; "
         f"{plan.shared_bytes} bytes of shared memory per block, {plan.scratch_bytes} of scratch"
     )

@@ -4,17 +4,21 @@ import math
 from typing import NamedTuple
 
 from .geometry import (
+    Kernel,
     Plan,
     Strategy,
     bundle_channels,
     bundles_are_groups,
     most_groups,
+    prefetches_next_wave,
     run_elements,
     stream_lag,
     thread_edges,
 )
 from .problem import SECTOR_BYTES, WARP, DeviceLimits, Problem
 from .rates import REGISTERS, RING, STREAM, Rates
+
+_RATES = {Kernel.RING: RING, Kernel.REGISTERS: REGISTERS, Kernel.STREAM: STREAM}
 
 
 class Load(NamedTuple):
@@ -29,6 +33,7 @@ class Load(NamedTuple):
     split_lines_per_byte: float
     refills: float  # times in a row that a ring's worth of data is waited for
     forward_elements: float
+    summed_elements: float  # that another replica writes
     backward_elements: float
     steps: float
     edges: float
@@ -40,6 +45,7 @@ class Load(NamedTuple):
     resident_blocks: float
     blocks: float
     waves: float
+    prefetches: float
     in_cluster: float
     cluster_members: float
     in_grid: float
@@ -51,9 +57,7 @@ class Load(NamedTuple):
 
 
 def rates_of(plan: Plan) -> Rates:
-    return (
-        STREAM if plan.strategy is Strategy.STREAM else REGISTERS if plan.register_steps else RING
-    )
+    return _RATES[plan.kernel]
 
 
 def load_of(plan: Plan, device: DeviceLimits) -> Load:
@@ -63,7 +67,7 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
 
     # Clusters cannot span the GPU's partitions, which strands a few places in each.
     stranded = in_cluster * (plan.team_size - 1) / (32 * plan.blocks_per_sm)
-    blocks = math.ceil(plan.teams * plan.seats / (device.sm_count * (1 - stranded)))
+    blocks = math.ceil(plan.teams * plan.seats * plan.replicas / (device.sm_count * (1 - stranded)))
     resident = min(blocks, plan.blocks_per_sm)
     tiles = blocks * plan.rounds
     warps = plan.threads // WARP
@@ -79,6 +83,7 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
     hits = min(l2_room / (in_flight * evicted), 1) if evicted else 0
     if streams:
         hits = stream_hits(plan, device)
+    unwritten = 1 - 1 / plan.replicas
     moved = problem.read_size + problem.write_size
     mean_elements = problem.elements / device.sm_count
 
@@ -108,14 +113,15 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
 
     return Load(
         mean_bytes=mean_elements * (moved + reread * (1 - hits)),
-        mean_l2_bytes=mean_elements * reread * hits,
-        port_bytes=tiles * block_elements * (moved + reread),
+        mean_l2_bytes=mean_elements * (reread * hits + problem.read_size * (plan.replicas - 1)),
+        port_bytes=tiles * block_elements * (moved + reread - problem.write_size * unwritten),
         runs_per_byte=runs_per_byte,
         gaps_per_byte=runs_per_byte / plan.teams * (is_last and plan.teams < plan.slabs),
         split_sectors_per_byte=runs_per_byte * _split_share(pitch, SECTOR_BYTES),
         split_lines_per_byte=runs_per_byte * _split_share(pitch, 2 * SECTOR_BYTES) * is_last,
         refills=tiles / resident * (2 * plan.steps / plan.kept_steps - 1 + is_split),
-        forward_elements=elements * (not problem.backward),
+        forward_elements=elements * (not problem.backward) * (1 - unwritten),
+        summed_elements=elements * unwritten,
         backward_elements=elements * problem.backward,
         steps=steps,
         edges=tiles * warps * thread_edges(problem, cut),
@@ -127,6 +133,7 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
         resident_blocks=resident,
         blocks=blocks,
         waves=tiles / resident,
+        prefetches=prefetches_next_wave(plan, device),
         in_cluster=in_cluster,
         cluster_members=plan.team_size * in_cluster,
         in_grid=in_grid,
@@ -162,6 +169,7 @@ def microseconds(load: Load, rates: Rates) -> float:
 
     issuing = (
         rates.forward_element * load.forward_elements
+        + rates.summed_element * load.summed_elements
         + rates.backward_element * load.backward_elements
         + rates.step * load.steps
         + rates.edge * load.edges
@@ -180,7 +188,8 @@ def microseconds(load: Load, rates: Rates) -> float:
     working = issuing + rates.memory_latency * load.refills + rates.block_start * load.blocks
 
     # The first wave's wait is never hidden. Later ones hide behind the SM's other blocks.
-    hidden = (load.waves - 1) * wait * rates.later_wait
+    later_wait = rates.later_wait * (1 - load.prefetches) + rates.prefetched_wait * load.prefetches
+    hidden = (load.waves - 1) * wait * later_wait
     alone = rates.exposure * (issuing + hidden) / load.resident_blocks
     return (
         _larger(moving, working + hidden, rates.overlap)

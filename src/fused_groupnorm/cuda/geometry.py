@@ -5,7 +5,8 @@ a domain. Within a block, a *column* is a channel (contiguous) or a vector of ch
 last), and its *lanes* are the threads that share it. A team cuts the spatial dimension into *row
 parts*, and a group too wide for one block into *column parts*. Each thread takes some *steps* of
 one vector. It holds them in registers, or takes them a *chunk* at a time through its *ring* in
-shared memory. In a stream, a block's place in the order of tiles is its *ticket*.
+shared memory. In a stream, a block's place in the order of tiles is its *ticket*. *Replicas* are
+two blocks that each hold the same domain whole, and share the writing of it.
 """
 
 import enum
@@ -33,6 +34,14 @@ class Strategy(enum.Enum):
     GRID = enum.auto()
     STREAM = enum.auto()
     SPLIT = enum.auto()
+
+
+class Kernel(enum.Enum):
+    """By the name of its function, and of its header."""
+
+    REGISTERS = "register_kernel"
+    STREAM = "stream_kernel"
+    RING = "ring_kernel"
 
 
 class Cut(NamedTuple):
@@ -71,6 +80,7 @@ class Plan:
     shared_bytes: int
     sm_threads: int
     blocks_per_sm: int
+    replicas: int = 1  # or 2
     chunks_ahead: int = 0  # that the first sweep loads; fewer than the ring holds
     prefetch_steps: int = 0
     prefetch_domains: int = 0
@@ -80,13 +90,19 @@ class Plan:
     rotation_mask: int = 0
 
     @property
+    def kernel(self) -> Kernel:
+        if self.strategy is Strategy.STREAM:
+            return Kernel.STREAM
+        return Kernel.REGISTERS if self.register_steps else Kernel.RING
+
+    @property
     def seats(self) -> int:
         """Of a team. In a stream, one more block merges the others' results."""
         return self.team_size + (self.strategy is Strategy.STREAM)
 
     @property
     def blocks(self) -> int:
-        return self.teams * self.seats + self.lag
+        return self.teams * self.seats * self.replicas + self.lag
 
     @property
     def tile_bytes(self) -> float:
@@ -165,6 +181,22 @@ def stream_lag(plan: Plan, device: DeviceLimits) -> int:
         math.ceil(size * device.sm_count / plan.tile_bytes) for size in (_SLACK_BYTES, _LAG_BYTES)
     )
     return min(max(plan.seats + slack, least), plan.teams * plan.seats)
+
+
+def wave_teams(plan: Plan, device: DeviceLimits) -> int:
+    """How many are resident at once."""
+    return plan.blocks_per_sm * device.sm_count // plan.team_size
+
+
+def prefetches_next_wave(plan: Plan, device: DeviceLimits) -> bool:
+    """Short-lived blocks spend much of their time with nothing in flight: up to 20% faster.
+
+    Contiguous tiles of three or four steps lose up to 7% by it unless there are many waves.
+    """
+    if plan.problem.backward or plan.steps > 4 or plan.rounds > 1 or plan.kernel is Kernel.STREAM:
+        return False
+    waves = 1 if plan.steps <= 2 or plan.problem.channels_last else 4
+    return 0 < waves * wave_teams(plan, device) < plan.domains
 
 
 def row_vectors(problem: Problem, width: int) -> int:

@@ -5,6 +5,7 @@ from .device import Device, KernelLaunch
 from .errors import KernelError
 from .geometry import (
     BLANKED_BYTES,
+    Kernel,
     Plan,
     Strategy,
     bundle_channels,
@@ -74,12 +75,11 @@ def kernel_launches(plan: Plan) -> list[KernelLaunch]:
 
 def _pass_variant(plan: Plan, team: str) -> PassVariant:
     problem, width = plan.problem, plan.cut.width
-    kernel = "stream_kernel" if plan.strategy is Strategy.STREAM else "register_kernel"
     edges = thread_edges(problem, plan.cut)
-    if not plan.register_steps:  # edges cost too little there to be worth a second variant
-        kernel, edges = "ring_kernel", int(not problem.channels_last and width > 1)
+    if plan.kernel is Kernel.RING:  # edges cost too little there to be worth a second variant
+        edges = int(not problem.channels_last and width > 1)
     return PassVariant(
-        kernel=kernel,
+        kernel=plan.kernel.value,
         backward=problem.backward,
         team=team,
         activation=problem.activation,
@@ -95,6 +95,7 @@ def _pass_variant(plan: Plan, team: str) -> PassVariant:
         bundles_are_groups=plan.register_steps > 0 and bundles_are_groups(problem, plan.cut),
         is_folded=problem.folded_rows > 1,
         groups_recur=problem.groups_recur,
+        has_replicas=plan.replicas > 1,
         thread_edges=edges,
         chunk_steps=plan.register_steps or chunk_steps(problem, width),
         register_steps=plan.register_steps,

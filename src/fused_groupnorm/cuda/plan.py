@@ -8,7 +8,7 @@ import operator
 from collections.abc import Iterator
 
 from .cost import least_microseconds, load_of, microseconds, rates_of, stream_hits
-from .geometry import Plan, Strategy, chunk_steps, stream_lag
+from .geometry import Plan, Strategy, chunk_steps, prefetches_next_wave, stream_lag, wave_teams
 from .problem import DeviceLimits, Problem, ceil_div
 from .rates import RING, STREAM
 from .search import register_plans, ring_plans, stream_plans
@@ -46,7 +46,7 @@ def with_hints(plan: Plan, device: DeviceLimits) -> Plan:
     rereads = plan.strategy is Strategy.SPLIT or plan.kept_steps < plan.steps
     # Output that would push out of L2 what is read next should leave it first: about 3% faster.
     plan = dataclasses.replace(plan, stream_output=rereads or repeats)
-    wave = plan.blocks_per_sm * device.sm_count // plan.team_size
+    wave = wave_teams(plan, device)
 
     # On rows that start between cache lines, up to 10% faster in a ring and 3% in registers.
     line_vectors = _LINE_BYTES // (plan.cut.width * problem.input.size)
@@ -73,7 +73,6 @@ def with_hints(plan: Plan, device: DeviceLimits) -> Plan:
         if 3 * plan.kept_steps > 2 * plan.steps and not (plan.stagger_cycles and problem.backward):
             plan.prefetch_domains = plan.teams
             plan.prefetch_steps = plan.kept_steps // (3 if problem.channels_last else 4)
-    elif not problem.backward and plan.steps <= 4 and 0 < wave < plan.domains:
-        # Blocks this short-lived spend much of their time with nothing in flight: up to 20% faster.
+    elif prefetches_next_wave(plan, device):
         plan.prefetch_domains, plan.prefetch_steps = wave, plan.steps
     return plan

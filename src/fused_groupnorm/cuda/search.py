@@ -1,5 +1,6 @@
 """Lists the plans worth considering for a problem. At least one of them always exists."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import TypeGuard
@@ -220,7 +221,12 @@ def _register_teams(problem: Problem, device: DeviceLimits, cut: Cut) -> Iterato
             yield in_registers(problem, device, strategy, cut._replace(row_parts=row_parts))
 
     if column_parts == 1:
-        yield from cut_rows(Strategy.BLOCK, 1)
+        for alone in filter(None, cut_rows(Strategy.BLOCK, 1)):
+            yield alone
+            # Up to 10% faster than any other plan without clusters; four replicas never are. In
+            # backward, most of the arithmetic comes before the sums and could not be shared.
+            if not problem.backward and 2 * alone.teams <= device.sm_count:
+                yield dataclasses.replace(alone, replicas=2)
     for row_parts in _CLUSTER_ROW_PARTS:
         if 1 < column_parts * row_parts <= device.cluster_size:
             yield from cut_rows(Strategy.CLUSTER, row_parts)

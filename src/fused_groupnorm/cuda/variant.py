@@ -30,6 +30,7 @@ class PassVariant(NamedTuple):
     bundles_are_groups: bool  # and a slab has just most_groups of them
     is_folded: bool
     groups_recur: bool
+    has_replicas: bool
     thread_edges: int  # that a thread holds in registers; any but 0 in the ring kernel
     chunk_steps: int
     register_steps: int
@@ -47,6 +48,7 @@ class PassVariant(NamedTuple):
             "static constexpr bool kBundlesAreGroups": f"{self.bundles_are_groups:d}",
             "static constexpr bool kIsFolded": f"{self.is_folded:d}",
             "static constexpr bool kGroupsRecur": f"{self.groups_recur:d}",
+            "static constexpr bool kHasReplicas": f"{self.has_replicas:d}",
             "static constexpr int kThreadEdges": f"{self.thread_edges:d}",
             "static constexpr int kWidth": f"{self.width:d}",
             "static constexpr int kBundleChannels": f"{self.bundle:d}",

@@ -6,12 +6,29 @@
 #include "forward.cuh"
 #include "register_tile.cuh"
 
+// Where SMs would be idle, two blocks may hold the same domain. Each of these replicas sums all of
+// it, to the same bits, and writes half of the output. So they need no exchange.
+template <class V>
+struct Replica {
+  u32 block = block_index(), number = 0, steps_to_write = ~0u;
+
+  FG_DEVICE Replica() {
+    if constexpr (V::kHasReplicas) {
+      number = block % 2;
+      block /= 2;
+      // Every other step. Warps take turns at the first, so that both replicas write about as much.
+      steps_to_write = 0x55555555u << (number + thread_index() / kWarpSize) % 2;
+    }
+  }
+};
+
 template <class V, template <class> class PassTemplate, template <class> class Strategy>
 FG_DEVICE void register_kernel(const Parameters& parameters) {
   using P = PassTemplate<V>;
   using Team = Strategy<V>;
   const Geometry& g = parameters.geometry;
-  const Seat<V> seat(g, block_index(), Team::kAlone);
+  const Replica<V> replica;
+  const Seat<V> seat(g, replica.block, Team::kAlone);
   Team team(parameters, seat);
   const Domain domain = seat.first_domain(g);
   const Tile<V> tile(g, seat, domain);
@@ -25,9 +42,9 @@ FG_DEVICE void register_kernel(const Parameters& parameters) {
   const auto total = pass.conclude(pass.reduce_held(held, team, typename V::Real(g.group_size)));
 #pragma unroll
   for (int b = 0; b < V::kBundles; ++b) pass.receive(b, team.for_bundle(b, total));
-  if (pass.has_output()) held.apply(pass);
+  if (pass.has_output()) held.apply(pass, replica.steps_to_write);
 
-  if (Team::speaks_for_group()) pass.save(Team::lane_group(), total);
+  if (Team::speaks_for_group() && replica.number == 0) pass.save(Team::lane_group(), total);
   pass.write_first_sweep_gradients();
   pass.write_second_sweep_gradients();
 }

@@ -36,13 +36,15 @@ class RegisterTile {
     loaded_edges.for_each([&](int i) { visit(edges[i]); });
   }
 
-  FG_DEVICE void apply(P& pass) {
+  // To the steps whose bits are set in `chosen`. The edges go with the first.
+  FG_DEVICE void apply(P& pass, u32 chosen) {
     typename P::Output* target = pass.output() + tile.offset;
     make_opaque(target);
     for_each_vector([&](int step) {
-      pass.apply(items[step], target);
+      if (chosen >> step & 1) pass.apply(items[step], target);
       target += g.step_stride;
     });
+    if (!(chosen & 1)) return;
     loaded_edges.for_each(
         [&](int i) { pass.apply(edges[i], pass.output() + loaded_edges.offset(i)); });
   }
