@@ -21,9 +21,9 @@ from fused_groupnorm.cuda.rates import REGISTERS, RING, STREAM, Rates
 KERNELS = {"RING": RING, "REGISTERS": REGISTERS, "STREAM": STREAM}
 
 
-def timed_plans(line):
+def timed_plans(line, **other_limits):
     """The plans of one case and pass that the planner could choose today, with their times."""
-    limits, times = DeviceLimits(*line["limits"]), {}
+    limits, times = DeviceLimits(*line["limits"])._replace(**other_limits), {}
     for row in line["plans"]:  # the first row of a plan has the planner's own hints
         if math.isfinite(row["us"]):  # or the sweep reported it as wrong
             times.setdefault(json.dumps(row["plan"]), row["us"])
@@ -71,20 +71,23 @@ def fit(sweep, steps=500):
 
 
 def main():
-    named, random = [], []
+    named, no_clusters, random = [], [], []
     for path in sys.argv[1:]:
         with open(path) as file:
             for line in map(json.loads, file):
                 cases = random if line["case"]["name"] == "random" else named
                 cases.append(list(timed_plans(line)))
+                if cases is named:  # older cards have to choose among the rest
+                    no_clusters.append(list(timed_plans(line, cluster_size=1)))
     held_out = random[0::6] + random[1::6]  # both passes of every third case
     # The scorecard is what real models run, so it counts three times.
-    fitted = 3 * named + [case for case in random if case not in held_out]
+    fitted = 3 * named + no_clusters + [case for case in random if case not in held_out]
     log_rates = fit(Sweep(fitted))
     for name, logs in zip(KERNELS, log_rates, strict=True):
         rates = Rates(*logs.exp().tolist())._asdict()
         print(f"{name} = Rates({', '.join(f'{k}={v:.3g}' for k, v in rates.items())})")
-    for title, cases in (("scorecard", named), ("fitted", fitted), ("held out", held_out)):
+    parts = {"scorecard": named, "no clusters": no_clusters, "fitted": fitted, "held out": held_out}
+    for title, cases in parts.items():
         if cases:
             regrets = Sweep(cases).regrets(log_rates)
             mean, worst = regrets.mean().exp(), regrets.max().exp()

@@ -34,6 +34,9 @@ _STREAM_BLOCKS = (128, 256, 384, 512)
 _CLUSTER_ROW_PARTS = (1, 2, 4, 8, 16)
 _MOST_COLUMNS = 256
 _SMALL_SLAB_BYTES = 16 * 1024
+# A ring's block sends one for each group and member. With more it never wins, and can take 20 times
+# its estimate.
+_MOST_CLUSTER_MESSAGES = 256
 
 
 def plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
@@ -70,8 +73,13 @@ def stream_plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
 
 def _forms(problem: Problem) -> list[Problem]:
     """Folding costs a single group nothing. Several groups may do better in narrow slabs."""
-    forms = [problem, *problem.folds()]
+    forms = [problem, *(problem.folds() if _can_merge_whole_rows(problem) else ())]
     return forms[-1:] if problem.groups == 1 else forms
+
+
+def _can_merge_whole_rows(problem: Problem) -> bool:
+    """Every block then merges every group: up to 5 times as slow if they are many and short."""
+    return problem.groups <= max(64, problem.spatial // 64)
 
 
 def _stream_cuts(problem: Problem, device: DeviceLimits) -> list[Cut]:
@@ -125,7 +133,7 @@ def _slabs(problem: Problem, width: int) -> Iterator[tuple[int, int]]:
     group_channels, column_channels = problem.group_channels, thread_channels(problem, width)
     # Whole rows, however wide, if slabs would share sectors: writing part of one is very slow.
     splits_sectors = problem.channels_last and problem.channels * problem.input.size % SECTOR_BYTES
-    if splits_sectors or problem.groups_recur:
+    if (splits_sectors and _can_merge_whole_rows(problem)) or problem.groups_recur:
         yield problem.groups, problem.channels // width
     if problem.groups_recur:
         return
@@ -196,8 +204,9 @@ def _ring_teams(problem: Problem, device: DeviceLimits, cut: Cut) -> Iterator[Pl
 
     if column_parts == 1:
         yield from on_chip_or_streamed(Strategy.BLOCK, 1)
+    most_members = min(device.cluster_size, _MOST_CLUSTER_MESSAGES // cut.slab_groups)
     for row_parts in _CLUSTER_ROW_PARTS:
-        if 1 < column_parts * row_parts <= device.cluster_size and row_parts <= alone.steps:
+        if 1 < column_parts * row_parts <= most_members and row_parts <= alone.steps:
             yield from on_chip_or_streamed(Strategy.CLUSTER, row_parts)
 
     tile_bytes = alone.steps * alone.threads * cut.width * problem.read_size * column_parts
