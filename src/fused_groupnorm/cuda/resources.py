@@ -57,6 +57,8 @@ def _register_sm_threads(problem: Problem, strategy: Strategy, cut: Cut, steps: 
     if bundles_are_groups(problem, cut):
         own_groups = width // problem.group_channels
     sums = 2 * own_groups + 4 if cut.slab_groups > 4 else 0
+    if strategy is Strategy.STREAM and own_groups > 8:
+        sums += 6  # the words that it spills otherwise
     polls = 4 * (strategy is Strategy.GRID and problem.channels_last)
     registers = tile + coefficients + edges + (sums + polls + 24) * words
     return next((n for n in (1024, 768, 640, 512) if 2**16 // n // 8 * 8 >= registers), 256)
