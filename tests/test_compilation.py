@@ -95,6 +95,7 @@ def are_known_spills(spills, architecture):
     known = {
         ((12, 8), 120): {("ClusterSum", HALF, False, 16), ("ClusterSum", BFLOAT16, True, 8)},
         ((13, 2), 90): {("ClusterSum", BFLOAT16, False, 16)},
+        ((13, 2), 120): {("ClusterSum", HALF, False, 8)},
     }.get((compiler.nvrtc_version(), architecture))
     found = {(v.team, v.input, v.backward, size) for v, size in spills.items()}
     return found == known and len(spills) == len(known)
