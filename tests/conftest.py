@@ -100,10 +100,12 @@ def force(request, monkeypatch):
     return force
 
 
-@pytest.fixture(params=["planned", *WAYS, "fallback"])
-def any_path(request, force, launches):
+@pytest.fixture(params=["planned", *WAYS, "cpu", "reference"])
+def any_path(request, force, launches, monkeypatch):
     """A device, with calls steered down each path in turn: the contract holds on all of them."""
-    if request.param == "fallback":
+    if request.param == "reference":  # as on MPS or ROCm
+        monkeypatch.setattr(dispatch, "CpuCall", lambda *_: None)
+    if request.param in ("cpu", "reference"):
         yield torch.device("cpu")
         assert not launches
         return

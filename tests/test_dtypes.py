@@ -1,10 +1,12 @@
 """Optional parameters, mixed precision and autocast."""
 
+import contextlib
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from fused_groupnorm import group_norm_silu
+from fused_groupnorm import context, group_norm_silu
 
 from checks import check, make
 
@@ -49,17 +51,42 @@ def test_autocast_gives_float32_without_copying_the_input(device, launches, layo
     check(input, 4, weight, bias, out_dtype=HALF, function=under_autocast)
 
 
+@contextlib.contextmanager
+def autocast_on_fakes(device):
+    """`torch.autocast` turns itself off where the device is missing."""
+    torch.set_autocast_enabled(device, True)
+    try:
+        with FakeTensorMode():
+            yield
+    finally:
+        torch.set_autocast_enabled(device, False)
+
+
+@pytest.mark.parametrize("name", ["cuda", "mps", "xpu"])
 @pytest.mark.parametrize(
     ("given", "affine", "out_dtype", "expected"),
     [(HALF, BFLOAT, None, FLOAT), (DOUBLE, DOUBLE, None, DOUBLE), (FLOAT, HALF, HALF, HALF)],
 )
-def test_result_dtype_under_autocast(given, affine, out_dtype, expected):
-    """On fake CUDA tensors, so that it needs no GPU."""
-    with FakeTensorMode():
-        input = torch.empty(SHAPE, dtype=given, device="cuda")
-        weight = torch.empty(32, dtype=affine, device="cuda")
-        torch.set_autocast_enabled("cuda", True)
-        try:
-            assert group_norm_silu(input, 4, weight, out_dtype=out_dtype).dtype == expected
-        finally:
-            torch.set_autocast_enabled("cuda", False)
+def test_result_dtype_under_autocast(name, given, affine, out_dtype, expected):
+    with autocast_on_fakes(name):
+        input = torch.empty(SHAPE, dtype=given, device=f"{name}:0")
+        weight = torch.empty(32, dtype=affine, device=f"{name}:0")
+        assert group_norm_silu(input, 4, weight, out_dtype=out_dtype).dtype == expected
+        assert group_norm_silu(input, 4, weight).dtype == torch.group_norm(input, 4, weight).dtype
+
+
+def test_cpu_autocast_leaves_the_dtype_alone():
+    input, weight, _ = make(SHAPE, "cpu", BFLOAT)
+    with torch.autocast("cpu"):
+        assert group_norm_silu(input, 4, weight.float()).dtype == BFLOAT
+        assert torch.group_norm(input, 4, weight.float()).dtype == BFLOAT
+
+
+def test_float8_parameters_under_autocast(device, launches, monkeypatch):
+    monkeypatch.setattr(context, "_AUTOCAST_WIDENS", {device.type})
+    input, *parameters = make(SHAPE, device, BFLOAT)
+    narrow = [parameter.to(torch.float8_e4m3fn) for parameter in parameters]
+    with torch.autocast(device.type):
+        output = group_norm_silu(input, 4, *narrow)
+        assert torch.equal(output, group_norm_silu(input, 4, *(t.float() for t in narrow)))
+    assert (output.dtype, len(launches)) == (FLOAT, 2)

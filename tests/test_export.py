@@ -72,3 +72,20 @@ def test_fx_records_the_call_whole(model, device, launches):
     input = torch.randn(3, 8, 5, 4, device=device)
     assert torch.equal(traced(input), model(input))
     assert len(launches) == 4
+
+
+class Masked(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, input, mask):
+        return self.norm(input[mask])
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_batch_that_depends_on_data(model, device, layout, strict):
+    masked, input = Masked(model), make((4, 8, 5, 4), device, layout=layout)[0]
+    example, other = torch.tensor([[1, 0, 1, 1], [0, 0, 1, 0]], device=device).bool()
+    program = torch.export.export(masked, (input, example), strict=strict).module()
+    torch.testing.assert_close(program(input, other), masked(input, other))

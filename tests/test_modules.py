@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from fused_groupnorm import GroupNormSiLU, explain, group_norm_silu
+from fused_groupnorm import GroupNormSiLU, explain, group_norm, group_norm_silu
 from fused_groupnorm.kernelbench import ModelNew
 
 from checks import make, scripted_if_possible, trainable
@@ -78,3 +78,22 @@ def test_explain_says_why_not(name):
     explanation = explain(torch.empty(2, 8, 6, device=name), 2)
     assert explanation.path == "pytorch"
     assert name in str(explanation)
+
+
+def test_stands_in_for_pytorchs_function(any_path, monkeypatch):
+    stock, input = nn.GroupNorm(4, 32, device=any_path), 100 + make((2, 32, 20, 24), any_path)[0]
+    expected = nn.functional.group_norm(input.double(), 4).float()
+    monkeypatch.setattr(nn.functional, "group_norm", group_norm)
+    torch.testing.assert_close(stock(input), expected)
+
+
+def test_replaced_functions_change_no_path(any_path, monkeypatch):
+    input = 100 + make((2, 32, 20, 24), any_path)[0]
+    expected = group_norm_silu(input, 4)
+    for owner, name in (
+        (nn.functional, "group_norm"),
+        (torch, "group_norm"),
+        (nn.functional, "silu"),
+    ):
+        monkeypatch.setattr(owner, name, None)
+    assert torch.equal(group_norm_silu(input, 4), expected)

@@ -27,20 +27,25 @@ def check_activation(activation: object) -> None:
 
 
 def activate(z: Tensor, activation: str | None) -> Tensor:
-    """TorchScript compiles this, so it keeps to that subset."""
+    """In ATen's ops, which nobody replaces. TorchScript compiles this, so it keeps to its subset."""
     if activation is None:
         return z
     if activation == "silu":
-        return F.silu(z)
+        return torch.ops.aten.silu(z)
     if activation == "relu":
-        return F.relu(z)
+        return torch.ops.aten.relu(z)
     if activation == "gelu":
-        return F.gelu(z)
+        return torch.ops.aten.gelu(z)
     if activation == "gelu_tanh":
-        return F.gelu(z, approximate="tanh")
+        return torch.ops.aten.gelu(z, approximate="tanh")
     if activation == "mish":
-        return F.mish(z)
+        return torch.ops.aten.mish(z)
     raise ValueError(f"unknown activation {activation}")
+
+
+def activate_in_place(z: Tensor, activation: str | None) -> Tensor:
+    """May overwrite ``z``, which saves an allocation."""
+    return torch._C._nn.silu_(z) if activation == "silu" else activate(z, activation)
 
 
 def slope(z: Tensor, activation: str | None) -> Tensor | float:

@@ -11,9 +11,9 @@ from .operands import Operands
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _PLAIN_OR_ABSENT = _PLAIN | {type(None)}
+_AUTOCAST_WIDENS = frozenset({"cuda", "mps", "xpu", "mtia"})  # the CPU's leaves group_norm alone
 
 is_compiling = torch.compiler.is_compiling
-any_autocast = torch._C._is_any_autocast_enabled
 _jit_tracing = torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._is_torch_function_mode_enabled
@@ -72,8 +72,11 @@ def is_transforming() -> bool:
     return _func_transforms() or forward_ad._current_level >= 0
 
 
-def is_batched(gradient: Tensor) -> bool:
-    """``is_grads_batched=True`` uses an older vmap, which only the tensor itself reveals."""
+def needs_differentiable_backward(gradient: Tensor) -> bool:
+    """Whether a backward pass is itself being differentiated or batched."""
+    if torch.is_grad_enabled() or is_transforming():
+        return True
+    # is_grads_batched=True uses an older vmap, which only the tensor itself reveals.
     return not is_compiling() and torch._C._functorch.is_legacy_batchedtensor(gradient)
 
 
@@ -87,5 +90,8 @@ is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_autocast(input: object) -> bool:
-    """Under CUDA autocast, which makes PyTorch's group_norm return float32."""
-    return isinstance(input, Tensor) and input.is_cuda and torch.is_autocast_enabled("cuda")
+    """Whether autocast makes PyTorch's group_norm return float32 for this input."""
+    if not isinstance(input, Tensor):
+        return False
+    device = "cuda" if input.is_cuda else input.device.type
+    return device in _AUTOCAST_WIDENS and torch.is_autocast_enabled(device)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import context, reference
+from .cpu import CpuCall
 from .cuda import devices
 from .cuda.call import KernelCall
 from .cuda.errors import KernelError
@@ -35,6 +36,7 @@ class Call:
         "kernels",
         "new_statistics",
         "num_groups",
+        "on_cpu",
         "out_dtype",
     )
 
@@ -56,6 +58,9 @@ class Call:
         self.is_for_kernels = devices.has_kernels(input.device) and input.numel() > 0
         if self.is_for_kernels and self.has_per_channel_terms:
             self.kernels = KernelCall(operands, num_groups, activation, out_dtype)
+        self.on_cpu: CpuCall | None = None
+        if input.is_cpu and input.numel() > 0 and not self.is_for_kernels:
+            self.on_cpu = CpuCall(input, num_groups, activation, out_dtype)
 
     def forward(self, operands: Operands, eps: float, statistics: Tensor | None = None) -> Tensor:
         """The output. Fills ``statistics`` if it is given."""

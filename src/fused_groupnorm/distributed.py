@@ -77,7 +77,7 @@ class _AcrossRanks(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
-        if torch.is_grad_enabled() or context.is_transforming() or context.is_batched(grad_output):
+        if context.needs_differentiable_backward(grad_output):
             raise NotImplementedError(
                 "group_norm across ranks supports neither double backward (create_graph=True) "
                 "nor batched gradients"

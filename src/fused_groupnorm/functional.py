@@ -9,7 +9,6 @@ from torch.fx import Proxy
 
 from . import distributed, ops, reference
 from .context import (
-    any_autocast,
     are_plain,
     is_autocast,
     is_compiling,
@@ -22,6 +21,7 @@ from .cuda import devices
 from .dispatch import look_up
 from .layout import output_format
 from .operands import NAMES, Operands, is_per_channel
+from .sizes import is_surely
 from .spatial_terms import run_with_any_terms
 from .validation import checked_out_dtype, default_out_dtype, plain_numbers
 
@@ -59,7 +59,7 @@ def group_norm(
             if it varies by sample and channel only, as ``[C, 1, 1]`` and ``[N, C, 1, 1]`` do.
         scale: Likewise.
         shift: Likewise.
-        out_dtype: The result's dtype. By default the input's, or float32 under CUDA autocast.
+        out_dtype: The result's dtype. By default the input's, or float32 under a GPU's autocast.
         process_group: Its ranks each pass a spatial slice of one tensor, and get their slice of
             the whole's result. The gradients of what they share are each rank's part of a sum.
 
@@ -105,10 +105,11 @@ def _run(
 
     if type(num_groups) is not int or type(eps) is not float:
         num_groups, eps = plain_numbers(num_groups, eps)
-    autocast = any_autocast() and is_autocast(operands[0])
-    call = look_up(operands, num_groups, activation, out_dtype, autocast)
+    call = look_up(operands, num_groups, activation, out_dtype, is_autocast(operands[0]))
     if not call.has_per_channel_terms:
         return run_with_any_terms(_run, operands, num_groups, eps, activation, call.out_dtype)
+    if call.on_cpu is not None:
+        return call.on_cpu.forward(operands, eps)
     if _is_grad_enabled() and call.is_for_kernels:
         for operand in operands:
             if operand is not None and operand.requires_grad:
@@ -147,7 +148,7 @@ def _run_observed(
     if is_exporting():
         output = reference.standard_ops(*arguments, out_dtype)
         return reference.in_format(output, output_format(input))
-    if is_transforming() or not devices.has_kernels(input.device) or input.numel() == 0:
+    if is_transforming() or not devices.has_kernels(input.device) or is_surely(input.numel() == 0):
         return reference.forward(operands, num_groups, eps, activation, out_dtype)
     return ops.apply_registered(operands, num_groups, eps, activation, out_dtype)
 

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .sizes import is_surely
+
 
 def output_format(input: Tensor) -> torch.memory_format:
     """Channels-last for a channels-last input of rank 4 or 5, sliced or not; else contiguous.
@@ -19,7 +21,7 @@ def output_format(input: Tensor) -> torch.memory_format:
     if not spatial:
         return torch.contiguous_format
     previous = 0
-    for dim in [1, *spatial, 0] if input.shape[0] > 1 else [1, *spatial]:
+    for dim in [1, *spatial] if is_surely(input.shape[0] <= 1) else [1, *spatial, 0]:
         if input.stride(dim) <= previous:
             return torch.contiguous_format
         previous = input.stride(dim)

@@ -15,7 +15,9 @@ from .layout import output_format
 from .operands import NAMES, Gradients, Operands
 
 _library = torch.library.Library("fused_groupnorm", "DEF")
-_TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)  # the layout follows strides
+# The output's layout follows the input's strides. PyTorch 2.7 can only keep their order.
+_KEEPS_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
+_TAGS = (_KEEPS_STRIDES, torch.Tag.pt2_compliant_tag)
 _OPERANDS = "Tensor input, Tensor? weight, Tensor? bias, Tensor? add, Tensor? scale, Tensor? shift"
 _OPTIONS = "int num_groups, float eps, str? activation"
 _library.define(
@@ -86,7 +88,7 @@ def _differentiate(ctx: Any, grad_output: Tensor, *_: Tensor) -> Gradients:
     num_groups, eps, activation = ctx.options
     needs = ctx.needs_input_grad[:_COUNT]
     gradients: Sequence[Tensor | None]
-    if torch.is_grad_enabled() or context.is_transforming() or context.is_batched(grad_output):
+    if context.needs_differentiable_backward(grad_output):
         gradients = reference.backward(grad_output, operands, num_groups, eps, activation, needs)
     elif context.is_plain_eager() and context.are_plain(operands) and type(grad_output) is Tensor:
         # Looked up anew: saved-tensor hooks may hand back other strides than forward saw.

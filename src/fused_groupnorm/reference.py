@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .activations import activate, slope
 from .layout import output_format
 from .operands import Gradients, Operands, real_dtype
+from .sizes import is_surely
 
 
 def standard_ops(
@@ -34,8 +34,10 @@ def standard_ops(
         if weight is None:  # some of PyTorch's backward formulas fail on a bias alone
             weight = torch.ones_like(bias)
     values = input.to(real) if add is None else input.to(real) + add.to(real)
-    # PyTorch's channels-last CPU kernel cancels at large means.
-    z = modulated(F.group_norm(values.contiguous(), num_groups, weight, bias, eps), scale, shift)
+    # Contiguous, as PyTorch's channels-last CPU kernel cancels at large means. Not F.group_norm,
+    # which users may replace, even by our own function.
+    z = torch.ops.aten.group_norm(values.contiguous(), num_groups, weight, bias, eps)
+    z = modulated(z, scale, shift)
     return activate(z, activation).to(input.dtype if out_dtype is None else out_dtype)
 
 
@@ -61,7 +63,7 @@ def forward(
     operands: Operands, num_groups: int, eps: float, activation: str | None, out_dtype: torch.dtype
 ) -> Tensor:
     input, weight, bias, add, scale, shift = operands
-    if input.numel() == 0:
+    if is_surely(input.numel() == 0):
         return _empty_output(operands, out_dtype)
     memory_format = output_format(input)
     if memory_format != torch.contiguous_format and input.requires_grad:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .activations import check_activation
 from .operands import Operands, real_dtype
+from .sizes import is_surely
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -96,9 +97,9 @@ def _check_groups(shape: list[int], num_groups: int) -> None:
 
 
 def _check_size(shape: list[int], num_groups: int) -> None:
-    if math.prod(shape) == 0:  # newer releases of PyTorch refuse empty groups; do as this one does
-        torch.group_norm(torch.empty(shape, device="cpu"), num_groups)
-    if math.prod(shape) == num_groups:
+    if is_surely(math.prod(shape) == 0):  # newer releases of PyTorch refuse empty groups
+        torch.ops.aten.group_norm(torch.empty(shape, device="cpu"), num_groups)
+    if is_surely(math.prod(shape) == num_groups):
         raise ValueError(
             "Expected more than 1 value per channel when training, but input of shape "
             f"{shape} has a single value for each of num_groups={num_groups}"
@@ -146,6 +147,8 @@ def _check_parameter(
     _check_device(name, parameter, input)
     allowed: tuple[torch.dtype, ...] = (input.dtype,)
     if autocast and input.dtype != torch.float64:
+        if parameter.is_floating_point() and parameter.dtype.itemsize == 1:
+            return  # autocast widens float8 too
         allowed = (*_HALF_DTYPES, torch.float32)
     elif input.dtype in _HALF_DTYPES:
         allowed = (input.dtype, torch.float32)

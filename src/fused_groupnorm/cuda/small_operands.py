@@ -30,6 +30,7 @@ class SmallOperands:
         def is_readable(tensor: Tensor) -> bool:
             return (
                 tensor.dtype == given[0].dtype
+                and tensor.dtype.itemsize > 1
                 and (tensor.dtype == torch.float64) == (real == torch.float64)
                 and varies_by_sample(tensor) == per_sample
                 and tensor.dim() > trailing
