@@ -17,7 +17,7 @@ GPUS = {
     "RTX 4090": DeviceLimits(128, 1536, 24, 100 * KB, 99 * KB, KB, 72 * MB, 1, True),
     "H100": DeviceLimits(132, 2048, 32, 228 * KB, 227 * KB, KB, 50 * MB, 16, True),
     "B200": DeviceLimits(148, 2048, 32, 228 * KB, 227 * KB, KB, 126 * MB, 16, True),
-    "RTX 5090": DeviceLimits(170, 1536, 24, 100 * KB, 99 * KB, KB, 96 * MB, 16, True),
+    "RTX 5090": DeviceLimits(170, 1536, 24, 100 * KB, 99 * KB, KB, 96 * MB, 8, True),
 }
 BY_ARCHITECTURE = {
     75: GPUS["T4"],

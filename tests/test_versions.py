@@ -1,13 +1,16 @@
 """A missing or mismatched NVRTC, cuda-bindings or driver gives one message with the remedy."""
 
 import functools
+import re
 import sys
 import types
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from packaging.requirements import Requirement
 
 from fused_groupnorm import group_norm_silu
 from fused_groupnorm.cuda import compiler, devices
@@ -39,13 +42,11 @@ def install(monkeypatch):
 @pytest.mark.parametrize(
     ("installed", "cause", "remedy"),
     [
-        (("13.0", None, (13, 0)), "cannot be imported", '"cuda-bindings>=13,<14"'),
-        (("12.8", "13.0.3", None), "13.0.3 does not match", '"cuda-bindings>=12.9.4,<13"'),
-        (("13.0", "12.9.4", (12, 8)), "12.9.4 does not match", '"cuda-bindings>=13,<14"'),
-        (("12.8", "12.8.0", (12, 8)), "12.8.0 is too old", '"cuda-bindings>=12.9.4,<13"'),
+        (("13.0", None, (13, 0)), "cannot be imported", '"cuda-bindings>=12.9.4,<14"'),
+        (("12.8", "12.8.0", (12, 8)), "12.8.0 is too old", '"cuda-bindings>=12.9.4,<14"'),
         (("13.0", "13.0.3", None), "(no libnvrtc.so)", "Reinstall PyTorch"),
         (("12.8", "12.9.4", (12, 1)), "NVRTC 12.1 is older", "LD_LIBRARY_PATH"),
-        (("12.8", "12.9.4", (13, 0)), "NVRTC 13.0 does not match", "NVRTC 12.8"),
+        (("11.8", "13.0.3", None), "cannot be loaded", "for CUDA 12.6 or newer"),
         ((None, "13.0.3", None), "cannot be loaded", "Install a CUDA build"),
     ],
 )
@@ -71,3 +72,30 @@ def test_driver_must_be_able_to_load_what_nvrtc_makes(install):
     for driver, capability, supported in [(12080, 90, "12.8"), (13010, 120, "13.1")]:
         with pytest.raises(KernelError, match=f"supports CUDA {supported}. Update the NVIDIA"):
             compiler.check_driver(driver, capability)
+
+
+@pytest.mark.parametrize(
+    "installed",
+    [("12.6", "13.5.1", (12, 6)), ("13.0", "12.9.4", (13, 0)), ("12.8", "13.0.3", (13, 0))],
+)
+def test_major_versions_need_not_match(install, installed):
+    install(*installed)
+    assert compiler.nvrtc_version() == installed[2]
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "is_asked_for"),
+    [
+        ("linux", "x86_64", True),
+        ("linux", "aarch64", True),
+        ("win32", "AMD64", True),
+        ("win32", "ARM64", False),
+        ("linux", "ppc64le", False),
+        ("darwin", "arm64", False),
+        ("darwin", "x86_64", False),
+    ],
+)
+def test_bindings_are_asked_for_only_where_pytorch_has_cuda(system, machine, is_asked_for):
+    project = (Path(__file__).parents[1] / "pyproject.toml").read_text()
+    marker = Requirement(re.search('"(cuda-bindings.*)"', project)[1]).marker
+    assert marker.evaluate({"sys_platform": system, "platform_machine": machine}) == is_asked_for

@@ -39,6 +39,12 @@ class Simulator:
         self.launches = 0
         self._kernels = {}
 
+    def current_stream(self):
+        return 0
+
+    def stream_limits(self):
+        return self.limits
+
     def can_run(self, launch):
         limits = self.capacity
         per_sm = min(

@@ -1,7 +1,7 @@
 """Runs the kernels on tensors: copies what they cannot read in place, and allocates results."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from ..activations import KERNEL_STRUCTS
 from ..layout import dense_strides, output_format
 from ..operands import Gradients, Operands, real_dtype
 from . import devices
+from .errors import LaunchRefusedError
+from .geometry import Plan
 from .launch import Launcher, choose_plan
 from .memory import allocator
 from .problem import (
@@ -21,6 +23,7 @@ from .problem import (
     MAX_CHANNELS,
     MAX_ELEMENTS,
     VECTOR_BYTES,
+    DeviceLimits,
     Gradient,
     Problem,
     Stage,
@@ -33,6 +36,7 @@ SCALARS = {
     torch.float32: FLOAT,
     torch.float64: DOUBLE,
 }
+_LAUNCHERS_REMEMBERED = 256  # there is one for each pass, alignment and stream
 
 
 class KernelCall:
@@ -82,7 +86,9 @@ class KernelCall:
             add=SCALARS[adds.dtype] if adds.are_given else ABSENT,
             modulation=SCALARS[modulation.dtype] if modulation.are_given else ABSENT,
         )
+        self._current_stream: Callable[[], Hashable] = lambda: None  # until the device is open
         self._launchers: dict[object, Launcher] = {}
+        self._plans: dict[tuple[Problem, DeviceLimits], Plan] = {}  # most streams share them
 
     def forward(
         self,
@@ -96,11 +102,10 @@ class KernelCall:
         ``moments`` is a contiguous stack of what ``moments()`` returned for each shard of a tensor.
         With it, the input is normalised as a part of that tensor.
         """
-        if self._copies:
-            operands = self._readable(operands)
-        input, weight, bias, _, _, _ = operands
+        readable = self._readable(operands) if self._copies else operands
+        input, weight, bias, _, _, _ = readable
         address = input.data_ptr()
-        launcher = self._launchers.get(address % VECTOR_BYTES)
+        launcher = self._launchers.get((address % VECTOR_BYTES, self._current_stream()))
         if launcher is None or moments is not None:
             launcher = self.launcher(address, None, Stage.WHOLE if moments is None else Stage.APPLY)
         output = self._empty(self._shape, self._strides, self.out_dtype)
@@ -114,8 +119,12 @@ class KernelCall:
             0 if scratch is None else scratch.data_ptr(),
         )
         if self._has_terms or moments is not None:
-            fields += (0, 0, 0, *self._last_fields(operands, (None,) * 3, moments))
-        launcher.run(eps, fields)
+            fields += (0, 0, 0, *self._last_fields(readable, (None,) * 3, moments))
+        try:
+            launcher.run(eps, fields)
+        except LaunchRefusedError:
+            self._launchers.clear()
+            return self.forward(operands, eps, statistics, moments)
         return output
 
     def moments(self, operands: Operands) -> Tensor:
@@ -182,7 +191,11 @@ class KernelCall:
                 self._modulation.new_gradient(1) if needs[5] else None,
             )
             fields += self._last_fields(readable, of_terms, sums)
-        launcher.run(0.0, fields)
+        try:
+            launcher.run(0.0, fields)
+        except LaunchRefusedError:
+            self._launchers.clear()
+            return self.backward(grad_output, operands, statistics, needs, stage, sums)
 
         of_small = grad_weight, grad_bias, *of_terms
         if self._copies_small:
@@ -192,15 +205,21 @@ class KernelCall:
     def launcher(
         self, address: int, needs: Sequence[bool] | None = None, stage: Stage = Stage.WHOLE
     ) -> Launcher:
-        """For tensors aligned like ``address``. With ``needs``, it is the backward pass."""
-        key: object = address % VECTOR_BYTES
+        """For the current stream and tensors aligned like ``address``. ``needs`` means backward."""
+        key: tuple[object, ...] = address % VECTOR_BYTES, self._current_stream()
         if needs is not None or stage is not Stage.WHOLE:
-            key = key, needs and (needs[1] or needs[2], needs[3], needs[4] or needs[5]), stage.value
+            key += needs and (needs[1] or needs[2], needs[3], needs[4] or needs[5]), stage.value
         launcher = self._launchers.get(key)
         if launcher is None:
             device = devices.open_device(self._device)
-            plan = choose_plan(self.problem_for(address, needs, stage), device)
-            launcher = self._launchers[key] = Launcher(plan, device)
+            self._current_stream = device.current_stream
+            task = self.problem_for(address, needs, stage), device.stream_limits()
+            if task not in self._plans:
+                self._plans[task] = choose_plan(*task, device)
+            if len(self._launchers) >= _LAUNCHERS_REMEMBERED:
+                self._launchers.clear()
+            key = key[0], device.current_stream(), *key[2:]
+            launcher = self._launchers[key] = Launcher(self._plans[task], device)
         return launcher
 
     def problem_for(

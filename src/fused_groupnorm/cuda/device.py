@@ -1,6 +1,6 @@
 """What launching needs of a device. The tests' simulator implements it too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol
 
 from .geometry import Plan
@@ -18,12 +18,21 @@ class KernelLaunch(NamedTuple):
     dependent: bool = False  # may start before the previous kernel ends, and waits for it itself
 
 
-# Starts a kernel on the current stream, given the address of its array of parameter pointers.
+# Starts a kernel, given the address of its array of parameter pointers. It may raise
+# LaunchRefusedError, after which ``Device.stream_limits`` rules that launch out.
 Start = Callable[[int], None]
 
 
 class Device(Protocol):
-    limits: DeviceLimits
+    """The methods are about the current stream, which may own only a part of the GPU."""
+
+    limits: DeviceLimits  # of the whole GPU
+
+    def current_stream(self) -> Hashable:
+        """Tells apart all that ``stream_limits`` and ``bind`` depend on."""
+
+    def stream_limits(self) -> DeviceLimits:
+        """What to plan for."""
 
     def can_run(self, launch: KernelLaunch) -> bool:
         """Whether the blocks that wait for each other are sure to run at the same time."""

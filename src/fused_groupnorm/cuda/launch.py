@@ -15,7 +15,7 @@ from .geometry import (
     thread_edges,
 )
 from .plan import candidates
-from .problem import Problem, Stage
+from .problem import DeviceLimits, Problem, Stage
 from .variant import SMALL_KERNEL_THREADS, BlankVariant, ExportVariant, PassVariant, SumRowsVariant
 
 _PACK = [layout.pack_into for layout in PARAMETERS]
@@ -104,16 +104,16 @@ def _pass_variant(plan: Plan, team: str) -> PassVariant:
     )
 
 
-def choose_plan(problem: Problem, device: Device) -> Plan:
-    """The planner's best candidate that the device confirms it can run."""
-    for plan in candidates(problem, device.limits):
+def choose_plan(problem: Problem, limits: DeviceLimits, device: Device) -> Plan:
+    """The planner's best candidate that the device confirms it can run on the current stream."""
+    for plan in candidates(problem, limits):
         if all(device.can_run(launch) for launch in kernel_launches(plan)):
             return plan
-    raise KernelError(f"no launch of {problem} fits {device.limits}. Please report this message")
+    raise KernelError(f"no launch of {problem} fits {limits}. Please report this message")
 
 
 class Launcher:
-    """A plan with its kernels loaded and its geometry packed."""
+    """A plan with its kernels loaded and its geometry packed, for the stream it was made on."""
 
     __slots__ = ("_geometry", "_starts", "plan", "scratch_bytes")
 

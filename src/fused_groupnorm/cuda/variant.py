@@ -95,7 +95,16 @@ class BlankVariant(NamedTuple):
         return _entry_point("stream_kernel", {}, "blank_scratch")
 
 
-Variant = PassVariant | SumRowsVariant | ExportVariant | BlankVariant
+class EmptyVariant(NamedTuple):
+    """Never launched. The driver tells how large a cluster may be only for a given kernel."""
+
+    name: str = ENTRY_POINT  # as tuples, two variants without fields would be equal
+
+    def source(self) -> str:
+        return f'extern "C" __global__ void {self.name}() {{}}\n'
+
+
+Variant = PassVariant | SumRowsVariant | ExportVariant | BlankVariant | EmptyVariant
 
 
 def _types(variant: PassVariant | SumRowsVariant) -> dict[str, str]:

@@ -1,4 +1,8 @@
-"""Whether PyTorch, cuda-bindings, NVRTC and the driver fit together. Each misfit has a remedy."""
+"""Whether cuda-bindings, NVRTC and the driver can run the kernels. Each misfit has a remedy.
+
+They need not share PyTorch's major CUDA version: cuda-bindings takes the NVRTC that is installed,
+and asks the driver for each function by the version that introduced it.
+"""
 
 import re
 
@@ -9,7 +13,7 @@ from .errors import KernelError
 Version = tuple[int, ...]
 
 _OLDEST_BINDINGS = (12, 9, 4)  # as in pyproject.toml, which --no-deps and conda pass over
-_OLDEST_NVRTC = (12, 6)  # the oldest that a supported PyTorch brings
+_OLDEST_NVRTC = (12, 6)  # the oldest that the kernels are tested with
 
 
 def missing_bindings(error: Exception) -> KernelError:
@@ -17,8 +21,8 @@ def missing_bindings(error: Exception) -> KernelError:
 
 
 def nvrtc_remedy() -> str:
-    if _pytorch_major() is None:
-        return "Install a CUDA build of PyTorch, which brings NVRTC"
+    if not torch.version.cuda or _numbers(torch.version.cuda) < _OLDEST_NVRTC:
+        return f"Install a CUDA build of PyTorch, for CUDA {_text(_OLDEST_NVRTC)} or newer"
     return (
         f"Reinstall PyTorch with its dependencies, which include NVRTC {torch.version.cuda}, and "
         "take any other CUDA off LD_LIBRARY_PATH"
@@ -26,14 +30,8 @@ def nvrtc_remedy() -> str:
 
 
 def check_bindings(version: str) -> None:
-    numbers = tuple(map(int, re.findall(r"\d+", version)[:3]))
-    if numbers < _OLDEST_BINDINGS:
+    if _numbers(version) < _OLDEST_BINDINGS:
         raise KernelError(f"cuda-bindings {version} is too old. {_bindings_remedy()}")
-    if _pytorch_major() not in (None, numbers[0]):
-        raise KernelError(
-            f"cuda-bindings {version} does not match PyTorch's CUDA {torch.version.cuda}. "
-            f"{_bindings_remedy()}"
-        )
 
 
 def check_nvrtc(version: Version) -> None:
@@ -41,11 +39,6 @@ def check_nvrtc(version: Version) -> None:
         raise KernelError(
             f"NVRTC {_text(version)} is older than the {_text(_OLDEST_NVRTC)} that the kernels "
             f"need. {nvrtc_remedy()}"
-        )
-    if _pytorch_major() not in (None, version[0]):
-        raise KernelError(
-            f"NVRTC {_text(version)} does not match PyTorch's CUDA {torch.version.cuda}. "
-            f"{nvrtc_remedy()}"
         )
 
 
@@ -59,15 +52,13 @@ def check_driver(driver: Version, nvrtc: Version, is_ptx: bool) -> None:
 
 
 def _bindings_remedy() -> str:
-    major = _pytorch_major()
-    if major is None:
+    if not torch.version.cuda:
         return "Install a CUDA build of PyTorch"
-    oldest = _text(max(_OLDEST_BINDINGS, (major,)))
-    return f'Run: pip install "cuda-bindings>={oldest},<{major + 1}"'
+    return f'Run: pip install "cuda-bindings>={_text(_OLDEST_BINDINGS)},<14"'
 
 
-def _pytorch_major() -> int | None:
-    return int(torch.version.cuda.partition(".")[0]) if torch.version.cuda else None
+def _numbers(version: str) -> Version:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def _text(version: Version) -> str:
