@@ -20,6 +20,7 @@ from fused_groupnorm import (
     GroupNormSiLU,
     dispatch,
     fuse,
+    gathering,
     group_norm,
     group_norm_silu,
     unfuse,
@@ -157,11 +158,11 @@ def check_ranks_that_need_different_gradients(device):
     exact = results(unfused, whole, 4, weight, bias, grad_output, torch.float64)[1]
     input = own_slice(whole, rows()).clone().requires_grad_(dist.get_rank() > 0)
     weight.requires_grad_(dist.get_rank() == 0)
-    before = dist.group.WORLD._get_sequence_number_for_group()
+    before = collectives()
     output = group_norm_silu(input, 4, weight, bias, process_group=dist.group.WORLD)
-    between = dist.group.WORLD._get_sequence_number_for_group()
+    between = collectives()
     output.mul_(1).backward(own_slice(grad_output, rows()))
-    assert [between, dist.group.WORLD._get_sequence_number_for_group()] == [before + 1, before + 2]
+    assert [between, collectives()] == [before + 1, before + 2]
     if input.requires_grad:
         assert_accurate("gradient", input.grad, own_slice(exact, rows()), None)
     assert stages() == BOTH_PASSES[: 3 + input.requires_grad]
@@ -258,6 +259,61 @@ def check_what_is_refused(device):
         group_norm(input, 5, process_group=dist.group.WORLD)
 
 
+def across_ranks(device, samples=2, channels=8, num_groups=2, dtype=None, trains=False, **options):
+    input = torch.randn(samples, channels, 6, dtype=dtype).to(device).requires_grad_(trains)
+    return group_norm(input, num_groups, process_group=dist.group.WORLD, **options)
+
+
+def collectives():
+    return dist.group.WORLD._get_sequence_number_for_group()
+
+
+DISAGREEMENTS = [
+    ({"channels": 16}, "the number of channels.*: 8 on rank 0 of the group, but 16 on rank 1"),
+    ({"samples": 3}, "the batch size"),
+    ({"samples": 0}, "the batch size"),
+    ({"samples": 5000}, "the batch size"),  # more than any message so far has room for
+    ({"num_groups": 4}, "num_groups"),
+    ({"eps": 1e-6}, "eps"),
+    ({"dtype": torch.float64}, "float64"),
+    ({"trains": True}, "gradients are needed"),
+]
+
+
+def check_ranks_that_disagree(device):
+    """Whether the call is new to both ranks, to one of them, or to neither."""
+    is_odd = dist.get_rank() == 1
+    for change, message in DISAGREEMENTS:
+        for agreed in ({}, change, None):
+            with without_kernels():
+                with pytest.raises(RuntimeError, match=f"disagree on .*{message}"):
+                    across_ranks(device, **(change if is_odd else {}))
+                if agreed is not None:
+                    assert across_ranks(device, **agreed).isfinite().all()
+    for change, message in (({"channels": 7}, "channels"), ({"activation": "?"}, "are valid")):
+        own_error = "divisible by|activation must be"
+        with pytest.raises((RuntimeError, ValueError), match=own_error if is_odd else message):
+            across_ranks(device, **(change if is_odd else {}))
+    output = across_ranks(device, trains=True)
+    with pytest.raises(RuntimeError, match="the order of calls"):
+        output.sum().backward() if is_odd else across_ranks(device, trains=True)
+
+    before = collectives()
+    across_ranks(device)
+    assert collectives() == before + 1
+
+
+def check_disagreement_without_waiting(device):
+    """What happens under NCCL, which needs a GPU for each rank."""
+    with mock.patch.object(gathering, "_waits_anyway", lambda *_: False):
+        for channels in (8, 16, 8):
+            assert across_ranks(device, channels=channels).isfinite().all()
+        assert across_ranks(device, channels=8 + 8 * dist.get_rank()).isnan().all()
+        with pytest.raises(RuntimeError, match="number of channels in an earlier call"):
+            across_ranks(device)
+        assert across_ranks(device).isfinite().all()
+
+
 def check_no_host_synchronisation(device):
     input, weight, bias = trainable(*make(SHAPE, device))
     grad_output = torch.randn_like(input)
@@ -304,6 +360,7 @@ def check_cuda_graph(device):
 @pytest.mark.parametrize("size", [2, 3])
 def test_over_gloo(size, tmp_path):
     checks = [
+        check_ranks_that_disagree,
         check_uneven_slices,
         check_empty_slices,
         check_one_value_per_group,
@@ -319,6 +376,7 @@ def test_over_gloo(size, tmp_path):
     ]
     if size == 2:
         checks += [check_compilation_and_checkpointing, check_what_is_refused]
+        checks += [check_disagreement_without_waiting] * HAS_GPU
     run_ranks(size, checks, tmp_path, kernels="gpu" if HAS_GPU else "simulator")
 
 
@@ -328,10 +386,10 @@ def test_over_nccl_with_one_rank(tmp_path):
     run_ranks(1, checks, tmp_path, kernels="gpu", backend="nccl")
 
 
-@pytest.mark.parametrize("group", ["world", -100])  # new_group returns that to other ranks
+@pytest.mark.parametrize("group", ["nccl", -100])  # new_group returns that to other ranks
 def test_not_a_process_group(group):
     with pytest.raises(TypeError, match=f"process_group must be .* but got .*{group}"):
-        group_norm(torch.randn(2, 4, 3), 2, process_group=group)
+        GroupNormSiLU(2, 4, process_group=group)(torch.randn(2, 4, 3))
 
 
 def test_a_module_pickled_without_the_attribute():

@@ -1,5 +1,6 @@
 """GroupNorm of a tensor whose slices are on several ranks: the collectives, and autograd."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from . import context
+from .gathering import Header, gather
 from .operands import NAMES, Gradients, Operands
 from .shard import ShardCall
 from .spatial_terms import run_with_any_terms
@@ -27,6 +29,14 @@ def check_process_group(group: object) -> None:
         )
 
 
+def check_stored_process_group(group: object) -> None:
+    """For a module, which a rank outside the group may build as long as it does not call it."""
+    if group is not None and not (
+        dist.is_available() and group == dist.GroupMember.NON_GROUP_MEMBER
+    ):
+        check_process_group(group)
+
+
 def refuse_tracing(operands: Operands) -> None:
     """An exported graph holds standard ops, which would normalise each slice alone."""
     is_fx = any(isinstance(operand, Proxy) for operand in operands)
@@ -34,6 +44,14 @@ def refuse_tracing(operands: Operands) -> None:
         raise NotImplementedError(
             "group_norm with a process_group or a DTensor cannot be exported or traced"
         )
+
+
+def report_bad_arguments(input: object, group: "ProcessGroup") -> None:
+    """Joins the other ranks' collective, so that they raise too instead of waiting."""
+    if isinstance(input, Tensor) and input.dim() >= 2:
+        nothing = torch.empty(0, device=input.device)
+        with contextlib.suppress(RuntimeError):  # this rank's own error says more
+            gather(nothing, Header(False, *input.shape[:2]), group)
 
 
 def run_on_slice(
@@ -50,10 +68,24 @@ def run_on_slice(
             "torch.func and forward-mode differentiation do not support group_norm across ranks"
         )
 
+    needs_gradients = torch.is_grad_enabled() and any(
+        operand is not None and operand.requires_grad for operand in operands
+    )
+
     def run(fused: Operands, *options: Any) -> Tensor:
         # Scale and shift may be fused on one rank and applied outside on another. Passing them
         # once more gives all ranks a backward, and so its collective, if only those need gradients.
-        output: Tensor = _AcrossRanks.apply(*fused, options, process_groups, *operands[4:])
+        input = fused[0]
+        header = Header(
+            batch_size=input.shape[0],
+            channels=input.shape[1],
+            has_valid_arguments=True,
+            num_groups=num_groups,
+            eps=eps,
+            is_float64=input.dtype == torch.float64,
+            needs_gradients=needs_gradients,
+        )
+        output: Tensor = _AcrossRanks.apply(*fused, options, process_groups, header, *operands[4:])
         return output
 
     return run_with_any_terms(run, operands, num_groups, eps, activation, out_dtype)
@@ -63,16 +95,16 @@ class _AcrossRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         operands = arguments[:_COUNT]
-        (num_groups, eps, activation, out_dtype), process_groups = arguments[_COUNT : _COUNT + 2]
-        if operands[0].shape[0] == 0:  # then no rank has anything to send
-            process_groups = ()
+        options, process_groups, header = arguments[_COUNT : _COUNT + 3]
+        num_groups, eps, activation, out_dtype = options
         shard = ShardCall(operands, num_groups, activation, out_dtype)
         stack = shard.moments()[None]
-        for group in process_groups:
-            stack = _gathered(stack, group)
+        for group in process_groups:  # gathered rather than reduced: a stable merge is not a sum
+            stack = gather(stack, header, group)
         output, statistics = shard.forward(stack, eps)
         ctx.save_for_backward(*operands, statistics, stack)
         ctx.options, ctx.process_groups = (num_groups, activation, out_dtype), process_groups
+        ctx.header = header._replace(is_backward=True)
         return output
 
     @staticmethod
@@ -88,18 +120,9 @@ class _AcrossRanks(torch.autograd.Function):
         def average(sums: Tensor) -> Tensor:
             # Whatever this rank needs: another may need the gradient of its input.
             for group in ctx.process_groups:
-                dist.all_reduce(sums, group=group)
+                sums = gather(sums, ctx.header, group).sum(0, keepdim=True)
             return sums.div_(stack[..., :1].sum(0))
 
         shard = ShardCall(saved[:_COUNT], *ctx.options)
         gradients = shard.backward(grad_output, statistics, ctx.needs_input_grad, average)
-        return *gradients, None, None, None, None
-
-
-def _gathered(stack: Tensor, group: "ProcessGroup") -> Tensor:
-    """Gathered rather than reduced: a stable merge is not a sum."""
-    # Newer releases have renamed it, and warn about the old name.
-    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    stacks = stack.new_empty(group.size() * stack.shape[0], *stack.shape[1:])
-    gather(stacks, stack, group=group)
-    return stacks
+        return *gradients, None, None, None, None, None

@@ -172,11 +172,20 @@ def _run_across_ranks(
         uncompiled: Callable[..., Tensor] = torch.compiler.disable(_run_across_ranks)
         return uncompiled(operands, num_groups, eps, activation, out_dtype, process_group)
 
-    num_groups, eps = plain_numbers(num_groups, eps)
-    autocast, is_shard = is_autocast(operands[0]), process_group is not None
-    dtype = checked_out_dtype(
-        operands, num_groups, activation, out_dtype, autocast, is_shard=is_shard
-    )
+    if process_group is not None:
+        distributed.check_process_group(process_group)
+        if _has_dtensor(operands):
+            raise ValueError("process_group must be None for a DTensor, whose mesh names the ranks")
+    try:
+        num_groups, eps = plain_numbers(num_groups, eps)
+        autocast, is_shard = is_autocast(operands[0]), process_group is not None
+        dtype = checked_out_dtype(
+            operands, num_groups, activation, out_dtype, autocast, is_shard=is_shard
+        )
+    except (RuntimeError, TypeError, ValueError):
+        if process_group is not None:
+            distributed.report_bad_arguments(operands[0], process_group)
+        raise
 
     def run(local: Operands, process_groups: Sequence["ProcessGroup"]) -> Tensor:
         if process_groups or local[0].numel() <= num_groups:  # _run refuses a tensor this small
@@ -189,7 +198,4 @@ def _run_across_ranks(
         from . import dtensor
 
         return dtensor.run_on_local(run, operands)
-    distributed.check_process_group(process_group)
-    if _has_dtensor(operands):
-        raise ValueError("process_group must be None for a DTensor, whose mesh names the ranks")
     return run(operands, [process_group])

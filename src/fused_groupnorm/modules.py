@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .activations import check_activation
+from .distributed import check_stored_process_group
 from .functional import group_norm
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ class GroupNorm(nn.GroupNorm):
         process_group: "ProcessGroup | None" = None,
     ) -> None:
         check_activation(activation)
+        check_stored_process_group(process_group)
         super().__init__(num_groups, num_channels, eps, affine, device, dtype)
         self.activation = activation
         self.process_group = process_group
@@ -125,9 +127,11 @@ class GroupNormSiLU(GroupNorm):
         process_group: "ProcessGroup | None" = None,
     ) -> None:
         super().__init__(
-            num_groups, num_channels, eps, affine, device, dtype, bias=bias, activation="silu"
+            *(num_groups, num_channels, eps, affine, device, dtype),
+            bias=bias,
+            activation="silu",
+            process_group=process_group,
         )
-        self.process_group = process_group
 
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         return group_norm(
