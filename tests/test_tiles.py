@@ -85,6 +85,18 @@ def test_moments_that_do_not_fit():
         (lambda: normalize_tile(tile[:1], moments), RuntimeError, "moments of 1 samples"),
         (lambda: normalize_tile(tile, moments.half()), RuntimeError, "in torch.float32"),
         (lambda: normalize_tile(tile, moments.to("meta")), RuntimeError, "on meta"),
+        (
+            lambda: normalize_tile(tile[:, :2], moments),
+            RuntimeError,
+            "got 2 samples and 4 channels",
+        ),
+        (
+            lambda: normalize_tile(tile, moments[:, :1]),
+            RuntimeError,
+            "got 2 samples and 2 channels",
+        ),
+        (lambda: normalize_tile(tile, moments[:, :0]), ValueError, "must come from tile_moments"),
+        (lambda: merge_moments([moments, tile_moments(tile[:, :2], 2)]), RuntimeError, "of one"),
         (lambda: normalize_tile(tile[:, :3], moments), RuntimeError, "divisible by num_groups"),
     ):
         with pytest.raises(error, match=message):

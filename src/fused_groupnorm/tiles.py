@@ -28,7 +28,8 @@ def tile_moments(tile: Tensor, num_groups: int, *, add: Tensor | None = None) ->
     checked_out_dtype(operands, num_groups, None, None, False, is_shard=True)
     _refuse_gradients(operands)
     operands = with_per_channel_add(operands)
-    return ShardCall(operands, num_groups, None, operands[0].dtype).moments()
+    moments = ShardCall(operands, num_groups, None, operands[0].dtype).moments()
+    return _for_each_channel(moments, operands[0].shape[1] // num_groups)
 
 
 def merge_moments(moments: Iterable[Tensor]) -> Tensor:
@@ -40,7 +41,8 @@ def merge_moments(moments: Iterable[Tensor]) -> Tensor:
         _check_moments(part)
     if len(kinds := {_kind(part) for part in parts}) > 1:
         raise RuntimeError(f"Expected moments of tiles of one tensor, but got {sorted(kinds)}")
-    return shard_reference.merged(torch.stack(parts))
+    merged = shard_reference.merged(torch.stack(parts)[:, :, :, 0])
+    return _for_each_channel(merged, parts[0].shape[2])
 
 
 def normalize_tile(
@@ -73,28 +75,40 @@ def normalize_tile(
         fused: Operands, num_groups: int, eps: float, activation: str | None, dtype: torch.dtype
     ) -> Tensor:
         input = fused[0]
-        expected = input.shape[0], real_dtype(input), input.device
-        if (moments.shape[0], moments.dtype, moments.device) != expected:
+        shape = input.shape[0], num_groups, max(input.shape[1] // num_groups, 1), 4
+        if (moments.shape, moments.dtype, moments.device) != (
+            shape,
+            real_dtype(input),
+            input.device,
+        ):
             raise RuntimeError(
-                f"Expected moments of {expected[0]} samples in {expected[1]} on {expected[2]} for "
-                f"this tile, but got {_kind(moments)}"
+                f"Expected moments of {shape[0]} samples and {input.shape[1]} channels in "
+                f"{real_dtype(input)} on {input.device} for this tile, but got {_kind(moments)}"
             )
-        stack = moments[None].clone(memory_format=torch.contiguous_format)  # and so aligned
+        stack = moments[None, :, :, 0].clone(memory_format=torch.contiguous_format)  # so aligned
         return ShardCall(fused, num_groups, activation, dtype).forward(stack, eps)[0]
 
     return run_with_any_terms(run, operands, num_groups, eps, activation, out_dtype)
 
 
+def _for_each_channel(moments: Tensor, group_channels: int) -> Tensor:
+    """Repeats each group's, so that the shape tells the channels without a wait for the GPU."""
+    return moments.unsqueeze(2).repeat(1, 1, max(group_channels, 1), 1)
+
+
 def _kind(moments: Tensor) -> str:
-    samples, groups, _ = moments.shape
-    return f"{samples} samples and {groups} groups in {moments.dtype} on {moments.device}"
+    samples, groups, group_channels, _ = moments.shape
+    return (
+        f"{samples} samples and {groups * group_channels} channels in {groups} groups, "
+        f"in {moments.dtype} on {moments.device}"
+    )
 
 
 def _check_moments(moments: object) -> None:
     expected = "moments must come from tile_moments or merge_moments"
     if not isinstance(moments, Tensor):
         raise TypeError(f"{expected}, but got {type(moments).__name__}")
-    if moments.dim() != 3 or moments.shape[2] != 4:
+    if moments.dim() != 4 or moments.shape[3] != 4 or 0 in moments.shape[1:]:
         raise ValueError(f"{expected}, but got a tensor of shape {list(moments.shape)}")
 
 
