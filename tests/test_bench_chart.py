@@ -27,10 +27,14 @@ SAVED = {
 }
 
 
+def damaged(**fields):
+    return {**SAVED, "results": [{**SAVED["results"][0], **fields}, *SAVED["results"][1:]]}
+
+
 @pytest.fixture
 def draw(tmp_path):
-    def draw(name, *flags, saved=SAVED):
-        (tmp_path / "results.json").write_text(json.dumps(saved))
+    def draw(name, *flags, saved=SAVED, encoding="utf-8"):
+        (tmp_path / "results.json").write_text(json.dumps(saved), encoding)
         main(["bench", "--chart", str(tmp_path / "results.json"), str(tmp_path / name), *flags])
         return (tmp_path / name).read_bytes()
 
@@ -55,6 +59,15 @@ def test_shows_the_means_the_card_and_the_version(draw):
         (["chart.svg"], {**SAVED, "format_version": 2}, "format_version"),
         (["chart.svg"], {**SAVED, "results": []}, "empty"),
         (["chart.svg"], {**SAVED, "environment": {}}, "'device' is missing"),
+        (["chart.svg"], {**SAVED, "environment": {"device": None}}, "its device is None"),
+        (["chart.svg"], damaged(case={**SAVED["results"][0]["case"], "layout": 3}), "layout"),
+        (["chart.svg"], damaged(case={**SAVED["results"][0]["case"], "name": []}), "not hold"),
+        (["chart.svg"], damaged(microseconds=["floor", "fused"]), "lacks the floor"),
+        (["chart.svg"], damaged(microseconds={"floor": 1, "fused": 1}), "same baselines"),
+        *(
+            (["chart.svg"], damaged(microseconds={"floor": 1, "fused": time}), "fused time of a")
+            for time in (float("nan"), float("inf"), -1, 0, "1", None, 10**400)
+        ),
     ],
 )
 def test_bad_input(draw, capsys, tmp_path, arguments, saved, message):
@@ -77,3 +90,8 @@ def test_without_matplotlib(draw, capsys, monkeypatch):
     with pytest.raises(SystemExit, match="2"):
         draw("chart.svg")
     assert "pip install matplotlib" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_results_saved_by_an_editor(draw, encoding):
+    assert draw("other.png", encoding=encoding) == draw("chart.png")

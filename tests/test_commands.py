@@ -1,9 +1,13 @@
 """`bench` and `doctor`."""
 
 import argparse
+import errno
+import itertools
 import json
 import multiprocessing
 import os
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -79,6 +83,9 @@ def test_bench_does_not_time_a_wrong_result(capsys):
         (["--shape", "2x0x4"], "positive sizes"),
         (["--shape", "2x30x4"], "divisible by num_groups"),
         (["--shape", "2x32x4", "--layout", "channels_last"], "4 or 5 dimensions"),
+        (["--shape", f"2x32x{10**30}"], "too large"),
+        (["--shape", "2x32x4", "--groups", str(10**30)], "divisible by num_groups"),
+        (["--sweep", "--count", str(10**30)], "at most"),
         (["--groups", "4"], "go with --shape"),
         (["--seed", "4"], "go with --sweep"),
         (["--sweep", "--count", "-1"], "cannot be negative"),
@@ -98,6 +105,36 @@ def test_saved_results_are_never_overwritten(tmp_path, capsys):
         main([*SMALL, "--json", str(path)])
     assert "exists" in capsys.readouterr().err
     assert path.read_text() == "precious"
+
+
+def test_results_outlive_the_reader_of_the_output(tmp_path, monkeypatch):
+    path, (read_end, write_end) = tmp_path / "results.json", os.pipe()
+    os.close(read_end)
+    with open(write_end, "w") as out, open(os.dup(write_end), "w") as errors:
+        monkeypatch.setattr(sys, "stdout", out)
+        monkeypatch.setattr(sys, "stderr", errors)
+        status = main([*SMALL, "--baselines", "--json", str(path)])
+        monkeypatch.undo()
+    assert (status, len(json.loads(path.read_text())["results"])) == (0, 2)
+
+
+@pytest.mark.parametrize("whole_saves", [0, 1])
+def test_full_disk_leaves_no_half_file(tmp_path, monkeypatch, capsys, whole_saves):
+    saves, write = itertools.count(), Path.write_bytes
+
+    def write_until_full(path, content):
+        if path.parent != tmp_path or next(saves) < whole_saves:
+            return write(path, content)
+        write(path, content[:100])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", write_until_full)
+    assert main([*SMALL, "--baselines", "--json", str(tmp_path / "results.json")]) == 1
+    printed = capsys.readouterr()
+    assert "No space left" in printed.err
+    assert "| channels_last |" in printed.out
+    saved = [len(json.loads(path.read_text())["results"]) for path in tmp_path.iterdir()]
+    assert saved == [1] * whole_saves
 
 
 def test_default_baselines_need_no_compiler(monkeypatch, capsys):

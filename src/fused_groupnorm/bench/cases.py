@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..cuda.call import KernelCall
-from ..cuda.problem import Problem, round_up
+from ..cuda.problem import MAX_CHANNELS, MAX_ELEMENTS, Problem, round_up
 
 LAYOUTS = ("contiguous", "channels_last")
 DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -67,7 +67,13 @@ def parse_shape(text: str) -> tuple[int, ...]:
     sizes = text.replace(",", "x").split("x")
     if len(sizes) < 2 or not all(size.isdecimal() and int(size) > 0 for size in sizes):
         raise ValueError(f"{text!r} is not two or more positive sizes, such as 2x320x64x64")
-    return tuple(map(int, sizes))
+    shape = tuple(map(int, sizes))
+    if math.prod(shape) > MAX_ELEMENTS or shape[1] > MAX_CHANNELS:
+        raise ValueError(
+            f"{text!r} is too large: the limits are {MAX_ELEMENTS} elements and "
+            f"{MAX_CHANNELS} channels"
+        )
+    return shape
 
 
 def layouts_of(shape: tuple[int, ...]) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from . import report
 from .measure import MODES, Result
+from .output import NewFile
 
 _BARS = {
     "fused": ("fused-groupnorm", "#1a7f37"),
@@ -28,11 +29,8 @@ def save(results_file: Path, chart_file: Path) -> None:
     _figure(results, environment).savefig(
         image, format=kind, dpi=200, facecolor="white", metadata={"Date": None, "Creator": None}
     )
-    try:
-        with chart_file.open("xb") as file:
-            file.write(image.getvalue())
-    except OSError as error:
-        raise ValueError(f"cannot create {chart_file}: {error.strerror}") from error
+    with NewFile(chart_file) as file:
+        file.write(image.getvalue())
 
 
 def _figure(results: Sequence[Result], environment: dict[str, Any]) -> Any:

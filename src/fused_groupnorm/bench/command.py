@@ -27,9 +27,11 @@ from .cases import (
     scorecard,
 )
 from .measure import BASELINES, MODES, Result, measure
+from .output import NewFile, say
 from .sweep import Sweep, draw_sweep
 
 _SWEEP_COUNT = 300
+_LARGEST_COUNT = 100_000  # hours of timing
 _SECONDS_BETWEEN_SAVES = 2
 
 
@@ -92,21 +94,27 @@ def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
 
 def _benchmark(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     device = devices.default_device()
-    on_gpu = device.type == "cuda"
     try:
         sweep = _chosen_sweep(options)
-        cases = _chosen_cases(options, sweep, on_gpu)
+        cases = _chosen_cases(options, sweep, device.type == "cuda")
+        file = None if options.json is None else NewFile(options.json)  # before the long part
     except (ValueError, RuntimeError) as error:
         parser.error(str(error))
-    if options.json is not None:
-        try:
-            options.json.touch(exist_ok=False)  # before the long part
-        except OSError as error:
-            parser.error(f"cannot create {options.json}: {error.strerror}")
-    baselines = _chosen_baselines(options, on_gpu)
+    with file or contextlib.nullcontext():
+        return _measure_and_report(options, cases, sweep, device, file)
 
+
+def _measure_and_report(
+    options: argparse.Namespace,
+    cases: list[Case],
+    sweep: Sweep | None,
+    device: torch.device,
+    file: NewFile | None,
+) -> int:
+    on_gpu = device.type == "cuda"
+    baselines = _chosen_baselines(options, on_gpu)
     name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
-    print(f"fused-groupnorm {__version__}, PyTorch {torch.__version__}, {name}")
+    say(f"fused-groupnorm {__version__}, PyTorch {torch.__version__}, {name}")
     environment = {
         "fused_groupnorm": __version__,
         "torch": str(torch.__version__),
@@ -121,9 +129,14 @@ def _benchmark(options: argparse.Namespace, parser: argparse.ArgumentParser) -> 
     results: list[Result] = []
     work = [(case, mode) for mode in dict.fromkeys(options.mode) for case in cases]
 
-    def save() -> None:
-        if options.json is not None:
-            options.json.write_text(report.as_json(results, environment), encoding="utf-8")
+    def save() -> ValueError | None:
+        """A failure does not stop the run, whose tables can still be printed."""
+        try:
+            if file is not None and results:
+                file.write(report.as_json(results, environment).encode())
+        except ValueError as error:
+            return error
+        return None
 
     hides_clusters = options.no_clusters and devices.has_kernels(device)
     try:
@@ -138,23 +151,25 @@ def _benchmark(options: argparse.Namespace, parser: argparse.ArgumentParser) -> 
                 if time.monotonic() > saved_at + _SECONDS_BETWEEN_SAVES:  # in case it is killed
                     save()
                     saved_at = time.monotonic()
-    finally:  # an interrupted run shows what it has
+    finally:  # an interrupted run keeps and shows what it has
+        failure = save()
         _print_tables(results, sweep, on_gpu)
-        save()
+        if failure is not None:
+            say(f"FAILED: {failure}.", sys.stderr)
     if len(results) < len(work):
-        print(f"{len(work) - len(results)} of {len(work)} cases FAILED.")
-    return 0 if len(results) == len(work) else 1
+        say(f"{len(work) - len(results)} of {len(work)} cases FAILED.")
+    return 0 if len(results) == len(work) and failure is None else 1
 
 
 def _measured(
     work: Sequence[tuple[Case, str]], baselines: Sequence[str], device: torch.device
 ) -> Iterator[Result]:
     for number, (case, mode) in enumerate(work, 1):
-        print(f"[{number}/{len(work)}] {case.name} {case.layout} {mode}", file=sys.stderr)
+        say(f"[{number}/{len(work)}] {case.name} {case.layout} {mode}", sys.stderr)
         try:
             yield measure(case, mode, baselines, device)
         except RuntimeError as error:
-            print(f"FAILED: {case.name} {case.layout} {mode}: {error}", file=sys.stderr)
+            say(f"FAILED: {case.name} {case.layout} {mode}: {error}", sys.stderr)
 
 
 def _chosen_baselines(options: argparse.Namespace, on_gpu: bool) -> tuple[str, ...]:
@@ -163,7 +178,7 @@ def _chosen_baselines(options: argparse.Namespace, on_gpu: bool) -> tuple[str, .
     if options.sweep or not on_gpu:
         return ("eager",)
     if not any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"])):
-        print("torch.compile is left out: it needs a C compiler on the PATH.", file=sys.stderr)
+        say("torch.compile is left out: it needs a C compiler on the PATH.", sys.stderr)
         return ("eager",)
     return BASELINES
 
@@ -176,6 +191,8 @@ def _chosen_sweep(options: argparse.Namespace) -> Sweep | None:
     count = _SWEEP_COUNT if options.count is None else options.count
     if count < 0:
         raise ValueError("--count cannot be negative")
+    if count > _LARGEST_COUNT:
+        raise ValueError(f"--count can be at most {_LARGEST_COUNT}")
     return draw_sweep(count, options.seed or 0)
 
 
@@ -185,7 +202,7 @@ def _those_that_fit(cases: list[Case], device: torch.device) -> list[Case]:
         most_bytes = torch.cuda.get_device_properties(device).total_memory // 10
     fitting = [case for case in cases if case.bytes <= most_bytes]
     if len(fitting) < len(cases):
-        print(f"Left out: {len(cases) - len(fitting)} cases over {most_bytes / 1e6:.0f} MB.")
+        say(f"Left out: {len(cases) - len(fitting)} cases over {most_bytes / 1e6:.0f} MB.")
     return fitting
 
 
@@ -239,11 +256,11 @@ def _print_tables(results: list[Result], sweep: Sweep | None, on_gpu: bool) -> N
     for mode, title in MODES.items():
         if of_mode := [result for result in results if result.mode == mode]:
             body = report.table(of_mode) if sweep is None else cliffs.summary(of_mode, sweep)
-            print(f"\n{title}\n\n{body}\n\n{report.means(of_mode)}")
-    print("\nerror: relative to float64. floor: PyTorch moving the same bytes.", end=" ")
+            say(f"\n{title}\n\n{body}\n\n{report.means(of_mode)}")
+    say("\nerror: relative to float64. floor: PyTorch moving the same bytes.", end=" ")
     if on_gpu:
-        print("MB: peak memory of one call, results included.")
+        say("MB: peak memory of one call, results included.")
     else:
-        print(
+        say(
             "\nNo NVIDIA GPU found, so no kernel was timed: 'fused' is the PyTorch path on the CPU."
         )

@@ -19,6 +19,7 @@ from ..cuda.problem import DeviceLimits, Problem
 from ..cuda.variant import Variant
 from .cases import Case
 from .measure import run_compiled_once
+from .output import say
 
 Job = tuple[Case, str]  # with its mode
 
@@ -30,14 +31,14 @@ _SECONDS_PER_JOB = 120  # after which a worker is taken to hang
 
 def everything(jobs: Sequence[Job], baselines: Sequence[str], device: torch.device) -> None:
     start = time.monotonic()
-    print("Compiling...", end=" ", file=sys.stderr, flush=True)
+    say("Compiling...", sys.stderr, end=" ")
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
         with contextlib.suppress(KernelError):  # reported by the case that needs the kernel
             kernels(jobs, devices.open_device(device).limits, 10 * major + minor)
     if "compile" in baselines:
         compiled_baselines(jobs, device)
-    print(f"{time.monotonic() - start:.1f} s", file=sys.stderr)
+    say(f"{time.monotonic() - start:.1f} s", sys.stderr)
 
 
 def kernels(jobs: Sequence[Job], limits: DeviceLimits, capability: int) -> None:

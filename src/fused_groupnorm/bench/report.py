@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .cases import Case
+from .cases import LAYOUTS, Case
 from .measure import MODES, Result
 
 FORMAT_VERSION = 1
+_LEAST_TIME = 1e-12  # with its inverse as the most, so that no ratio overflows
 
 
 def table(results: Sequence[Result]) -> str:
@@ -81,19 +82,21 @@ def as_json(results: Sequence[Result], environment: dict[str, object]) -> str:
 def load(path: Path) -> tuple[list[Result], dict[str, Any]]:
     """The results and the environment that ``as_json`` saved. Raises ValueError otherwise."""
     try:
-        document = json.loads(path.read_text(encoding="utf-8"))
+        document = json.loads(path.read_bytes())  # which detects UTF-16 and a byte order mark
         if document["format_version"] != FORMAT_VERSION:
             raise ValueError(f"its format_version is not {FORMAT_VERSION}")
         environment = document["environment"]
-        if missing := {"device", "torch", "kernels_timed"} - set(environment):
-            raise KeyError(min(missing))
+        for name, kind in (("device", str), ("torch", str), ("kernels_timed", bool)):
+            if not isinstance(environment[name], kind):
+                raise ValueError(f"its {name} is {environment[name]!r}")
         results = [_loaded_result(**fields) for fields in document["results"]]
         if not results:
             raise ValueError("the list of them is empty")
-        means_over_floor(results)  # fails unless all have the same positive times
+        if len({frozenset(result.microseconds) for result in results}) > 1:
+            raise ValueError("they were not all timed against the same baselines")
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
-    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} does not hold results of bench --json: {cause}") from error
     return results, environment
@@ -101,6 +104,13 @@ def load(path: Path) -> tuple[list[Result], dict[str, Any]]:
 
 def _loaded_result(case: dict[str, Any], **fields: Any) -> Result:
     result = Result(Case(**{**case, "shape": tuple(case["shape"])}), **fields)
-    if result.mode not in MODES or "fused" not in result.microseconds:
-        raise ValueError(f"{result.case.name} has no fused time in a known mode")
+    name, times = result.case.name, result.microseconds
+    hash(result.case)  # fails if a list stands for a name or a number
+    if result.mode not in MODES or result.case.layout not in LAYOUTS:
+        raise ValueError(f"{name} has an unknown mode or layout")
+    if not isinstance(times, dict) or not {"floor", "fused"} <= times.keys():
+        raise ValueError(f"{name} lacks the floor's time or the fused one")
+    for side, time in times.items():
+        if type(time) not in (int, float) or not _LEAST_TIME <= time <= 1 / _LEAST_TIME:
+            raise ValueError(f"the {side} time of {name} is {time!r}")
     return result
