@@ -40,6 +40,7 @@ def _fresh_state(request, monkeypatch):
     torch.manual_seed(0)
     dispatch.forget_calls()
     monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(devices, "_failed", set())
     if request.config.getoption("--no-clusters"):
         monkeypatch.setattr(
             launch,

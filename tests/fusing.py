@@ -4,12 +4,14 @@ import contextlib
 import copy
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 
 from fused_groupnorm import fuse
-from fused_groupnorm.integrations import norm
+from fused_groupnorm.integrations import layouts, norm
 
+from checks import in_layout
 from hardware import HAS_GPU
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
@@ -26,6 +28,36 @@ def prepared(model):
             nn.init.normal_(module.weight, 1, 0.2)
             nn.init.normal_(module.bias, 0, 0.2)
     return model.to(DEVICE).eval()
+
+
+@pytest.fixture(autouse=True)
+def with_kernels(device):
+    """Imported by a test module. Without a GPU, fused models run stock code unless this is on."""
+
+
+def sandwich(*more, layout="contiguous"):
+    """A norm and its activation between two convolutions, and a function that runs it or a copy."""
+    layers = nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 4, 3)
+    input = in_layout(randn(2, 3, 8, 6), layout)
+    return prepared(nn.Sequential(*layers, *more)), lambda model: model(input)
+
+
+def as_on_cuda(stock):
+    """Has a stock model's norms return the layout that they would on a GPU."""
+    if not (HAS_GPU or layouts.STOCK_NORM_KEEPS_LAYOUT):
+        for module in stock.modules():
+            if isinstance(module, nn.GroupNorm):
+                module.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+    return stock
+
+
+def dummy_group():
+    return torch.distributed.ProcessGroup(0, 1)
+
+
+def classes(model):
+    """By identity, since a fused module's class is equal to the stock one."""
+    return [id(type(module)) for module in model.modules()]
 
 
 def fused_copy(model, **options):

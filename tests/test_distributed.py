@@ -305,7 +305,7 @@ def check_ranks_that_disagree(device):
 
 def check_disagreement_without_waiting(device):
     """What happens under NCCL, which needs a GPU for each rank."""
-    with mock.patch.object(gathering, "_waits_anyway", lambda *_: False):
+    with mock.patch.object(gathering, "_waits_anyway", return_value=False):
         for channels in (8, 16, 8):
             assert across_ranks(device, channels=channels).isfinite().all()
         assert across_ranks(device, channels=8 + 8 * dist.get_rank()).isnan().all()

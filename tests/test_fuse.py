@@ -17,11 +17,14 @@ from fusing import (
     DEVICE,
     assert_same_output,
     assert_same_training,
+    classes,
     compiled_options,
+    dummy_group,
     fused_copy,
     norm_calls,
     prepared,
     randn,
+    with_kernels,  # noqa: F401
 )
 
 
@@ -78,10 +81,10 @@ def test_state_is_untouched_and_unfuse_restores_everything():
     model, _ = block()
 
     def state():
-        return [(type(m), set(vars(m))) for m in model.modules()], model[0].weight.stride()
+        return classes(model), [set(vars(m)) for m in model.modules()], model[0].weight.stride()
 
     before, parameters, keys = state(), list(model.parameters()), list(model.state_dict())
-    first = fuse(model, channels_last=True, process_group=object())
+    first = fuse(model, channels_last=True, process_group=dummy_group())
     once = state()
     assert model[0].weight.is_contiguous(memory_format=torch.channels_last)
     assert fuse(model, channels_last=True) == first
@@ -130,12 +133,30 @@ def test_report():
     report = fuse(model)
     assert [list(report.fused), list(report.norm_only), list(report.skipped)] == [
         ["a.1"],
-        ["b"],
-        ["c", "d"],
+        ["b", "c"],
+        ["d"],
     ]
-    assert type(model["c"]) is Doubled
-    for text in ("silu in Sequential", "a.1", "Doubled is a subclass", "Skipped: 2"):
+    for text in ("silu in Sequential", "a.1", "Doubled.forward runs", "Skipped: 1"):
         assert text in str(report)
+    assert not report.notes
+
+
+@pytest.mark.parametrize(
+    ("layers", "notes"),
+    [
+        ([nn.Conv2d(2, 2, 3)], ["no GroupNorm was found", "not applied to the model: none of"]),
+        ([nn.Conv2d(2, 2, 3), GroupNormSiLU(1, 2)], ["every GroupNorm was skipped", "not applied"]),
+        ([nn.Conv1d(2, 2, 3), nn.GroupNorm(1, 2)], ["it has no 2-D or 3-D convolution"]),
+        (
+            [nn.utils.parametrizations.weight_norm(nn.Conv2d(2, 2, 3)), nn.GroupNorm(1, 2)],
+            ["in 1 convolution(s): their weights are parametrized"],
+        ),
+    ],
+)
+def test_report_says_what_was_left_undone(layers, notes):
+    report = fuse(nn.Sequential(*layers), channels_last=True)
+    assert len(report.notes) == len(notes)
+    assert all(note in str(report) for note in notes)
 
 
 @pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this PyTorch has no torch.jit.script")
@@ -241,6 +262,22 @@ def test_compile():
     assert set(*compiled_options(fused_copy(stock), stock, run)) == {"activation", "add"}
 
 
+def test_sliced_under_compile():
+    class Sliced(nn.Module):
+        def __init__(self, layers):
+            super().__init__()
+            self.layers = layers
+
+        def forward(self, input):
+            return self.layers[3:](-self.layers[:3](input))
+
+    layers, run = block()
+    stock = Sliced(layers)
+    torch.compiler.reset()
+    compiled = torch.compile(fused_copy(stock), backend="eager")
+    assert set(*assert_same_output(compiled, stock, run)) == {"activation", "add"}
+
+
 def test_export_and_fx():
     stock, _ = block()
     model, input = fused_copy(stock), randn(2, 3, 5, 4)
@@ -250,7 +287,7 @@ def test_export_and_fx():
 
 def test_process_group_reaches_every_norm():
     model, run = block()
-    group = object()
+    group = dummy_group()
     fuse(model, process_group=group)
     with norm_calls() as calls:
         run(model)
@@ -261,15 +298,19 @@ def test_process_group_reaches_every_norm():
 @pytest.mark.parametrize("obstacle", [Doubled, GroupNormSiLU])
 def test_process_group_refuses_before_changing_anything(obstacle):
     model = nn.Sequential(nn.GroupNorm(2, 8), obstacle(2, 8))
+    before = classes(model)
     with pytest.raises(ValueError, match="process_group cannot reach 1"):
-        fuse(model, process_group=object())
-    assert (type(model), type(model[0])) == (nn.Sequential, nn.GroupNorm)
+        fuse(model, process_group=dummy_group())
+    with pytest.raises(TypeError, match=r"must be a torch.distributed.ProcessGroup .* 'nccl'"):
+        fuse(model, process_group="nccl")
+    assert classes(model) == before
 
 
-def test_process_group_refuses_a_later_patch(monkeypatch):
+@pytest.mark.parametrize("patched", [(nn.GroupNorm, "forward"), (nn.functional, "group_norm")])
+def test_process_group_refuses_a_later_patch(monkeypatch, patched):
     model, run = block()
-    fuse(model, process_group=object())
-    monkeypatch.setattr(nn.GroupNorm, "forward", lambda _, input: input)
+    fuse(model, process_group=dummy_group())
+    monkeypatch.setattr(*patched, lambda *_: None)
     with pytest.raises(RuntimeError, match="cannot honour process_group"):
         run(model)
 

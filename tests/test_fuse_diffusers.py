@@ -5,11 +5,13 @@ import functools
 import inspect
 import json
 import pickle
+import re
 
 import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from fused_groupnorm import fuse, unfuse
 from fused_groupnorm.integrations import norm
@@ -17,13 +19,18 @@ from fused_groupnorm.integrations import norm
 import tiny_diffusers as tiny
 from fusing import (
     DEVICE,
+    as_on_cuda,
     assert_same_output,
     assert_same_training,
+    classes,
     compiled_options,
     count,
     fused_copy,
+    norm_calls,
     randn,
+    with_kernels,  # noqa: F401
 )
+from slices import without_kernels
 from tiny_diffusers import Decoder, ResnetBlock2D, diffusers
 
 MODELS = [
@@ -66,7 +73,7 @@ def test_models(build, channels_last):
     assert fuse(model) == report
 
     unfuse(model)
-    assert [type(m) for m in model.modules()] == [type(m) for m in stock.modules()]
+    assert classes(model) == classes(stock)
     assert not assert_same_output(model, stock, run, limit=1e-6)
 
 
@@ -363,6 +370,8 @@ def test_compile(build):
 class ImageOps(TorchDispatchMode):
     """Records the ops that write a feature map, those of the norm aside."""
 
+    __module__ = "fused_groupnorm.tests"  # any other mode would get stock code
+
     def __init__(self):
         super().__init__()
         self.outputs, self.is_in_norm = [], False
@@ -425,6 +434,65 @@ def test_pipeline(tmp_path):
 
     unfuse(pipeline)
     assert not assert_same_output(pipeline, stock, sample)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_from_pipe_keeps_the_unet(channels_last):
+    pipeline = diffusers.DDPMPipeline(tiny.unet()[0], diffusers.DDPMScheduler())
+    fuse(pipeline, channels_last=channels_last)
+    assert diffusers.DDIMPipeline.from_pipe(pipeline).unet is pipeline.unet
+    assert type(pipeline.unet) is not diffusers.UNet2DModel
+
+
+@pytest.mark.parametrize("build", [tiny.unet, tiny.conditional_unet])
+def test_unwrapped_by_accelerate(build):
+    accelerate = pytest.importorskip("accelerate")
+    stock, run = build()
+    model = fused_copy(stock, channels_last=True)
+    try:
+        accelerator = accelerate.Accelerator(mixed_precision="bf16")
+        model = accelerator.unwrap_model(accelerator.prepare(model), keep_fp32_wrapper=False)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)
+    assert_fully_fused(assert_same_output(model, stock, run), stock)
+    assert run(model).is_contiguous()
+
+
+def test_later_patch_may_take_other_arguments(monkeypatch):
+    model = fused_copy(tiny.unet()[0])
+    monkeypatch.setattr(diffusers.UNet2DModel, "forward", lambda self, *, other: other)
+    assert model(other=3) == 3
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("build", [tiny.unet, *MODELS[1:2], *MODELS[3:]])
+def test_blocks_and_gradients_have_stocks_strides(build, trains):
+    """Attention leaves a model in channels-last. DDP warns if a gradient is in it too."""
+    stock, run = build()
+    model, seen = fused_copy(stock.train(trains)), {}
+    for each in (as_on_cuda(stock), model):
+        strides = seen[each] = []
+        for name, module in each.named_modules():
+            if re.fullmatch(r"(\w+coder\.)?(mid_block|(up|down)_blocks\.\d)", name):
+                module.register_forward_hook(
+                    lambda _, __, out, log=strides: log.append(tree_leaves(out)[0].stride())
+                )
+        with torch.set_grad_enabled(trains), norm_calls() as calls:
+            output = run(each)
+        if trains:
+            parameters = list(each.parameters())
+            gradients = torch.autograd.grad(output.sum(), parameters, allow_unused=True)
+            strides += [gradient.stride() for gradient in gradients if gradient is not None]
+    assert_fully_fused(calls, stock)
+    assert seen[model] == seen[stock] != []
+
+
+def test_without_kernels_stock_code_runs():
+    stock, run = tiny.conditional_unet()
+    model = fused_copy(stock)
+    with without_kernels(), norm_calls() as calls:
+        assert torch.equal(run(model), run(stock))
+    assert not calls
 
 
 class TimedBlock(nn.Module):

@@ -47,7 +47,7 @@ def test_bench_notices_a_wrong_result(bench, capsys, monkeypatch):
         "fused_groupnorm.integrations.norm.group_norm", lambda input, *_, **__: input
     )
     assert bench.main([*TINY, "--workloads", "vae"]) == 1
-    assert "FAILED: vae fused contiguous" in capsys.readouterr().out
+    assert "FAILED: vae fused channels_last" in capsys.readouterr().out
 
 
 def test_example(example, tmp_path, capsys):

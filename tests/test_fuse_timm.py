@@ -16,10 +16,13 @@ from fusing import (
     assert_same_training,
     compiled_options,
     count,
+    dummy_group,
     fused_copy,
     norm_calls,
+    output_and_gradients,
     prepared,
     randn,
+    with_kernels,  # noqa: F401
 )
 
 timm = pytest.importorskip("timm")
@@ -86,11 +89,28 @@ def test_fast_norm_stays_half_under_autocast():
     assert call["out_dtype"] == torch.bfloat16
 
 
-def test_unknown_version_is_skipped(monkeypatch):
-    monkeypatch.setattr(layers.GroupNormAct, "forward", lambda self, x: self.act(x))
-    model, _ = layer()
-    assert "unknown version of GroupNormAct.forward" in fuse(model).skipped[""]
-    assert type(model) is layers.GroupNormAct
+def test_unknown_version_runs_its_own_forward(monkeypatch):
+    monkeypatch.setattr(
+        layers.GroupNormAct, "forward", lambda self, x: self.act(nn.functional.group_norm(x, 2) - 1)
+    )
+    stock, run = layer()
+    model = copy.deepcopy(stock)
+    assert "GroupNormAct.forward runs" in fuse(model).norm_only[""]
+    assert assert_same_output(model, stock, run) == [{}]
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_poolformer_trains_on_channels_last_input(channels_last):
+    """Its padded pooling follows a norm. The oracle is the CPU, whose pooling is right."""
+    network = timm.create_model("poolformer_s12")
+    stock = prepared(nn.Sequential(network.stem, *network.stages[0].blocks)).double()
+    model = fused_copy(stock, channels_last=channels_last)
+    input = randn(2, 3, 32, 32).double().contiguous(memory_format=torch.channels_last)
+    _, expected = output_and_gradients(stock.cpu(), lambda m: m(input.cpu().contiguous()))
+    with norm_calls() as calls:
+        _, gradients = output_and_gradients(model, lambda m: m(input))
+    assert len(calls) == 4
+    torch.testing.assert_close(gradients, expected, check_device=False)
 
 
 def test_pickle_and_compile():
@@ -101,7 +121,7 @@ def test_pickle_and_compile():
 
 def test_process_group():
     model, run = layer()
-    group = object()
+    group = dummy_group()
     fuse(model, process_group=group)
     with norm_calls() as calls:
         run(model)

@@ -27,7 +27,7 @@ def check_activation(activation: object) -> None:
 
 
 def activate(z: Tensor, activation: str | None) -> Tensor:
-    """In ATen's ops, which nobody replaces. TorchScript compiles this, so it keeps to its subset."""
+    """In ATen's ops, which users do not replace, and in the subset that TorchScript compiles."""
     if activation is None:
         return z
     if activation == "silu":

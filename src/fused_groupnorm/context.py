@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from .operands import Operands
 
@@ -17,6 +18,7 @@ is_compiling = torch.compiler.is_compiling
 _jit_tracing = torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._is_torch_function_mode_enabled
+_function_mode_stack = torch.overrides._get_current_function_mode_stack
 _func_transforms = torch._C._are_functorch_transforms_active
 
 
@@ -35,6 +37,25 @@ def is_plain_eager() -> bool:
 def sees_every_op() -> bool:
     """Like ``not is_plain_eager()``, less function modes, such as that of a default device."""
     return bool(is_compiling() or _dispatch_modes() or is_transforming() or _jit_tracing())
+
+
+def needs_stock_ops() -> bool:
+    """Whether a model is being exported or transformed, or a mode might change what an op does.
+
+    PyTorch's own modes change no result.
+    """
+    if is_compiling():
+        return is_exporting() or is_transforming() or _has_foreign(_function_mode_stack())
+    if is_plain_eager():
+        return False
+    modes = *_function_mode_stack(), *_get_current_dispatch_mode_stack()
+    return is_transforming() or _jit_tracing() or _has_foreign(modes)
+
+
+def _has_foreign(modes: Sequence[object]) -> bool:
+    return any(
+        not type(mode).__module__.startswith(("torch.", "fused_groupnorm.")) for mode in modes
+    )
 
 
 def are_plain(operands: Operands) -> bool:

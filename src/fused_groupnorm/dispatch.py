@@ -1,7 +1,6 @@
 """Runs a pass on real tensors: with a kernel, or with PyTorch's ops if no kernel can be had."""
 
 import functools
-import os
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -12,7 +11,7 @@ from . import context, reference
 from .cpu import CpuCall
 from .cuda import devices
 from .cuda.call import KernelCall
-from .cuda.errors import KernelError
+from .cuda.errors import KernelError, is_strict
 from .cuda.memory import allocator
 from .operands import Gradients, Operands, is_per_channel, real_dtype
 from .validation import checked_out_dtype
@@ -93,7 +92,7 @@ class Call:
         )
 
     def give_up(self, error: KernelError) -> None:
-        if os.environ.get("FUSED_GROUPNORM_STRICT", "") not in ("", "0"):
+        if is_strict():
             raise error
         self.kernels, self.failure = None, error
         if str(error) not in _warned:

@@ -8,9 +8,11 @@ import torch
 
 from . import compiler, versions
 from .device import Device
+from .errors import KernelError, is_strict
 
 # ROCm calls its devices "cuda" too.
 KERNEL_DEVICE_TYPES: tuple[str, ...] = () if torch.version.hip else ("cuda",)
+_failed: set[int] = set()
 
 if torch.version.cuda:
     # These call no driver function, but take 0.1 s that the first call should not have to wait.
@@ -23,14 +25,24 @@ def has_kernels(device: torch.device) -> bool:
     return device.type in KERNEL_DEVICE_TYPES
 
 
+def runs_kernels(device: torch.device) -> bool:
+    """Like ``has_kernels``, until opening the device has failed."""
+    return device.type in KERNEL_DEVICE_TYPES and device.index not in _failed
+
+
 @functools.cache
 def open_device(device: torch.device) -> Device:
-    compiler.nvrtc_version()  # raises KernelError if cuda-bindings is absent or does not fit
     try:
-        from .driver import Gpu
-    except ImportError as error:
-        raise versions.missing_bindings(error) from error
-    return Gpu(device.index)
+        compiler.nvrtc_version()  # raises KernelError if cuda-bindings is absent or does not fit
+        try:
+            from .driver import Gpu
+        except ImportError as error:
+            raise versions.missing_bindings(error) from error
+        return Gpu(device.index)
+    except KernelError:
+        if not is_strict():  # or only the first call would raise
+            _failed.add(device.index)
+        raise
 
 
 def default_device() -> torch.device:

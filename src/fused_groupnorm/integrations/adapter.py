@@ -24,6 +24,9 @@ class Adapter:
 
     method: str = "forward"
 
+    is_exact: bool = True
+    """Whether we know what the method computes, and do not merely run it faster."""
+
 
 def one_of(*fingerprints: str) -> Callable[[Any], bool]:
     return lambda function: fingerprint(function) in fingerprints

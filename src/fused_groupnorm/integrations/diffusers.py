@@ -3,34 +3,89 @@
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from . import final_norm
 from .adapter import Adapter, Pairs, one_of
-from .guards import is_plain, is_trusted, trust
+from .guards import gets_kernels, is_plain, trust
+from .layouts import keeps_channels_last
 from .source import fingerprint
-from .steps import convolve_apart, convolve_for, does_nothing, has_movable_bias, norm_act
+from .steps import (
+    convolve_apart,
+    convolve_for,
+    does_nothing,
+    fusable_activation,
+    has_movable_bias,
+    is_plain_convolution,
+    is_plain_norm,
+    norm_act,
+)
+from .swapping import is_swapped, stock_class
 
 _CAUSAL_CONVOLUTION = "c4b164d501ef"
+# The versions of ResnetBlock2D.forward differ only in whether they make the shortcut's input
+# contiguous: in inference, and in training.
+_RESNET_VERSIONS = {
+    "c1476035b694": (False, False),
+    "f8d16f338dad": (True, True),
+    "d0531ea32148": (False, True),
+}
+_copies_for_shortcut: dict[type, tuple[bool, bool]] = {}
 
 
-def _second_norm(block: Any, hidden: Tensor, conv: Any, **terms: Tensor | None) -> Any:
+def _is_unwatched(block: Any) -> bool:
+    """Whether only code that we know runs between the block's input and its final sum."""
+    return (
+        is_plain_norm(block.norm1)
+        and is_plain_norm(block.norm2)
+        and fusable_activation(block.nonlinearity) is not None
+        and is_plain_convolution(block.conv1)
+        and is_plain_convolution(block.conv2)
+        and does_nothing(block.dropout)
+    )
+
+
+def _hides_layout(block: Any, input: Tensor) -> bool:
+    """Whether the block may stay channels-last inside: its sum takes the input's layout anyway.
+
+    Not with gradients, since those of the convolutions' weights would show it.
+    """
+    if input.is_contiguous() or torch.is_grad_enabled() or keeps_channels_last(block.norm1):
+        return False
+    return _is_unwatched(block)
+
+
+def _shortcut_input(block: Any, input: Tensor) -> Tensor:
+    copies = _copies_for_shortcut.get(stock_class(type(block)), (False, False))[block.training]
+    return input.contiguous() if copies and not keeps_channels_last(block.norm1) else input
+
+
+def _joined(block: Any, skip: Tensor, hidden: Tensor) -> Tensor:
+    """A sum takes its first term's layout. That is the skip's in stock code."""
+    return hidden + skip if keeps_channels_last(block.norm1) else skip + hidden
+
+
+def _second_norm(block: Any, hidden: Tensor, conv: Any, **options: Any) -> Any:
     """From the second norm up to ``conv``, the convolution that follows it."""
     norm, activation, dropout = block.norm2, block.nonlinearity, block.dropout
     if does_nothing(dropout):
-        return norm_act(norm, activation, hidden, consumer=conv, **terms)
-    return dropout(norm_act(norm, activation, hidden, consumer=None, **terms))
+        return norm_act(norm, activation, hidden, consumer=conv, **options)
+    return dropout(norm_act(norm, activation, hidden, consumer=None, **options))
 
 
-def _second_half(block: Any, input: Tensor, hidden: Tensor, **terms: Tensor | None) -> Any:
+def _second_half(block: Any, input: Tensor, hidden: Tensor, **options: Any) -> Any:
     """From the second norm to the sum with the block's input."""
     conv, shortcut = block.conv2, block.conv_shortcut
-    hidden = _second_norm(block, hidden, conv, **terms)
+    hidden = _second_norm(block, hidden, conv, **options)
+    if shortcut is None:
+        return _joined(block, input, conv(hidden))
+    input = _shortcut_input(block, input)
     if has_movable_bias(shortcut) and has_movable_bias(conv):  # one pass for both biases
         hidden = conv._conv_forward(hidden, conv.weight, conv.bias + shortcut.bias)
-        return hidden + shortcut._conv_forward(input, shortcut.weight, None)
-    # A sum takes its first term's layout, and the convolution's is the one to stay in.
-    return conv(hidden) + (input if shortcut is None else shortcut(input))
+        return _joined(block, shortcut._conv_forward(input, shortcut.weight, None), hidden)
+    hidden = conv(hidden)
+    return _joined(block, shortcut(input), hidden)
 
 
 def _sum(first: Tensor | None, second: Tensor | None) -> Tensor | None:
@@ -44,20 +99,24 @@ def _projected(block: Any, temb: Tensor | None) -> Any:
 
 
 def _as_image(channels: Any) -> Any:
-    return channels.view(channels.shape + (1, 1))  # noqa: RUF005 (torch.fx cannot unpack a shape)
+    return channels.view(*channels.shape, 1, 1)
 
 
 def _resnet_2d(
     stock: Any, block: Any, input_tensor: Tensor, temb: Tensor | None, *args: Any, **kwargs: Any
 ) -> Any:
     mode = block.time_embedding_norm
-    if args or kwargs or (temb is None and mode == "scale_shift"):  # it warns or raises
+    is_misused = args or kwargs or (temb is None and mode == "scale_shift")  # it warns or raises
+    if is_misused or not gets_kernels(block, input_tensor):
         return stock(block, input_tensor, temb, *args, **kwargs)
 
     activation, conv, projection = block.nonlinearity, block.conv1, block.time_emb_proj
     resample = block.downsample if block.upsample is None else block.upsample
     consumer = conv if resample is None else None
-    hidden = norm_act(block.norm1, activation, input_tensor, consumer=consumer)
+    any_layout = resample is None and _hides_layout(block, input_tensor)
+    hidden = norm_act(
+        block.norm1, activation, input_tensor, consumer=consumer, any_layout=any_layout
+    )
     if resample is not None:
         if block.upsample is not None and hidden.shape[0] >= 64:
             # diffusers keeps large batches away from PyTorch's channels-last upsampling.
@@ -78,27 +137,38 @@ def _resnet_2d(
         elif mode == "default":
             add = _sum(add, embedding)
 
-    output = _second_half(block, input_tensor, hidden, add=add, scale=scale, shift=shift)
+    terms = {"add": add, "scale": scale, "shift": shift}
+    output = _second_half(block, input_tensor, hidden, any_layout=any_layout, **terms)
     return output if block.output_scale_factor == 1 else output / block.output_scale_factor
 
 
 def _decoder_level(stock: Any, level: Any, hidden_states: Tensor, temb: Any = None) -> Any:
     """A VAE's run of resnets. Each owes its last biases to the next; the last adds them all."""
     resnets = list(level.resnets)
-    if temb is not None or not all(_can_owe(b, index == 0) for index, b in enumerate(resnets)):
+    if not (
+        temb is None
+        and gets_kernels(level, hidden_states)
+        and all(_can_owe(block, index == 0) for index, block in enumerate(resnets))
+    ):
         return stock(level, hidden_states, temb)
-    stream, owed = hidden_states, None
+    stream, owed, any_layout = hidden_states, None, not torch.is_grad_enabled()
     for index, block in enumerate(resnets):
         conv, shortcut = block.conv2, block.conv_shortcut
         add = None if owed is None else owed.view(-1, 1, 1)
-        hidden = norm_act(block.norm1, block.nonlinearity, stream, add=add, consumer=block.conv1)
+        hidden = norm_act(
+            *(block.norm1, block.nonlinearity, stream),
+            add=add,
+            consumer=block.conv1,
+            any_layout=any_layout,
+        )
         hidden, add = convolve_for(block.norm2, block.conv1, hidden)
-        hidden = _second_norm(block, hidden, conv, add=add)
+        hidden = _second_norm(block, hidden, conv, add=add, any_layout=any_layout)
         if shortcut is not None:
-            stream, owed = shortcut._conv_forward(stream, shortcut.weight, None), shortcut.bias
+            stream = shortcut._conv_forward(_shortcut_input(block, stream), shortcut.weight, None)
+            owed = shortcut.bias
         owed = _sum(owed, conv.bias)
         bias = owed if index == len(resnets) - 1 else None
-        stream = conv._conv_forward(hidden, conv.weight, bias) + stream
+        stream = _joined(block, stream, conv._conv_forward(hidden, conv.weight, bias))
     for upsampler in () if level.upsamplers is None else level.upsamplers:
         stream = upsampler(stream)
     return stream
@@ -108,28 +178,34 @@ def _can_owe(block: Any, is_first: bool) -> bool:
     """Whether this is an unwatched resnet of the VAE's kind, through which a bias just passes."""
     return (
         type(block).__name__ == "ResnetBlock2D"
+        and is_swapped(block)
         and is_plain(block)
-        and is_trusted(getattr(block, "_stock_class", type(block)))
+        and _is_unwatched(block)
         and block.time_emb_proj is None
         and block.time_embedding_norm != "scale_shift"
         and block.upsample is None
         and block.downsample is None
         and block.output_scale_factor == 1
-        and has_movable_bias(block.conv2)
+        and block.conv2.bias is not None
         and (block.conv_shortcut is None or (is_first and has_movable_bias(block.conv_shortcut)))
     )
 
 
 def _temporal_resnet(stock: Any, block: Any, input_tensor: Tensor, temb: Tensor | None) -> Any:
+    if not gets_kernels(block, input_tensor):
+        return stock(block, input_tensor, temb)
     activation, conv, projection = block.nonlinearity, block.conv1, block.time_emb_proj
-    hidden = norm_act(block.norm1, activation, input_tensor, consumer=conv)
+    any_layout = _hides_layout(block, input_tensor)
+    hidden = norm_act(block.norm1, activation, input_tensor, consumer=conv, any_layout=any_layout)
     hidden, add = convolve_for(block.norm2, conv, hidden)
     if projection is not None:
         add = _sum(add, projection(activation(temb)).transpose(1, 2)[..., None, None])
-    return _second_half(block, input_tensor, hidden, add=add)
+    return _second_half(block, input_tensor, hidden, add=add, any_layout=any_layout)
 
 
 def _hunyuan_resnet(stock: Any, block: Any, hidden_states: Tensor) -> Any:
+    if not gets_kernels(block, hidden_states):
+        return stock(block, hidden_states)
     input = hidden_states.contiguous()  # the layout that the causal padding works in
     first, second, shortcut = block.conv1, block.conv2, block.conv_shortcut
     conv = _padded_convolution(first)
@@ -159,7 +235,8 @@ def _tokens_to_image(
     inner_dim: int,
 ) -> Any:
     """The end of a Transformer2DModel, which would leave channels-last by way of a copy."""
-    if residual.stride(1) != 1:
+    is_last = keeps_channels_last(block.norm) and gets_kernels(block, residual)
+    if not is_last or residual.stride(1) != 1:
         return stock(block, hidden_states, residual, batch_size, height, width, inner_dim)
     is_linear = block.use_linear_projection
     tokens = block.proj_out(hidden_states) if is_linear else hidden_states
@@ -172,12 +249,7 @@ def _resnet_pairs(block: Any) -> Pairs:
 
 
 _ADAPTERS = {
-    "ResnetBlock2D": Adapter(
-        _resnet_2d,
-        # They differ in when the shortcut's input is made contiguous: never, always, in training.
-        one_of("c1476035b694", "f8d16f338dad", "d0531ea32148"),
-        _resnet_pairs,
-    ),
+    "ResnetBlock2D": Adapter(_resnet_2d, one_of(*_RESNET_VERSIONS), _resnet_pairs),
     "TemporalResnetBlock": Adapter(_temporal_resnet, one_of("7ff68d8266bb"), _resnet_pairs),
     "HunyuanVideoResnetBlockCausal3D": Adapter(
         _hunyuan_resnet, one_of("ef0c7ed91825"), _resnet_pairs
@@ -192,11 +264,16 @@ _ADAPTERS = {
 }
 
 
-def adapter_for(cls: type) -> Adapter | None:
+def adapter_for(cls: Any) -> Adapter | None:
+    if (
+        cls.__name__ == "ResnetBlock2D"
+        and (version := fingerprint(cls.forward)) in _RESNET_VERSIONS
+    ):
+        _copies_for_shortcut[cls] = _RESNET_VERSIONS[version]
     if cls.__name__ == "HunyuanVideoResnetBlockCausal3D":
         conv = getattr(sys.modules[cls.__module__], "HunyuanVideoCausalConv3d", None)
         if conv is not None and fingerprint(conv.forward) == _CAUSAL_CONVOLUTION:
-            trust(conv)
+            trust(conv, calls=[(nn.functional, "pad")])
     return _ADAPTERS.get(cls.__name__, final_norm.ADAPTER if final_norm.builds_one(cls) else None)
 
 

@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .adapter import Adapter
@@ -30,7 +31,10 @@ class _ActivatingNorm:
         if conditions:
             return model.conv_norm_out(input, *conditions)
         self.has_activated = True
-        return norm_act(model.conv_norm_out, model.conv_act, input, consumer=model.conv_out)
+        norm, activation, conv = model.conv_norm_out, model.conv_act, model.conv_out
+        # The convolution's result is made contiguous, so only its gradients could show a layout.
+        any_layout = not torch.is_grad_enabled()
+        return norm_act(norm, activation, input, consumer=conv, any_layout=any_layout)
 
 
 class _StandIn:
@@ -50,7 +54,7 @@ class _StandIn:
         return input
 
     def conv_out(self, input: Tensor) -> Any:
-        # Attention turns the layout to channels-last unasked, and the stock norm turns it back.
+        # Callers view the result, whichever layout the model works in.
         return self._model.conv_out(input).contiguous()
 
 

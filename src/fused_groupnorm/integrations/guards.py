@@ -1,35 +1,71 @@
-"""Whether a module's call may be replaced by what it computes. Asked on every call."""
+"""Whether a module's call may be replaced by what it computes. Asked on every call.
 
-from collections.abc import Callable
-from typing import Any
+Wherever there is doubt the answer is no, and stock code runs.
+"""
 
-from torch import nn
+import types
+from collections.abc import Sequence
+from typing import Any, TypeGuard
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.nn.modules import module as global_hooks
 
-_forwards: dict[type, Callable[..., Any]] = {}
+from .. import context
+from ..cuda import devices
+from ..validation import FLOAT_DTYPES
+from .recomputation import settled
+from .swapping import is_swapped, stock_class
+from .wrappers import is_own_forward
+
+Lookup = tuple[Any, str]  # an owner, and the name of a function that a call finds on it
+
+GROUP_NORM_CALLS: list[Lookup] = [(F, "group_norm"), (torch, "group_norm")]
+_CALL_METHODS = "__call__", "_call_impl", "forward"
+_ORDINARY_TENSORS = Tensor, nn.Parameter, FakeTensor
+
+_functions: dict[type, tuple[tuple[Any, str, Any], ...]] = {}
 _activations: dict[type, str] = {}
 
 
-def trust(cls: type[nn.Module], activation: str | None = None) -> None:
-    """Records that we know what the class's present forward computes."""
-    _forwards[cls] = cls.forward
-    if activation is not None:
-        _activations[cls] = activation
+def trust(
+    cls: type[nn.Module], activation: str | None = None, calls: Sequence[Lookup] = ()
+) -> None:
+    """Records that we know what the class's present forward computes, with those that it calls."""
+    lookups = [*((cls, name) for name in _CALL_METHODS), *calls]
+    functions = tuple((owner, name, getattr(owner, name)) for owner, name in lookups)
+    if all(name == "forward" or is_pytorchs(name, function) for _, name, function in functions):
+        _functions[cls] = functions
+        if activation is not None:
+            _activations[cls] = activation
 
 
 def is_trusted(cls: type[nn.Module]) -> bool:
-    """False for a subclass of a trusted class, and once its forward is monkey-patched."""
-    return _forwards.get(cls) is cls.forward
+    """Takes a stock class. False for a subclass, and while any of its functions is replaced."""
+    functions = _functions.get(cls)
+    if functions is None:
+        return False
+    for owner, name, function in functions:  # noqa: SIM110 (all() is slower, on a hot path)
+        if getattr(owner, name) is not function:
+            return False
+    return True
 
 
 def is_plain(module: nn.Module) -> bool:
     """Whether calling the module would run a forward that we know, and nothing else."""
-    cls = type(module)
-    return _forwards.get(cls) is cls.forward and not has_hooks(module)
+    cls: Any = type(module)
+    if is_swapped(module):
+        is_known = cls.forward is cls._swapped_forward and is_trusted(cls._stock_class)
+    else:
+        is_known = is_trusted(cls)
+    return settled(module, is_known and not has_hooks(module))
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Counts a wrapper around the module's forward as a hook."""
+    """Counts a replacement of one of this module's own methods as a hook."""
+    own = module.__dict__
     if (
         module._forward_hooks
         or module._forward_pre_hooks
@@ -39,15 +75,32 @@ def has_hooks(module: nn.Module) -> bool:
         or global_hooks._global_forward_pre_hooks
         or global_hooks._global_backward_hooks
         or global_hooks._global_backward_pre_hooks
+        or "_conv_forward" in own
+        or "_call_impl" in own
+        or module._compiled_call_impl is not None
     ):
         return True
     # Removing an offload hook leaves the module's own method behind as an attribute.
-    return "forward" in module.__dict__ and not is_own_forward(module, module.forward)
+    return "forward" in own and not is_own_forward(module, module.forward)
 
 
-def is_own_forward(module: nn.Module, function: Any) -> bool:
-    return getattr(function, "__func__", None) is type(module).forward and (
-        function.__self__ is module
+def gets_kernels(module: nn.Module, input: object) -> bool:
+    """Whether to leave stock code at all, for this input of the module."""
+    answer = (
+        is_ordinary(input) and devices.runs_kernels(input.device) and not context.needs_stock_ops()
+    )
+    return settled(module, answer)
+
+
+def is_ordinary(tensor: object) -> TypeGuard[Tensor]:
+    """Whether this is a dense float tensor that leaves ops alone. MONAI's only adds metadata."""
+    cls = type(tensor)
+    return (
+        isinstance(tensor, Tensor)
+        and (cls in _ORDINARY_TENSORS or cls.__module__ == "monai.data.meta_tensor")
+        and tensor.dtype in FLOAT_DTYPES
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
     )
 
 
@@ -55,17 +108,34 @@ def activation_name(module: nn.Module | None) -> str | None:
     """What ``group_norm`` calls this activation, if it has it."""
     if type(module) is nn.GELU and module.approximate == "tanh":
         return "gelu_tanh"
-    return _activations.get(type(module))
+    return _activations.get(stock_class(type(module)))
 
 
-def _trust_pytorch() -> None:
-    cls: Any
-    activations = {nn.SiLU: "silu", nn.ReLU: "relu", nn.GELU: "gelu", nn.Mish: "mish"}
-    others = nn.GroupNorm, nn.Sequential, nn.Identity, nn.Dropout, nn.Conv1d, nn.Conv2d, nn.Conv3d
-    for cls in (*activations, *others):
-        # A patch made before our import has other globals, even under functools.wraps.
-        if getattr(cls.forward, "__globals__", {}).get("__name__") == cls.__module__:
-            trust(cls, activations.get(cls))
+def is_pytorchs(name: str, function: Any) -> bool:
+    """Tells a replacement made before our import: it has other globals, even under ``wraps``."""
+    if isinstance(function, types.BuiltinFunctionType):
+        return function.__name__ == name
+    origin = getattr(function, "__globals__", {}).get("__name__", "")
+    return origin.startswith("torch.nn.") and name in (function.__name__, "__call__")
 
 
-_trust_pytorch()
+def trust_pytorch() -> None:
+    """May be called again, to learn of functions that have been put back."""
+    known: dict[Any, tuple[str | None, list[Lookup]]] = {
+        nn.SiLU: ("silu", [(F, "silu")]),
+        nn.ReLU: ("relu", [(F, "relu"), (torch, "relu"), (torch, "relu_")]),
+        nn.GELU: ("gelu", [(F, "gelu")]),
+        nn.Mish: ("mish", [(F, "mish")]),
+        nn.GroupNorm: (None, GROUP_NORM_CALLS),
+        nn.Sequential: (None, []),
+        nn.Identity: (None, []),
+        nn.Dropout: (None, [(F, "dropout")]),
+    }
+    for cls in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
+        known[cls] = None, [(cls, "_conv_forward"), (F, cls.__name__.lower())]
+    for cls, (activation, calls) in known.items():
+        if is_pytorchs("forward", cls.forward) and cls.forward.__module__ == cls.__module__:
+            trust(cls, activation, calls)
+
+
+trust_pytorch()

@@ -2,43 +2,86 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from .. import modules
+from .. import context, modules
 from ..functional import group_norm
-from .guards import is_trusted, trust
+from . import layouts
+from .guards import gets_kernels, has_hooks, is_ordinary, is_trusted
+from .recomputation import settled
+from .swapping import EqualsStock
 
 
-def normalize(norm: nn.GroupNorm, input: Tensor, **options: Any) -> Tensor:
-    """Reads the norm's parameters, which offloading allows only in its own call or a plain one."""
+def normalize(norm: Any, input: Tensor, *, any_layout: bool = False, **options: Any) -> Tensor:
+    """Reads the norm's parameters, which offloading allows only in its own call or a plain one.
+
+    The result has stock's layout, unless the user or ``any_layout`` allows channels-last.
+    """
     if (group := _process_group(norm)) is not None:
         options["process_group"] = group
+    if not (any_layout or layouts.keeps_channels_last(norm)) and is_ordinary(input):
+        input = layouts.as_stock_reads(input)
     return group_norm(input, norm.num_groups, norm.weight, norm.bias, norm.eps, **options)
 
 
+def has_ordinary_parameters(module: Any) -> bool:
+    """Looks without calling ``getattr``, which would run a parametrization once more."""
+    parameters, own = module._parameters, module.__dict__
+    weight = parameters.get("weight", own.get("weight"))
+    bias = parameters.get("bias", own.get("bias"))
+    return (weight is None or is_ordinary(weight)) and (bias is None or is_ordinary(bias))
+
+
+def replaces_stock(norm: nn.Module, input: Any) -> bool:
+    """Whether a norm, called alone, should use our function. Only that can join shards."""
+    if _process_group(norm) is not None:
+        if not is_trusted(nn.GroupNorm):
+            refuse_if_sharded(norm)
+        return True
+    if not settled(norm, is_trusted(nn.GroupNorm)):
+        return False
+    is_dtensor = hasattr(type(input), "device_mesh")
+    return is_dtensor or (is_better_than_stock(norm, input) and has_ordinary_parameters(norm))
+
+
+def is_better_than_stock(norm: nn.Module, input: Any) -> bool:
+    """Where a kernel runs, and where ``channels_last=True`` would lead to PyTorch's CPU kernel for
+    that layout, which cancels at large means and can crash in backward.
+    """
+    if gets_kernels(norm, input):
+        return True
+    is_last_on_cpu = (
+        layouts.keeps_channels_last(norm)
+        and is_ordinary(input)
+        and input.is_cpu
+        and not (context.needs_stock_ops() or input.is_contiguous())
+    )
+    return settled(norm, is_last_on_cpu)
+
+
 def _process_group(module: nn.Module) -> Any:
-    # Blocks have none. Nor has a norm whose wrapper keeps calling our forward after unfuse.
-    return getattr(module, "process_group", None)
+    # A norm of another class may have an attribute of this name for its own ends.
+    return module.process_group if isinstance(module, modules.GroupNorm) else None
 
 
 def refuse_if_sharded(module: nn.Module) -> None:
     """For a module about to run a monkey-patch, which would take statistics of one shard only."""
     if _process_group(module) is not None:
         raise RuntimeError(
-            f"{type(module).__name__}.forward was monkey-patched after fuse(), "
-            "and the patch cannot honour process_group"
+            f"{type(module).__name__}.forward or a function that it calls was monkey-patched "
+            "after fuse(), and the patch cannot honour process_group"
         )
 
 
-class GroupNorm(modules.GroupNorm):
+class GroupNorm(modules.GroupNorm, metaclass=EqualsStock):
     """Called alone it only normalises. A parent that knows what follows fuses that in."""
 
     _stock_class = nn.GroupNorm
 
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override, unused-ignore]
-        if is_trusted(nn.GroupNorm):
+        if replaces_stock(self, input):
             return normalize(self, input)
-        refuse_if_sharded(self)
         return nn.GroupNorm.forward(self, input)
 
 
@@ -48,10 +91,12 @@ class TokenGroupNorm(GroupNorm):
     _stock_class = nn.GroupNorm
 
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override, unused-ignore]
-        if isinstance(input, Tensor) and input.dim() == 3 and input.stride(1) == 1:
+        if not replaces_stock(self, input):
+            return nn.GroupNorm.forward(self, input)
+        # Only linear layers read the result, but its layout would show in their gradients.
+        is_unseen = not (torch.is_grad_enabled() or has_hooks(self))
+        is_transposed = is_ordinary(input) and input.dim() == 3 and input.stride(1) == 1
+        if is_transposed and (is_unseen or layouts.keeps_channels_last(self)):
             # At rank 4 these strides count as channels-last, so neither side needs a copy.
-            return GroupNorm.forward(self, input.unsqueeze(2)).squeeze(2)
-        return GroupNorm.forward(self, input)
-
-
-trust(GroupNorm)
+            return normalize(self, input.unsqueeze(2), any_layout=True).squeeze(2)
+        return normalize(self, input)

@@ -7,11 +7,13 @@ _NAMES_SHOWN = 3
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Each attribute maps the names of norms to a description, whose wording may change."""
+    """Three dictionaries from a norm's name to a description, and remarks on the whole model."""
 
     fused: dict[str, str] = field(default_factory=dict)
     norm_only: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
+    # Reports of one model are equal whichever options they were made with.
+    notes: list[str] = field(default_factory=list, compare=False)
 
     def __repr__(self) -> str:
         sections = {
@@ -27,4 +29,4 @@ class Report:
                 more = ", ..." if len(names) > _NAMES_SHOWN else ""
                 lines.append(f"  {len(names):3} {description}")
                 lines.append(f"      {', '.join(names[:_NAMES_SHOWN])}{more}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.notes])

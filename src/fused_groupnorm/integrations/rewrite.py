@@ -1,14 +1,17 @@
 """``fuse`` and ``unfuse``."""
 
+import collections
 from typing import Any
 
 from torch import nn
 
-from . import diffusers, weight_layout
-from .classes import stock_class
+from .. import modules
+from ..distributed import check_stored_process_group
+from . import diffusers, layouts, weight_layout
+from .guards import trust_pytorch
 from .plan import ALREADY_OURS, Plan
 from .report import Report
-from .wrappers import change_class
+from .swapping import is_swapped, stock_class, swap
 
 
 def fuse(model: object, *, channels_last: bool = False, process_group: Any = None) -> Report:
@@ -23,17 +26,17 @@ def fuse(model: object, *, channels_last: bool = False, process_group: Any = Non
         A report to print: which norms were fused, which only got the kernel, which were skipped.
     """
     named = _named_modules(model)
+    check_stored_process_group(process_group)
+    trust_pytorch()
     plan = Plan(named)
     if process_group is not None:
-        _check_no_norm_is_left_out(named, plan.report, process_group)
+        _check_no_norm_is_left_out(named, plan, process_group)
     for module, cls in plan.classes.items():
-        change_class(module, cls)
-        if process_group is not None and isinstance(module, nn.GroupNorm):
+        swap(module, cls)
+        if process_group is not None and isinstance(module, modules.GroupNorm):
             module.process_group = process_group
     if channels_last:
-        for root in _roots(model).values():
-            if any(module in plan.classes for module in root.modules()):
-                root.apply(weight_layout.to_channels_last)
+        _apply_channels_last(_roots(model), plan)
     return plan.report
 
 
@@ -41,17 +44,40 @@ def unfuse(model: object) -> None:
     """Undoes ``fuse``, with its ``channels_last`` and ``process_group``."""
     named = _named_modules(model)
     for name, module in named.items():
-        if hasattr(type(module), "_stock_class") and stock_class(module) is type(module):
+        if hasattr(type(module), "_stock_class") and not is_swapped(module):
             raise ValueError(
                 f"cannot unfuse {name or 'the model'}: its class was changed again after fuse(), "
                 f"to {type(module).__name__}. Undo that first"
             )
     for module in named.values():
         weight_layout.restore(module)
-        if stock_class(module) is not type(module):
-            if isinstance(module, nn.GroupNorm):
+        layouts.forget_choice(module)
+        if is_swapped(module):
+            if isinstance(module, modules.GroupNorm):
                 vars(module).pop("process_group", None)
-            change_class(module, stock_class(module))
+            swap(module, stock_class(type(module)))
+
+
+def _apply_channels_last(roots: dict[str, nn.Module], plan: Plan) -> None:
+    """Only to models with a converted norm: PyTorch's own may turn the layout back each time."""
+    for name, root in roots.items():
+        unapplied = f"channels_last=True was not applied to {name or 'the model'}"
+        norms = [module for module in root.modules() if module in plan.norms]
+        if not norms:
+            if weight_layout.has_convolutions(root) or len(roots) == 1:
+                plan.report.notes.append(f"{unapplied}: none of its norms was converted.")
+            continue
+        if not weight_layout.has_convolutions(root):
+            plan.report.notes.append(f"{unapplied}: it has no 2-D or 3-D convolution.")
+            continue
+        reasons = collections.Counter(map(weight_layout.to_channels_last, root.modules()))
+        plan.report.notes.extend(
+            f"{unapplied} in {count} convolution(s): {reason}."
+            for reason, count in reasons.items()
+            if reason is not None
+        )
+        for norm in norms:
+            layouts.choose_channels_last(norm)
 
 
 def _roots(model: object) -> dict[str, nn.Module]:
@@ -72,8 +98,13 @@ def _named_modules(model: object) -> dict[str, nn.Module]:
     }
 
 
-def _check_no_norm_is_left_out(named: dict[str, nn.Module], report: Report, group: Any) -> None:
-    for name, reason in report.skipped.items():
+def _check_no_norm_is_left_out(named: dict[str, nn.Module], plan: Plan, group: Any) -> None:
+    left_out = dict(plan.report.skipped)
+    for name, module in named.items():
+        cls = plan.classes.get(module, nn.Module)
+        if issubclass(cls, nn.GroupNorm) and not issubclass(cls, modules.GroupNorm):
+            left_out[name] = f"{cls.__name__} has a forward of its own, which may reshape its input"
+    for name, reason in left_out.items():
         if reason == ALREADY_OURS:
             if getattr(named[name], "process_group", None) is group:
                 continue

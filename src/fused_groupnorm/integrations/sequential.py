@@ -6,28 +6,32 @@ from torch import nn
 
 from .adapter import Pairs
 from .guards import activation_name, is_trusted
-from .steps import convolve_for, does_nothing, is_plain_norm, norm_act
+from .norm import GroupNorm
+from .recomputation import settled
+from .steps import convolve_for, does_nothing, norm_act
+from .swapping import Swapped
 
 
-class Sequential(nn.Sequential):
+class Sequential(nn.Sequential, metaclass=Swapped):
     """Finds its neighbours anew in each call, so it may be sliced, indexed and edited."""
 
     _stock_class = nn.Sequential
 
     def forward(self, input: Any) -> Any:
-        if not is_trusted(nn.Sequential):
+        if not settled(self, is_trusted(nn.Sequential)):
             return nn.Sequential.forward(self, input)  # type: ignore[no-untyped-call]
-        layers: list[Any] = [*self._modules.values(), None]
+        layers: list[Any] = [*self, None]
         index, bias = 0, None
         while index < len(layers) - 1:
             layer, following = layers[index], layers[index + 1]
             index += 1
-            if is_plain_norm(layer):
+            if bias is not None or type(layer) is GroupNorm:
                 activation = following if activation_name(following) else None
                 index += activation is not None
-                while does_nothing(layers[index]):
-                    index += 1
-                input = norm_act(layer, activation, input, add=bias, consumer=layers[index])
+                consumer = index
+                while does_nothing(layers[consumer]):
+                    consumer += 1
+                input = norm_act(layer, activation, input, add=bias, consumer=layers[consumer])
                 bias = None
             else:
                 input, bias = convolve_for(following, layer, input)

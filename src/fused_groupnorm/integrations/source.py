@@ -1,6 +1,7 @@
 """Recognises versions of another library's code by their syntax trees."""
 
 import ast
+import functools
 import hashlib
 import inspect
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ def syntax_tree(function: Any) -> ast.FunctionDef | None:
     return definition if isinstance(definition, ast.FunctionDef) else None
 
 
+@functools.cache
 def fingerprint(function: Any) -> str | None:
     """A hash that ignores layout, comments, the docstring, annotations and Python's version."""
     tree = syntax_tree(function)

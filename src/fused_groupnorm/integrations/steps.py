@@ -1,28 +1,32 @@
-"""The pieces that adapters are made of. Each calls the modules one by one when it has to."""
+"""The pieces that adapters are made of. Each calls the modules one by one when it has to.
+
+A hook may come or go between any two questions to the guards. So each step acts on its own answer,
+and a bias that one step has left out is added by ``norm_act`` whichever way that decides.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .guards import activation_name, is_plain, is_trusted
-from .norm import GroupNorm, normalize
+from .guards import activation_name, gets_kernels, is_ordinary, is_plain
+from .layouts import has_channels_last_weight, keeps_channels_last
+from .norm import GroupNorm, has_ordinary_parameters, normalize
 
-_CONVOLUTIONS = frozenset({nn.Conv1d, nn.Conv2d, nn.Conv3d})
-_ORDINARY_TENSORS = frozenset({Tensor, nn.Parameter})
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 
 
 def is_plain_norm(module: nn.Module | None) -> bool:
-    return type(module) is GroupNorm and is_plain(module) and is_trusted(nn.GroupNorm)
+    return type(module) is GroupNorm and is_plain(module) and has_ordinary_parameters(module)
 
 
 def is_plain_convolution(module: Any) -> bool:
-    return type(module) in _CONVOLUTIONS and is_plain(module)
+    return type(module) in _CONVOLUTIONS and is_plain(module) and has_ordinary_parameters(module)
 
 
 def has_movable_bias(conv: Any) -> bool:
     """Whether the convolution has a bias that may be added somewhere else."""
-    return is_plain_convolution(conv) and type(conv.bias) in _ORDINARY_TENSORS
+    return is_plain_convolution(conv) and conv.bias is not None
 
 
 def does_nothing(module: nn.Module) -> bool:
@@ -33,15 +37,14 @@ def does_nothing(module: nn.Module) -> bool:
 
 
 def fusable_activation(module: nn.Module | None) -> str | None:
-    return activation_name(module) if module is not None and is_plain(module) else None
+    name = activation_name(module)
+    return name if module is not None and name is not None and is_plain(module) else None
 
 
 def autocast_dtype(input: Tensor) -> torch.dtype | None:
     """What autocast would cast this tensor to for a convolution, if anything."""
-    if not isinstance(input, Tensor):  # torch.fx knows no devices
-        return None
-    device = "cuda" if input.is_cuda else "cpu" if input.is_cpu else None
-    if device is None or not torch.is_autocast_enabled(device) or input.dtype == torch.float64:
+    device = "cuda" if input.is_cuda else input.device.type
+    if not torch.is_autocast_enabled(device) or input.dtype == torch.float64:
         return None
     return torch.get_autocast_dtype(device)
 
@@ -51,7 +54,7 @@ def convolve_apart(norm: nn.Module, conv: Any, input: Tensor) -> tuple[Tensor, T
 
     cuDNN's convolution would spend a pass over its output on the bias.
     """
-    if not (is_plain_norm(norm) and has_movable_bias(conv)):
+    if not (is_plain_norm(norm) and gets_kernels(conv, input) and has_movable_bias(conv)):
         return conv(input), None
     return conv._conv_forward(input, conv.weight, None), conv.bias
 
@@ -71,26 +74,35 @@ def norm_act(
     scale: Tensor | None = None,
     shift: Tensor | None = None,
     consumer: nn.Module | None = None,
+    any_layout: bool = False,
 ) -> Tensor:
     """``activation(norm(input + add) * (1 + scale) + shift)``.
 
-    ``consumer`` is the module that gets the result, if nothing else does.
+    ``consumer`` is the module that gets the result, if nothing else does. With ``any_layout``, the
+    caller promises that the layout of a plain convolution's result there would show nowhere.
     """
-    if is_plain_norm(norm):
-        name = fusable_activation(activation)
-        is_complete = name is not None or activation is None
-        dtype = autocast_dtype(input) if is_complete else None
-        if dtype is not None and not is_plain_convolution(consumer):
-            dtype = None
-        output = normalize(
-            norm, input, activation=name, add=add, scale=scale, shift=shift, out_dtype=dtype
-        )
-        if is_complete:
-            return output
-    else:
-        output = norm(input if add is None else input + add)
+    terms = {"add": add, "scale": scale, "shift": shift}
+    if not (
+        is_plain_norm(norm)
+        and gets_kernels(norm, input)
+        and all(term is None or is_ordinary(term) for term in terms.values())
+    ):
+        if add is not None:  # under autocast, a convolution would have rounded its bias
+            input = input + (add if autocast_dtype(input) is None else add.to(input.dtype))
+        output = norm(input)
         if scale is not None:
             output = output * (1 + scale)
         if shift is not None:
             output = output + shift
-    return output if activation is None else activation(output)
+        return output if activation is None else activation(output)
+
+    name = fusable_activation(activation)
+    if name is None and activation is not None:
+        return activation(normalize(norm, input, **terms))
+    dtype = autocast_dtype(input)
+    may_change_layout = not (keeps_channels_last(norm) or input.is_contiguous())
+    if (dtype is not None or may_change_layout) and is_plain_convolution(consumer):
+        any_layout = any_layout or has_channels_last_weight(consumer)
+    else:
+        dtype, any_layout = None, False
+    return normalize(norm, input, any_layout=any_layout, activation=name, out_dtype=dtype, **terms)

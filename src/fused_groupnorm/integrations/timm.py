@@ -3,11 +3,11 @@
 import sys
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .adapter import Adapter, one_of
 from .guards import trust
-from .norm import normalize
+from .norm import normalize, refuse_if_sharded, replaces_stock
 from .source import fingerprint
 from .steps import autocast_dtype, does_nothing, fusable_activation
 
@@ -21,15 +21,27 @@ def _normalize(layer: Any, x: Tensor, activation: str | None = None) -> Tensor:
     return normalize(layer, x, activation=activation, out_dtype=dtype)
 
 
-def _norm(stock: Any, layer: Any, x: Tensor) -> Tensor:
-    return _normalize(layer, x)
+def _norm(stock: Any, layer: Any, x: Tensor) -> Any:
+    return _normalize(layer, x) if _replaces_stock(layer, x) else stock(layer, x)
 
 
 def _norm_act(stock: Any, layer: Any, x: Tensor) -> Any:
+    if not _replaces_stock(layer, x):
+        return stock(layer, x)
     activation = fusable_activation(layer.act)
     if activation is not None and does_nothing(layer.drop):
         return _normalize(layer, x, activation)
     return layer.act(layer.drop(_normalize(layer, x)))
+
+
+def _replaces_stock(layer: Any, x: Tensor) -> bool:
+    """The fast mode goes through a function of timm's, which may have been replaced as well."""
+    if layer._fast_norm:
+        function = sys.modules[type(layer).__module__].fast_group_norm
+        if getattr(function, "__globals__", {}).get("__name__") != "timm.layers.fast_norm":
+            refuse_if_sharded(layer)
+            return False
+    return replaces_stock(layer, x)
 
 
 def _norm_act_pairs(layer: Any) -> Any:
@@ -52,5 +64,5 @@ def adapter_for(cls: type) -> Adapter | None:
         for name, (activation, known) in _ACTIVATIONS.items():
             layer = getattr(sys.modules.get("timm.layers.activations"), name, None)
             if layer is not None and fingerprint(layer.forward) == known:
-                trust(layer, activation)
+                trust(layer, activation, [(nn.functional, "gelu")])
     return adapter

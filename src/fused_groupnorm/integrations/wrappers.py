@@ -5,9 +5,13 @@ from typing import Any
 
 from torch import nn
 
-from .guards import is_own_forward
-
 _KNOWN_WRAPPERS = {"accelerate.hooks", "diffusers.hooks.hooks"}
+
+
+def is_own_forward(module: nn.Module, function: Any) -> bool:
+    return getattr(function, "__func__", None) is type(module).forward and (
+        function.__self__ is module
+    )
 
 
 def follows_class(module: nn.Module) -> bool:
@@ -32,6 +36,6 @@ def _saved_forwards(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
     return [
         (vars(holder), name)
         for holder in (module, *links)
-        for name in ("forward", "_old_forward", "original_forward")
+        for name in ("forward", "_old_forward", "original_forward", "_original_forward")
         if is_own_forward(module, vars(holder).get(name))
     ]

@@ -1,0 +1,76 @@
+"""Which memory layout a fused model's activations get.
+
+Other code may mishandle a layout that it never meets in the stock model. So whatever leaves our
+code has stock's layout, unless the user has asked for channels-last.
+"""
+
+import functools
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_MARK = "_keeps_channels_last"
+
+# Before 2.15, PyTorch's GroupNorm on CUDA returns a contiguous tensor for any input.
+STOCK_NORM_KEEPS_LAYOUT = torch.__version__ >= (2, 15)
+
+
+class ChannelsLastChoice:
+    """Marks a norm. Unpickling it prepares that process too. Pickles name this class."""
+
+    def __init__(self) -> None:
+        if not STOCK_NORM_KEEPS_LAYOUT:
+            _repair_pooling("CUDA")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChannelsLastChoice, ()
+
+
+def choose_channels_last(norm: nn.Module) -> None:
+    vars(norm)[_MARK] = ChannelsLastChoice()
+
+
+def forget_choice(norm: nn.Module) -> None:
+    vars(norm).pop(_MARK, None)
+
+
+def keeps_channels_last(norm: nn.Module) -> bool:
+    return _MARK in norm.__dict__
+
+
+def as_stock_reads(input: Tensor) -> Tensor:
+    """The input for which our norm's result, and its gradient, have the layout of stock's."""
+    return input if STOCK_NORM_KEEPS_LAYOUT else input.contiguous()
+
+
+def has_channels_last_weight(conv: Any) -> bool:
+    """Its result is then channels-last whatever its input is."""
+    weight = conv.weight
+    return bool(weight.dim() > 3 and weight.stride(1) == 1 and weight.stride(-1) > 1)
+
+
+@functools.cache
+def _repair_pooling(backend: str) -> torch.library.Library:
+    """The CUDA backward of padded ``avg_pool2d`` is silently wrong for channels-last input.
+
+    Any code may call it on activations that we have made channels-last, so it is replaced for the
+    whole process, by itself in the contiguous layout. The cache keeps the registration alive.
+    """
+
+    def backward(grad_output: Tensor, input: Tensor, *options: Any) -> Tensor:
+        _, _, padding, *_ = options
+        template = input.new_empty(input.shape) if any(padding) else input  # values do not count
+        gradient: Tensor = torch.ops.aten.avg_pool2d_backward.grad_input(
+            grad_output, template, *options, grad_input=input.new_empty(0)
+        )
+        if template is input or input.is_contiguous():
+            return gradient
+        return torch.empty_like(input).copy_(gradient)
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is overridden
+        library.impl("avg_pool2d_backward", backward, backend)
+    return library

@@ -1,0 +1,86 @@
+"""Norms with a forward of their own. It still runs, and its ``F.group_norm`` gets the kernel."""
+
+import inspect
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..context import is_compiling
+from ..sizes import is_surely
+from . import layouts, norm
+from .adapter import Adapter
+from .guards import is_ordinary, is_trusted
+from .recomputation import settled
+
+# Under a mode, PyTorch's Python functions call themselves again by name, so a user's wrapper around
+# one would be applied twice. Attention is often replaced, and is not such a function.
+_NAMES = [
+    name
+    for name, value in vars(F).items()
+    if isinstance(value, types.FunctionType) and name != "scaled_dot_product_attention"
+]
+_functions_now = operator.attrgetter(*_NAMES)
+_PYTORCHS_FUNCTIONS = tuple(
+    function if function.__globals__.get("__name__", "").split(".")[0] == "torch" else None
+    for function in _functions_now(F)
+)
+
+
+class _Catcher(TorchFunctionMode):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self._module = module
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        output = None
+        if func is F.group_norm or func is torch.group_norm:
+            output = self._group_norm(*args, **(kwargs or {}))
+        return func(*args, **(kwargs or {})) if output is None else output
+
+    def _group_norm(
+        self,
+        input: Tensor,
+        num_groups: int,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        eps: float = 1e-5,
+        cudnn_enabled: bool = True,
+    ) -> Tensor | None:
+        """None leaves the call to PyTorch."""
+        if not (
+            norm.is_better_than_stock(self._module, input)
+            and all(tensor is None or is_ordinary(tensor) for tensor in (weight, bias))
+            and not is_surely(input.numel() <= num_groups)  # torch.group_norm takes these
+        ):
+            return None
+        if not layouts.keeps_channels_last(self._module):
+            input = layouts.as_stock_reads(input)
+        return norm.group_norm(input, num_groups, weight, bias, eps)
+
+
+def _run(stock: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    input = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+    is_stock = is_trusted(nn.GroupNorm) and (
+        is_compiling() or _functions_now(F) == _PYTORCHS_FUNCTIONS
+    )
+    if not (settled(module, is_stock) and norm.is_better_than_stock(module, input)):
+        return stock(module, *args, **kwargs)
+    with _Catcher(module):
+        return stock(module, *args, **kwargs)
+
+
+def calls_group_norm(cls: Any) -> bool:
+    """Whether the class's forward names the function, as the norms of EDM's code do."""
+    forward = inspect.getattr_static(cls, "forward")
+    return inspect.isfunction(forward) and "group_norm" in forward.__code__.co_names
+
+
+ADAPTER = Adapter(_run, lambda forward: True, lambda module: [(module, None)], is_exact=False)

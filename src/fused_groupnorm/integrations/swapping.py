@@ -1,0 +1,65 @@
+"""What every class that ``fuse`` gives a module has in common: it passes for the stock class.
+
+Only ``__class__`` changes, since a bound method or closure would keep pointing at the original
+module in a copy or a DataParallel replica.
+"""
+
+import copy
+from typing import Any
+
+from torch import nn
+
+from .wrappers import change_class
+
+
+class Swapped(type):
+    """The metaclass of our classes. Each names the class that it stands for as ``_stock_class``."""
+
+    def __init__(cls, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> None:
+        super().__init__(name, bases, members)
+        if "_stock_class" in members:
+            cls._swapped_class = cls  # which tells it from someone else's subclass of it
+            cls._swapped_forward = cls.forward  # type: ignore[attr-defined]
+            cls.__prepare_scriptable__ = _stock_twin
+
+
+class EqualsStock(Swapped):
+    """Tools look a module's type up in tuples and tables: quantisation does, and ``from_pipe``.
+
+    Not for a class whose own methods call ``super()`` in a model's forward: Dynamo finds the next
+    class by equality, and would never get past the stock one.
+    """
+
+    def __eq__(cls, other: object) -> bool:
+        return isinstance(other, type) and stock_class(cls) is stock_class(other)
+
+    def __hash__(cls) -> int:
+        return type.__hash__(stock_class(cls))
+
+
+def stock_class(cls: Any) -> Any:
+    """The class that ``cls`` stands for. Any other, even a subclass of ours, stands for itself."""
+    return cls._stock_class if getattr(cls, "_swapped_class", None) is cls else cls
+
+
+def is_swapped(module: nn.Module) -> bool:
+    return getattr(type(module), "_swapped_class", None) is type(module)
+
+
+def swap(module: nn.Module, cls: type[nn.Module]) -> None:
+    """Either way between a stock class and ours."""
+    change_class(module, cls)
+    vars(module).pop("__module__", None)
+    if cls.__module__ != stock_class(cls).__module__:
+        # torch.fx traces into a module unless this says that it is one of PyTorch's.
+        vars(module)["__module__"] = stock_class(cls).__module__
+
+
+def _stock_twin(module: nn.Module) -> nn.Module:
+    """What TorchScript compiles: a stock module with the same parameters and children."""
+    if getattr(module, "process_group", None) is not None:
+        raise NotImplementedError("TorchScript cannot compile a GroupNorm with a process_group")
+    twin = copy.copy(module)
+    twin._modules = module._modules.copy()  # TorchScript puts the children's twins there
+    swap(twin, stock_class(type(module)))
+    return twin
