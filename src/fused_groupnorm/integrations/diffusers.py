@@ -57,7 +57,8 @@ def _hides_layout(block: Any, input: Tensor) -> bool:
 
 
 def _shortcut_input(block: Any, input: Tensor) -> Tensor:
-    copies = _copies_for_shortcut.get(stock_class(type(block)), (False, False))[block.training]
+    in_inference, in_training = _copies_for_shortcut.get(stock_class(type(block)), (False, False))
+    copies = in_training if block.training else in_inference
     return input.contiguous() if copies and not keeps_channels_last(block.norm1) else input
 
 
