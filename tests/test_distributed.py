@@ -249,7 +249,10 @@ def check_what_is_refused(device):
     for attempt, message in (
         *(torchscript if HAS_TORCHSCRIPT else ()),
         (lambda: torch.fx.symbolic_trace(module), "cannot be exported or traced"),
-        (lambda: torch.export.export(module, (input,)), "cannot be exported or traced"),
+        (
+            lambda: torch.export.export(module, (input,), strict=False),
+            "cannot be exported or traced",
+        ),
         (lambda: torch.func.vmap(module)(input[None]), "torch.func"),
         (lambda: torch.autograd.grad(module(input).sum(), input, create_graph=True), "double"),
     ):

@@ -183,8 +183,8 @@ def test_on_four_cpu_ranks(tmp_path):
         check_compiled_dtensors,
         check_what_is_refused,
         check_ddp,
-        check_fsdp2,
     ]
+    checks += [check_fsdp2] * (torch.__version__ >= (2, 8))  # before, gloo sums for an average
     run_ranks(4, checks, tmp_path, kernels=None if HAS_GPU else "simulator")
 
 

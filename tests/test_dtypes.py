@@ -9,6 +9,7 @@ from torch._subclasses import FakeTensorMode
 from fused_groupnorm import context, group_norm_silu
 
 from checks import check, make
+from hardware import HAS_GPU
 
 SHAPE = (2, 32, 10, 13)
 HALF, BFLOAT, FLOAT, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -68,6 +69,8 @@ def autocast_on_fakes(device):
     [(HALF, BFLOAT, None, FLOAT), (DOUBLE, DOUBLE, None, DOUBLE), (FLOAT, HALF, HALF, HALF)],
 )
 def test_result_dtype_under_autocast(name, given, affine, out_dtype, expected):
+    if name == "xpu" and HAS_GPU:
+        pytest.skip("where there is a GPU, fake tensors try to initialise their device")
     with autocast_on_fakes(name):
         input = torch.empty(SHAPE, dtype=given, device=f"{name}:0")
         weight = torch.empty(32, dtype=affine, device=f"{name}:0")

@@ -1,5 +1,6 @@
 """What PyTorch is doing around a call. Several of these queries are private to it."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from .operands import Operands
 
+_IS_BEFORE_2_10 = torch.__version__ < (2, 10)
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _PLAIN_OR_ABSENT = _PLAIN | {type(None)}
 _AUTOCAST_WIDENS = frozenset({"cuda", "mps", "xpu", "mtia"})  # the CPU's leaves group_norm alone
@@ -102,6 +104,10 @@ def needs_differentiable_backward(gradient: Tensor) -> bool:
 
 
 def is_exporting() -> bool:
+    if _IS_BEFORE_2_10 and "torch._dynamo" in sys.modules:  # a strict export may not say so yet
+        translator = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+        if translator is not None and translator.export:
+            return True
     return torch.compiler.is_exporting()
 
 

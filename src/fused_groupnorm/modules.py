@@ -1,6 +1,6 @@
 """The module forms."""
 
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Optional
 
 import torch
 from torch import Tensor, nn
@@ -66,10 +66,11 @@ class GroupNorm(nn.GroupNorm):
     def forward(
         self,
         input: Tensor,
-        add: Tensor | None = None,  # not keyword-only, which TorchScript cannot compile
-        scale: Tensor | None = None,
-        shift: Tensor | None = None,
-        out_dtype: torch.dtype | None = None,
+        # TorchScript cannot compile keyword-only arguments, nor torch.fx 2.7 print "| None".
+        add: Optional[Tensor] = None,  # noqa: UP045
+        scale: Optional[Tensor] = None,  # noqa: UP045
+        shift: Optional[Tensor] = None,  # noqa: UP045
+        out_dtype: Optional[torch.dtype] = None,  # noqa: UP045
     ) -> Tensor:
         """See ``group_norm``."""
         return group_norm(

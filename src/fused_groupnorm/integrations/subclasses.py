@@ -67,7 +67,8 @@ class _Catcher(TorchFunctionMode):
 
 
 def _run(stock: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    input = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+    input = tensors[0] if tensors else None
     is_stock = is_trusted(nn.GroupNorm) and (
         is_compiling() or _functions_now(F) == _PYTORCHS_FUNCTIONS
     )
