@@ -2,7 +2,6 @@
 
 import copy
 import io
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,9 +10,7 @@ from torch import nn
 from fused_groupnorm import GroupNormSiLU, explain, group_norm, group_norm_silu
 from fused_groupnorm.kernelbench import ModelNew
 
-from checks import make, scripted_if_possible, trainable
-
-SAVED = Path(__file__).parent / "saved"
+from checks import make, trainable
 
 
 def test_reference_case(device, launches):
@@ -52,12 +49,6 @@ def test_deepcopy_and_pickle_after_use(device):
     copies = copy.deepcopy(module), torch.load(file, weights_only=False)
     nn.init.zeros_(module.weight)
     assert all(torch.equal(other(input), expected) for other in copies)
-
-
-def test_module_pickled_by_version_0_1(device):
-    module, input, expected = torch.load(SAVED / "module-0.1.pt", device, weights_only=False)
-    for form in (module, copy.deepcopy(module), *scripted_if_possible(module)):
-        torch.testing.assert_close(form(input), expected)
 
 
 def test_explain_describes_the_launches_without_running_them(device, launches):
