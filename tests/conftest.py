@@ -6,9 +6,10 @@ import random
 import pytest
 import torch
 
-from fused_groupnorm import dispatch
-from fused_groupnorm.cuda import devices, launch, plan, search
-from fused_groupnorm.cuda.geometry import Strategy
+from fused_groupnorm.execution import dispatch
+from fused_groupnorm.planner import ranking, search
+from fused_groupnorm.planner.plan import Strategy
+from fused_groupnorm.runtime import devices, launch
 
 from hardware import HAS_GPU, SMALL, TINY
 from simt import Simulator
@@ -45,7 +46,7 @@ def _fresh_state(request, monkeypatch):
         monkeypatch.setattr(
             launch,
             "candidates",
-            lambda problem, limits: plan.candidates(problem, limits._replace(cluster_size=1)),
+            lambda problem, limits: ranking.candidates(problem, limits._replace(cluster_size=1)),
         )
 
 
@@ -93,7 +94,7 @@ def force(request, monkeypatch):
             limits = SMALL if way.in_registers else TINY
             plans = [p for p in search.plans(problem, limits) if way_of(p) == way and accept(p)]
             assert plans, f"no such {way} plan for {problem}"
-            return [plan.with_hints(rng.choice(plans), limits)]
+            return [ranking.with_hints(rng.choice(plans), limits)]
 
         monkeypatch.setattr(launch, "candidates", candidates)
         dispatch.forget_calls()

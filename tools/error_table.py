@@ -5,7 +5,7 @@ import os
 import torch
 
 from fused_groupnorm import group_norm_silu
-from fused_groupnorm.bench.measure import eager
+from fused_groupnorm.cli.bench.measure import eager
 
 SHAPE, GROUPS = (2, 320, 64, 64), 32
 INPUTS = [

@@ -12,11 +12,11 @@ import sys
 import torch
 from sweep import plan_key
 
-from fused_groupnorm.bench.cases import Case
-from fused_groupnorm.cuda import search
-from fused_groupnorm.cuda.cost import Load, load_of, microseconds, rates_of
-from fused_groupnorm.cuda.problem import DeviceLimits
-from fused_groupnorm.cuda.rates import REGISTERS, RING, STREAM, Rates
+from fused_groupnorm.cli.bench.cases import Case
+from fused_groupnorm.planner import search
+from fused_groupnorm.planner.cost import Load, load_of, microseconds, rates_of
+from fused_groupnorm.planner.problem import DeviceLimits
+from fused_groupnorm.planner.rates import REGISTERS, RING, STREAM, Rates
 
 KERNELS = {"RING": RING, "REGISTERS": REGISTERS, "STREAM": STREAM}
 

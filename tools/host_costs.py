@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from fused_groupnorm import GroupNormSiLU, group_norm_silu
-from fused_groupnorm.bench.measure import eager
-from fused_groupnorm.bench.timing import wall_microseconds
+from fused_groupnorm.cli.bench.measure import eager
+from fused_groupnorm.cli.bench.timing import wall_microseconds
 
 FIRST_CALL = """
 import time, torch, fused_groupnorm

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_groupnorm.bench.cases import Case, scorecard
-from fused_groupnorm.bench.timing import device_microseconds
-from fused_groupnorm.shard import ShardCall
+from fused_groupnorm.cli.bench.cases import Case, scorecard
+from fused_groupnorm.cli.bench.timing import device_microseconds
+from fused_groupnorm.sharding.shard import ShardCall
 
 CASES = ("vae-top", "video-vae")
 COPIES = 2  # each is several times the largest L2

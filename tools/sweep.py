@@ -14,12 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from fused_groupnorm.bench.cases import scorecard
-from fused_groupnorm.bench.sweep import draw_sweep
-from fused_groupnorm.cuda import compiler, devices
-from fused_groupnorm.cuda.geometry import Strategy, chunk_steps, wave_teams
-from fused_groupnorm.cuda.launch import Launcher, kernel_launches
-from fused_groupnorm.cuda.plan import candidates
+from fused_groupnorm.cli.bench.cases import scorecard
+from fused_groupnorm.cli.bench.sweep import draw_sweep
+from fused_groupnorm.planner.plan import Strategy, chunk_steps, wave_teams
+from fused_groupnorm.planner.ranking import candidates
+from fused_groupnorm.runtime import compiler, devices
+from fused_groupnorm.runtime.launch import Launcher, kernel_launches
 
 CUDA = torch.device("cuda", 0)
 

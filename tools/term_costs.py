@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from fused_groupnorm import explain, group_norm
-from fused_groupnorm.bench.cases import scorecard
-from fused_groupnorm.bench.timing import device_microseconds
+from fused_groupnorm.cli.bench.cases import scorecard
+from fused_groupnorm.cli.bench.timing import device_microseconds
 
 CUDA = torch.device("cuda", 0)
 OPTIONS = [(), ("add",), ("scale", "shift"), ("add", "scale", "shift")]

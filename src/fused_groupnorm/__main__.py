@@ -4,8 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import doctor
-from .bench import command as bench
+from .cli import doctor
+from .cli.bench import command as bench
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -6,15 +6,15 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from . import context
-from .cuda import devices
-from .cuda.call import KernelCall
-from .cuda.errors import KernelError
-from .cuda.geometry import Plan, Strategy
-from .cuda.launch import kernel_launches
-from .dispatch import look_up
-from .operands import NAMES, Operands, is_per_channel
-from .validation import checked_out_dtype, plain_numbers
+from .execution import context
+from .execution.dispatch import look_up
+from .planner.plan import Plan, Strategy
+from .runtime import devices
+from .runtime.call import KernelCall
+from .runtime.errors import KernelError
+from .runtime.launch import kernel_launches
+from .spec.operands import NAMES, Operands, is_per_channel
+from .spec.validation import checked_out_dtype, plain_numbers
 
 
 @dataclass(frozen=True)

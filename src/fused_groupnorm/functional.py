@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from . import distributed, ops, reference
-from .context import (
+from . import reference
+from .execution import ops
+from .execution.context import (
     are_plain,
     is_autocast,
     is_compiling,
@@ -17,13 +18,14 @@ from .context import (
     is_plain_eager,
     is_transforming,
 )
-from .cuda import devices
-from .dispatch import look_up
-from .layout import output_format
-from .operands import NAMES, Operands, is_per_channel
-from .sizes import is_surely
-from .spatial_terms import run_with_any_terms
-from .validation import checked_out_dtype, default_out_dtype, plain_numbers
+from .execution.dispatch import look_up
+from .execution.spatial_terms import run_with_any_terms
+from .runtime import devices
+from .sharding import distributed
+from .spec.layout import output_format
+from .spec.operands import NAMES, Operands, is_per_channel
+from .spec.sizes import is_surely
+from .spec.validation import checked_out_dtype, default_out_dtype, plain_numbers
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -195,7 +197,7 @@ def _run_across_ranks(
         return _run(local, num_groups, eps, activation, dtype)
 
     if process_group is None:
-        from . import dtensor
+        from .sharding import dtensor
 
         return dtensor.run_on_local(run, operands)
     return run(operands, [process_group])

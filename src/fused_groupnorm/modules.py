@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, Optional
 import torch
 from torch import Tensor, nn
 
-from .activations import check_activation
-from .distributed import check_stored_process_group
 from .functional import group_norm
+from .sharding.distributed import check_stored_process_group
+from .spec.activations import check_activation
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

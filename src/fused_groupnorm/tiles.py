@@ -5,11 +5,12 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from . import context, shard_reference
-from .operands import Operands, real_dtype
-from .shard import ShardCall
-from .spatial_terms import run_with_any_terms, with_per_channel_add
-from .validation import checked_out_dtype, plain_numbers
+from .execution import context
+from .execution.spatial_terms import run_with_any_terms, with_per_channel_add
+from .reference import shards as shard_reference
+from .sharding.shard import ShardCall
+from .spec.operands import Operands, real_dtype
+from .spec.validation import checked_out_dtype, plain_numbers
 
 
 def tile_moments(tile: Tensor, num_groups: int, *, add: Tensor | None = None) -> Tensor:

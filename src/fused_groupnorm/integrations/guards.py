@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.nn.modules import module as global_hooks
 
-from .. import context
-from ..cuda import devices
-from ..validation import FLOAT_DTYPES
+from ..execution import context
+from ..runtime import devices
+from ..spec.validation import FLOAT_DTYPES
 from .recomputation import settled
 from .swapping import is_swapped, stock_class
 from .wrappers import is_own_forward

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import context, modules
+from .. import modules
+from ..execution import context
 from ..functional import group_norm
 from . import layouts
 from .guards import gets_kernels, has_hooks, is_ordinary, is_trusted

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..context import is_compiling
+from ..execution.context import is_compiling
 
 _Log = dict[int, list[bool]]  # each module's answers in order, by its id
 _Settle = Callable[[int, bool], bool]

@@ -6,11 +6,11 @@ from typing import Any
 from torch import nn
 
 from .. import modules
-from ..distributed import check_stored_process_group
+from ..sharding.distributed import check_stored_process_group
 from . import diffusers, layouts, weight_layout
 from .guards import trust_pytorch
-from .plan import ALREADY_OURS, Plan
 from .report import Report
+from .survey import ALREADY_OURS, Survey
 from .swapping import is_swapped, stock_class, swap
 
 
@@ -28,16 +28,16 @@ def fuse(model: object, *, channels_last: bool = False, process_group: Any = Non
     named = _named_modules(model)
     check_stored_process_group(process_group)
     trust_pytorch()
-    plan = Plan(named)
+    survey = Survey(named)
     if process_group is not None:
-        _check_no_norm_is_left_out(named, plan, process_group)
-    for module, cls in plan.classes.items():
+        _check_no_norm_is_left_out(named, survey, process_group)
+    for module, cls in survey.classes.items():
         swap(module, cls)
         if process_group is not None and isinstance(module, modules.GroupNorm):
             module.process_group = process_group
     if channels_last:
-        _apply_channels_last(_roots(model), plan)
-    return plan.report
+        _apply_channels_last(_roots(model), survey)
+    return survey.report
 
 
 def unfuse(model: object) -> None:
@@ -58,20 +58,20 @@ def unfuse(model: object) -> None:
             swap(module, stock_class(type(module)))
 
 
-def _apply_channels_last(roots: dict[str, nn.Module], plan: Plan) -> None:
+def _apply_channels_last(roots: dict[str, nn.Module], survey: Survey) -> None:
     """Only to models with a converted norm: PyTorch's own may turn the layout back each time."""
     for name, root in roots.items():
         unapplied = f"channels_last=True was not applied to {name or 'the model'}"
-        norms = [module for module in root.modules() if module in plan.norms]
+        norms = [module for module in root.modules() if module in survey.norms]
         if not norms:
             if weight_layout.has_convolutions(root) or len(roots) == 1:
-                plan.report.notes.append(f"{unapplied}: none of its norms was converted.")
+                survey.report.notes.append(f"{unapplied}: none of its norms was converted.")
             continue
         if not weight_layout.has_convolutions(root):
-            plan.report.notes.append(f"{unapplied}: it has no 2-D or 3-D convolution.")
+            survey.report.notes.append(f"{unapplied}: it has no 2-D or 3-D convolution.")
             continue
         reasons = collections.Counter(map(weight_layout.to_channels_last, root.modules()))
-        plan.report.notes.extend(
+        survey.report.notes.extend(
             f"{unapplied} in {count} convolution(s): {reason}."
             for reason, count in reasons.items()
             if reason is not None
@@ -98,10 +98,10 @@ def _named_modules(model: object) -> dict[str, nn.Module]:
     }
 
 
-def _check_no_norm_is_left_out(named: dict[str, nn.Module], plan: Plan, group: Any) -> None:
-    left_out = dict(plan.report.skipped)
+def _check_no_norm_is_left_out(named: dict[str, nn.Module], survey: Survey, group: Any) -> None:
+    left_out = dict(survey.report.skipped)
     for name, module in named.items():
-        cls = plan.classes.get(module, nn.Module)
+        cls = survey.classes.get(module, nn.Module)
         if issubclass(cls, nn.GroupNorm) and not issubclass(cls, modules.GroupNorm):
             left_out[name] = f"{cls.__name__} has a forward of its own, which may reshape its input"
     for name, reason in left_out.items():

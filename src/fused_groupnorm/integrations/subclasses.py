@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..context import is_compiling
-from ..sizes import is_surely
+from ..execution.context import is_compiling
+from ..spec.sizes import is_surely
 from . import layouts, norm
 from .adapter import Adapter
 from .guards import is_ordinary, is_trusted

@@ -2,9 +2,9 @@
 // of one warp's instructions, and this kernel has about a third as many as the ring kernel.
 #pragma once
 
-#include "backward.cuh"
-#include "forward.cuh"
-#include "register_tile.cuh"
+#include "passes/backward.cuh"
+#include "passes/forward.cuh"
+#include "memory/register_tile.cuh"
 
 // Where SMs would be idle, two blocks may hold the same domain. Each of these replicas sums all of
 // it, to the same bits, and writes half of the output. So they need no exchange.

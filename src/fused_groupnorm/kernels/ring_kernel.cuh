@@ -2,10 +2,10 @@
 // to reduce it, exchange the result with the team, and sweep it again to write the output.
 #pragma once
 
-#include "backward.cuh"
-#include "forward.cuh"
-#include "ring.cuh"
-#include "shards.cuh"
+#include "passes/backward.cuh"
+#include "passes/forward.cuh"
+#include "memory/ring.cuh"
+#include "reduce/shards.cuh"
 
 // A step that computes the activation is unrolled only if it has too few elements to keep the
 // special function unit busy. Otherwise that would just cost registers.

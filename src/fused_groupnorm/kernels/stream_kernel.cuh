@@ -7,10 +7,10 @@
 // started, so the grid need not fit on the GPU.
 #pragma once
 
-#include "backward.cuh"
-#include "forward.cuh"
-#include "register_tile.cuh"
-#include "ring.cuh"
+#include "passes/backward.cuh"
+#include "passes/forward.cuh"
+#include "memory/register_tile.cuh"
+#include "memory/ring.cuh"
 
 // Runs first, over the counter of tickets and the boards.
 FG_DEVICE void blank_scratch(const Parameters& parameters) {

@@ -1,1 +1,0 @@
-"""Planning, compiling and launching the CUDA kernels."""

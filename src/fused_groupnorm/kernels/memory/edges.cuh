@@ -1,0 +1,45 @@
+// A thread's share of the elements of its row that lie outside whole vectors, held in registers.
+#pragma once
+
+#include "memory/operands.cuh"
+
+template <class V, bool kWithGradient>
+class Edges {
+  using Item = Operands<V, 1, kWithGradient>;
+
+ public:
+  static constexpr int kRoom = V::kHasEdges ? V::kThreadEdges : 1;
+
+  FG_DEVICE Edges(const Geometry& g, const Tile<V>& tile) : g(g), tile(tile) {}
+
+  FG_DEVICE void load(const Tensors& tensors) {
+    for_each([&](int i) { loaded[i] = Item::load(tensors, offset(i)); });
+  }
+
+  FG_DEVICE const Item& item(int i) {
+    // Or it is unpacked beside its load, and the thread's later loads wait for this one to land.
+    loaded[i].x.keep_packed();
+    if constexpr (kWithGradient) loaded[i].gradient.keep_packed();
+    return loaded[i];
+  }
+
+  FG_DEVICE i64 offset(int i) const { return tile.edge_offset(g, number(i)); }
+
+  // Calls visit(i) for each edge that the thread has.
+  template <class Visit>
+  FG_DEVICE void for_each(Visit visit) const {
+    if constexpr (V::kHasEdges) {
+#pragma unroll
+      for (int i = 0; i < kRoom; ++i) {
+        if (number(i) < tile.edges(g)) visit(i);
+      }
+    }
+  }
+
+ private:
+  const Geometry& g;
+  const Tile<V>& tile;
+  Item loaded[kRoom];
+
+  FG_DEVICE u32 number(int i) const { return tile.team_lane + i * tile.team_lanes(g); }
+};

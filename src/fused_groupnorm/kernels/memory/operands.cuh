@@ -1,0 +1,60 @@
+// The full-size tensors that a pass reads.
+#pragma once
+
+#include "memory/tile.cuh"
+#include "common/vector.cuh"
+
+// The same place in each of them.
+template <class V, bool kWithGradient>
+struct Source {
+  const typename V::Input* x;
+  const typename V::Result* gradient;
+
+  FG_DEVICE static Source start(const Tensors& tensors) {
+    return {static_cast<const typename V::Input*>(tensors.input),
+            static_cast<const typename V::Result*>(tensors.grad_output)};
+  }
+
+  FG_DEVICE Source operator+(i64 offset) const {
+    return {x + offset, kWithGradient ? gradient + offset : nullptr};
+  }
+};
+
+// The elements of x at one place, and in backward those of y's gradient.
+template <class V, int kCount, bool kWithGradient>
+struct Operands {
+  using X = Vector<typename V::Input, kCount>;
+  using Gradient = Vector<typename V::Result, kCount>;
+  static constexpr int kElements = kCount;
+  X x;
+  Gradient gradient;
+
+  FG_DEVICE static Operands load(Source<V, kWithGradient> source) {
+    Operands operands;
+    operands.x = X::load(source.x, 0);
+    if constexpr (kWithGradient) operands.gradient = Gradient::load(source.gradient, 0);
+    return operands;
+  }
+
+  FG_DEVICE static Operands load(const Tensors& tensors, i64 offset) {
+    return load(Source<V, kWithGradient>::start(tensors) + offset);
+  }
+};
+
+// Keeps memory busy while this block reduces and waits, with the start of a later domain.
+template <class V, bool kWithGradient>
+FG_DEVICE void prefetch_ahead(const Parameters& parameters, const Seat<V>& seat, Domain domain) {
+  const Geometry& g = parameters.geometry;
+  if (g.prefetch_steps == 0) return;
+  const Domain later = advance(domain, g.prefetch_distance, g);
+  if (later.sample >= g.samples) return;
+  const Tile<V> tile(g, seat, later);
+  const int steps = smaller(tile.steps - int(g.prefetch_first), int(g.prefetch_steps));
+  auto source = Source<V, kWithGradient>::start(parameters.tensors) +
+                (tile.offset + g.prefetch_first * g.step_stride);
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, source = source + g.step_stride) {
+    prefetch_to_l2(source.x);
+    if constexpr (kWithGradient) prefetch_to_l2(source.gradient);
+  }
+}

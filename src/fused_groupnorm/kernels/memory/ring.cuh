@@ -1,0 +1,132 @@
+// A thread's private queue of vectors in shared memory, filled a chunk at a time. No other thread
+// touches it, so it needs no barrier. In the ring kernel, whatever it holds after the first sweep
+// of a tile is not read from global memory again; when the tile fits, that is all of it.
+#pragma once
+
+#include "memory/operands.cuh"
+
+template <class V, bool kWithGradient>
+class Ring {
+  using Item = Operands<V, V::kWidth, kWithGradient>;
+  using X = typename Item::X;
+  using Gradient = typename Item::Gradient;
+  static constexpr int kSteps = V::kChunkSteps;
+  static constexpr bool kAsync =
+      kCanCopyAsync<X::kBytes> && (!kWithGradient || kCanCopyAsync<Gradient::kBytes>);
+
+ public:
+  FG_DEVICE explicit Ring(const Parameters& parameters)
+      : tensors(parameters.tensors), g(parameters.geometry) {}
+
+  FG_DEVICE Run chunk_of(Run tile, int index) const {
+    return {tile.offset + index * kSteps * g.step_stride,
+            smaller(tile.steps - index * kSteps, kSteps)};
+  }
+
+  // Returns once every load has landed but the latest `pending`.
+  FG_DEVICE void await_all_but(u32 pending) const {
+    if constexpr (kAsync) wait_for_all_but<7>(pending);
+  }
+
+  FG_DEVICE Item item(int step) const {
+    Item item;
+    item.x = *x_slot(oldest, step);
+    if constexpr (kWithGradient) item.gradient = *gradient_slot(oldest, step);
+    return item;
+  }
+
+  // Calls visit(item, offset) for a run that starts with the oldest chunk.
+  template <bool kUnrolled, class Visit>
+  FG_DEVICE void for_each_item(Run run, Visit visit) const {
+    for_each_step<kUnrolled>(run, [&](int step, i64 at) { visit(item(step), at); });
+  }
+
+  // Starts loading `chunk`, `distance` places after the oldest. An empty one counts as a load too.
+  FG_DEVICE void load(Run chunk, u32 distance) {
+    const u32 place = wrapped(oldest + distance);
+    if constexpr (kAsync) {
+      for_each_step<true>(chunk, [&](int step, i64 at) {
+        const auto source = Source<V, kWithGradient>::start(tensors) + at;
+        copy_async<false>(&x_slot(place, step)->bits, source.x);
+        if constexpr (kWithGradient)
+          copy_async<false>(&gradient_slot(place, step)->bits, source.gradient);
+      });
+      commit_copies();
+    } else {
+      Item items[kSteps];
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        if (step < chunk.steps)
+          items[step] = Item::load(tensors, chunk.offset + step * g.step_stride);
+      }
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        if (step >= chunk.steps) break;
+        *x_slot(place, step) = items[step].x;
+        if constexpr (kWithGradient) *gradient_slot(place, step) = items[step].gradient;
+      }
+    }
+  }
+
+  // A stream's one load, after which L2 need not keep the tile. From a whole warp.
+  FG_DEVICE void load_for_last_time(Run tile) {
+    if constexpr (kAsync) {
+      X* xs = hidden_shared_address(x_slot(0, 0));
+      Gradient* gradients = kWithGradient ? hidden_shared_address(gradient_slot(0, 0)) : nullptr;
+      auto source = Source<V, kWithGradient>::start(tensors) + tile.offset;
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step, source = source + g.step_stride) {
+        if (step >= tile.steps) break;
+        copy_async<true>(&xs[step * kWarpSize].bits, source.x);
+        if constexpr (kWithGradient)
+          copy_async<true>(&gradients[step * kWarpSize].bits, source.gradient);
+      }
+      commit_copies();
+    } else {
+      load(tile, 0);
+    }
+  }
+
+  // Makes the oldest chunk the newest.
+  FG_DEVICE void turn() { oldest = wrapped(oldest + 1); }
+
+ private:
+  const Tensors& tensors;
+  const Geometry& g;
+  u32 oldest = 0;
+
+  template <bool kUnrolled, class Visit>
+  FG_DEVICE void for_each_step(Run run, Visit visit) const {
+    i64 at = run.offset;
+    if (kUnrolled && run.steps == kSteps) {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step, at += g.step_stride) visit(step, at);
+    } else {
+#pragma unroll 1
+      for (int step = 0; step < run.steps; ++step, at += g.step_stride) visit(step, at);
+    }
+  }
+
+  FG_DEVICE u32 wrapped(u32 place) const {
+    return place >= g.ring_chunks ? place - g.ring_chunks : place;
+  }
+  FG_DEVICE u32 slot(u32 place, int step) const {
+    if constexpr (V::kStreams)  // a thread's steps are a constant apart
+      return (thread_index() / kWarpSize * g.ring_steps + step) * kWarpSize +
+             thread_index() % kWarpSize;
+    return (place * kSteps + step) * block_threads() + thread_index();
+  }
+  FG_DEVICE X* x_slot(u32 place, int step) const { return shared_at<X>(0) + slot(place, step); }
+  FG_DEVICE Gradient* gradient_slot(u32 place, int step) const {
+    return shared_at<Gradient>(g.ring_steps * block_threads() * X::kBytes) + slot(place, step);
+  }
+
+  // The instruction takes a constant. Waiting for more than was asked is always right.
+  template <int kMost>
+  FG_DEVICE static void wait_for_all_but(u32 pending) {
+    wait_for_copies<kMost>();
+    if constexpr (kMost > 0) {
+      if (pending < kMost) wait_for_all_but<kMost - 1>(pending);
+    }
+  }
+};

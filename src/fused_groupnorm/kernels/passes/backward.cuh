@@ -1,0 +1,195 @@
+// The backward pass. With n the normalised input, z = w * n + b, where w and b include scale and
+// shift, and dz = dy * activation'(z):
+//   dx = inverse_deviation * (w * dz - mean(w * dz) - n * mean(w * dz * n))
+// with means over the group. The first sweep sums dz and dz * n per channel, which gives those
+// means and the gradients of weight, bias, scale and shift. The second sums dx, for that of add.
+// dz is never rounded: it is kept in full, or computed again.
+#pragma once
+
+#include "passes/channel_sums.cuh"
+#include "passes/pass.cuh"
+#include "reduce/team_sum.cuh"
+
+template <class V>
+class Backward : public Pass<V> {
+  using Base = Pass<V>;
+  using Real = typename V::Real;
+  using Base::g;
+  using Base::seat;
+  using Base::tensors;
+
+ public:
+  using Output = typename V::Input;
+  using Partial = Sums<Real>;
+  using Total = Sums<Real>;
+  static constexpr bool kReadsGradient = true;
+
+  FG_DEVICE Backward(const Parameters& parameters, const Seat<V>& seat, const Tile<V>& tile,
+                     Domain domain)
+      : Base(parameters, seat, tile, domain), parameters(parameters) {
+    if (!tile.has_channels) return;
+#pragma unroll
+    for (int b = 0; b < V::kBundles; ++b) {
+      const Real* saved = this->saved_statistics(seat.group(g, b));
+      const auto field = [&](int i) { return Vector<Real, 1>::load(saved, i)[0]; };
+      statistics[b] = {field(0), field(1), field(2)};
+    }
+  }
+
+  FG_DEVICE void prepare() {
+    if (row_blocks(g) > 0) let_dependent_kernel_start();
+#pragma unroll
+    for (int b = 0; b < V::kBundles; ++b) this->set_coefficients(b, statistics[b]);
+  }
+
+  FG_DEVICE bool has_output() const { return tensors.output != nullptr; }
+  FG_DEVICE Output* output() const { return static_cast<Output*>(tensors.output); }
+
+  // ---- For tiles in registers, where there is room to keep dz.
+
+  template <int kCount>
+  struct Digest {
+    static constexpr int kElements = kCount;
+    Vector<typename V::Input, kCount> x;
+    Real dz[kCount];
+  };
+
+  template <class Item>
+  FG_DEVICE Digest<Item::kElements> digest(const Item& item) {
+    Digest<Item::kElements> digest = {item.x};
+#pragma unroll
+    for (int i = 0; i < Item::kElements; ++i) digest.dz[i] = dz_of(item, i);
+    add_to(sums, digest);
+    return digest;
+  }
+
+  template <class Held, class Team>
+  FG_DEVICE Partial reduce_held(Held&, const Team& team, Real) const {
+    Partial own[V::kBundles];
+    partials(own);
+    return team_sum(team, own, 0);
+  }
+
+  // ---- For the ring kernel.
+
+  // A contiguous thread adds all its elements to one channel, so each run is summed apart, against
+  // drift. Channels-last has shorter sums, and no registers to spare.
+  template <class Item, class ForEachItem>
+  FG_DEVICE void accumulate(const Item&, int, ForEachItem for_each_item) {
+    Partial run[V::kChannels] = {};
+    for_each_item([&](const Item& item, i64) { add_to(V::kChannelsLast ? sums : run, item); });
+    if (!V::kChannelsLast) sums[0] = merge(sums[0], run[0]);
+  }
+
+  // ---- For both.
+
+  FG_DEVICE void partials(Partial (&out)[V::kBundles]) const {
+#pragma unroll
+    for (int b = 0; b < V::kBundles; ++b) out[b] = {};
+#pragma unroll
+    for (int c = 0; c < V::kChannels; ++c) {
+      const Real w = this->scaled(this->weight[c], c);
+      out[V::bundle_of(c)].plain += w * channel_sums(c).plain;
+      out[V::bundle_of(c)].product += w * channel_sums(c).product;
+    }
+  }
+
+  FG_DEVICE Total conclude(const Partial& total) const {
+    return {total.plain * Real(g.inverse_group_size), total.product * Real(g.inverse_group_size)};
+  }
+
+  FG_DEVICE void save(u32, const Total&) const {}
+
+  FG_DEVICE void receive(int bundle, const Total& means) {
+    const Statistics<Real>& s = statistics[bundle];
+    tilt[bundle] = -s.inverse_deviation * (s.inverse_deviation * means.product);
+    level[bundle] = -s.inverse_deviation * means.plain - tilt[bundle] * s.residual;
+  }
+
+  template <class Item>
+  FG_DEVICE void apply(const Item& item, Output* target) {
+    Real dx[Item::kElements], added[V::kChannels];
+#pragma unroll
+    for (int i = 0; i < Item::kElements; ++i) {
+      const int b = V::bundle_of(i), c = V::channel_of(i);
+      dx[i] = this->gain[c] * dz_of(item, i) + (tilt[b] * this->centred(item.x, i) + level[b]);
+      added[c] = i == c ? dx[i] : added[c] + dx[i];
+    }
+    this->store_output(target, dx);
+#pragma unroll
+    for (int c = 0; c < V::kChannels; ++c) dx_sums[c] += added[c];
+  }
+
+  // Every thread of the block must call these two.
+  FG_DEVICE void write_first_sweep_gradients() const {
+    const auto affine = affine_gradients<V>(parameters);
+    const auto modulation = modulation_gradients<V>(parameters);
+    if (!affine.is_wanted() && !(Base::kModulates && modulation.is_wanted())) return;
+    Partial own[V::kChannels];
+#pragma unroll
+    for (int c = 0; c < V::kChannels; ++c) own[c] = channel_sums(c);
+    reduce_channels(own, g, seat, this->domain, [&](u32 channel, i64 at, Partial total) {
+      if constexpr (Base::kModulates) {
+        const Real w = look_up<typename V::Affine>({tensors.weight, 0}, channel, 1);
+        const Real b = look_up<typename V::Affine>({tensors.bias, 0}, channel, 0);
+        const Real factor = 1 + look_up<typename V::Modulation>(tensors.scale, channel, 0);
+        const Partial of_modulation = {total.plain, w * total.product + b * total.plain};
+        modulation.store_in_row(tensors.scratch, at, of_modulation);
+        total = {factor * total.plain, factor * total.product};
+      }
+      affine.store_in_row(tensors.scratch, at, total);
+    });
+  }
+
+  FG_DEVICE void write_second_sweep_gradients() const {
+    if constexpr (Base::kAdds) {
+      const auto gradient = add_gradient<V>(parameters);
+      if (!gradient.is_wanted()) return;
+      Partial own[V::kChannels];
+#pragma unroll
+      for (int c = 0; c < V::kChannels; ++c) own[c] = {dx_sums[c], 0};
+      reduce_channels(own, g, seat, this->domain, [&](u32, i64 at, const Partial& total) {
+        gradient.store_in_row(tensors.scratch, at, total);
+      });
+    }
+  }
+
+ private:
+  const Parameters& parameters;
+  Statistics<Real> statistics[V::kBundles] = {};
+  Partial sums[V::kChannels] = {};  // of dz, and of dz * (x + add - centre)
+  Real dx_sums[V::kChannels] = {};
+  Real tilt[V::kBundles], level[V::kBundles];  // dx = gain * dz + tilt * (x + add - centre) + level
+
+  template <int kCount>
+  FG_DEVICE Real dz_of(const Operands<V, kCount, true>& item, int i) const {
+    return V::Activation::backward(Real(item.gradient[i]), this->preactivation(item.x, i));
+  }
+
+  template <int kCount>
+  FG_DEVICE Real dz_of(const Digest<kCount>& item, int i) const {
+    return item.dz[i];
+  }
+
+  template <class Item>
+  FG_DEVICE void add_to(Partial (&target)[V::kChannels], const Item& item) const {
+#pragma unroll
+    for (int i = 0; i < Item::kElements; ++i) {
+      const Real dz = dz_of(item, i);
+      target[V::channel_of(i)].plain += dz;
+      target[V::channel_of(i)].product += dz * this->centred(item.x, i);
+    }
+  }
+
+  // Of dz, and of dz * n.
+  FG_DEVICE Partial channel_sums(int c) const {
+    const Statistics<Real>& s = statistics[V::bundle_of(c)];
+    return {sums[c].plain, (sums[c].product - s.residual * sums[c].plain) * s.inverse_deviation};
+  }
+
+  template <class T>
+  FG_DEVICE Real look_up(Term term, u32 channel, Real if_absent) const {
+    if (term.values == nullptr) return if_absent;
+    return Vector<T, 1>::load(term.values, this->domain.sample * term.sample_stride + channel)[0];
+  }
+};

@@ -1,0 +1,124 @@
+// The small gradients, which come in pairs. Each block of the backward pass writes a row of sums
+// over its share of each channel. Where a gradient has several rows, a second kernel adds them up.
+#pragma once
+
+#include "reduce/reduce.cuh"
+#include "common/vector.cuh"
+
+template <class T>
+struct GradientPair {
+  void *of_plain, *of_product;  // either may be null
+  const RowLayout& rows;
+
+  FG_DEVICE bool is_wanted() const { return of_plain != nullptr || of_product != nullptr; }
+
+  template <class Real>
+  FG_DEVICE void store(i64 at, const Sums<Real>& sums) const {
+    if (of_plain != nullptr) store_rounded<T>(of_plain, at, sums.plain);
+    if (of_product != nullptr) store_rounded<T>(of_product, at, sums.product);
+  }
+
+  // `at` counts from the start of the first row.
+  template <class Real>
+  FG_DEVICE void store_in_row(char* scratch, i64 at, const Sums<Real>& sums) const {
+    if (rows.offset < 0) {
+      store(at, sums);
+    } else {
+      store_partial(reinterpret_cast<Sums<Real>*>(scratch + rows.offset) + at, sums);
+    }
+  }
+};
+
+template <class V>
+FG_DEVICE GradientPair<typename V::Affine> affine_gradients(const Parameters& p) {
+  return {p.tensors.grad_bias, p.tensors.grad_weight, p.geometry.affine_rows};
+}
+
+template <class V>
+FG_DEVICE GradientPair<typename V::Modulation> modulation_gradients(const Parameters& p) {
+  return {p.tensors.grad_shift, p.tensors.grad_scale, p.geometry.modulation_rows};
+}
+
+template <class V>
+FG_DEVICE GradientPair<typename V::Add> add_gradient(const Parameters& p) {
+  return {p.tensors.grad_add, nullptr, p.geometry.add_rows};
+}
+
+FG_DEVICE u32 row_blocks(const Geometry& g) { return g.add_rows.first_block + g.add_rows.blocks; }
+
+// Takes each thread's sums for its channels. For each of the block's channels, calls
+// finish(channel, its place in the rows, total) in one thread. Every thread of the block must call
+// it.
+template <class V, class Real, class Finish>
+FG_DEVICE void reduce_channels(Sums<Real> (&sums)[V::kChannels], const Geometry& g,
+                               const Seat<V>& seat, Domain domain, Finish finish) {
+  auto* table = shared_at<Sums<Real>>(g.table_offset);
+  sync_block();  // the table's last entries have been read
+  write_table(table, sums, g, seat);
+  sync_block();  // the channels' entries are written
+
+  const u32 first = domain.slab * g.slab_channels + seat.first_channel;
+  const u32 count = smaller(g.columns * V::kChannels,
+                            smaller(g.slab_channels - seat.first_channel, g.channels - first));
+  const i64 start = (domain.sample * g.row_parts.value + seat.row_part) * g.channels + first;
+  reduce_segments<Sums<Real>>(
+      count, g.table_rows, [&](u32 channel, u32 i) { return table[channel * g.table_rows + i]; },
+      [&](u32 own, const Sums<Real>& total) { finish(first + own, start + own, total); });
+}
+
+// A block adds up some channels, a power of two, in an order fixed by the launch alone.
+template <class Real, class T>
+FG_DEVICE void sum_rows_of(const GradientPair<T>& pair, const Parameters& parameters) {
+  constexpr int kBatch = 8;  // loads in flight; summing them apart also limits drift
+  const Geometry& g = parameters.geometry;
+  const u32 block = block_index() - pair.rows.first_block, columns = pair.rows.columns;
+  if (block >= pair.rows.blocks) return;
+  const int shift = ceil_log2(columns);
+  const u32 column = thread_index() & (columns - 1), lane = thread_index() >> shift;
+  const u32 lanes = block_threads() >> shift;
+  const u32 blocks_per_sample = (g.channels + columns - 1) >> shift;
+  const i64 sample = block / blocks_per_sample;
+  const u32 first = block % blocks_per_sample * columns, channel = first + column;
+  const i64 row_count = (pair.rows.per_sample ? 1 : g.samples) * g.row_parts.value;
+  const auto* rows =
+      reinterpret_cast<const Sums<Real>*>(parameters.tensors.scratch + pair.rows.offset) +
+      sample * row_count * g.channels + channel;
+  const i64 start = sample * g.channels + first;
+
+  wait_for_previous_kernel();
+  Sums<Real> total = {};
+#pragma unroll 1
+  for (i64 row = lane; channel < g.channels && row < row_count; row += kBatch * lanes) {
+    Sums<Real> batch[kBatch], batch_total = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const i64 own = row + i * lanes;
+      batch[i] = own < row_count ? load_partial(rows + own * g.channels) : Sums<Real>{};
+    }
+#pragma unroll
+    for (const Sums<Real>& sums : batch) batch_total = merge(batch_total, sums);
+    total = merge(total, batch_total);
+  }
+
+  if (lanes == 1) {
+    if (channel < g.channels) pair.store(start + column, total);
+    return;
+  }
+  auto* table = shared_at<Sums<Real>>(0);
+  table[column * lanes + lane] = total;
+  sync_block();  // every lane's total is written
+  reduce_segments<Sums<Real>>(
+      smaller(columns, g.channels - first), lanes,
+      [&](u32 own, u32 i) { return table[own * lanes + i]; },
+      [&](u32 own, const Sums<Real>& sums) { pair.store(start + own, sums); });
+}
+
+template <class V>
+FG_DEVICE void sum_rows(const Parameters& parameters) {
+  using Real = typename V::Real;
+  sum_rows_of<Real>(affine_gradients<V>(parameters), parameters);
+  if constexpr (kPresent<typename V::Modulation>)
+    sum_rows_of<Real>(modulation_gradients<V>(parameters), parameters);
+  if constexpr (kPresent<typename V::Add>)
+    sum_rows_of<Real>(add_gradient<V>(parameters), parameters);
+}

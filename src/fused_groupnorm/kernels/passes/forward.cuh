@@ -1,0 +1,160 @@
+// The forward pass: moments in the first sweep, y = activation(normalised x) in the second.
+#pragma once
+
+#include "passes/pass.cuh"
+#include "reduce/team_sum.cuh"
+
+template <class V>
+class Forward : public Pass<V> {
+  using Base = Pass<V>;
+  using Real = typename V::Real;
+  using Base::centre;
+  using Base::g;
+  using Base::tensors;
+
+ public:
+  using Base::Base;
+  using Output = typename V::Result;
+  using Partial = Moments<Real>;
+  using Total = Statistics<Real>;
+  static constexpr bool kReadsGradient = false;
+
+  FG_DEVICE void prepare() {}
+  FG_DEVICE bool has_output() const { return true; }
+  FG_DEVICE Output* output() const { return static_cast<Output*>(tensors.output); }
+
+  // ---- For tiles in registers, which can be looked at again for free.
+
+  template <int kCount>
+  using Digest = Operands<V, kCount, false>;
+
+  template <class Item>
+  FG_DEVICE Item digest(const Item& item) const {
+    return item;
+  }
+
+  // Sums deviations from a pivot, zero at first. If the mean turns out to be more than a standard
+  // deviation away, the variance has cancelled, and the mean becomes the pivot of another turn. The
+  // third turn is for groups whose spread is below the rounding of the first mean.
+  //
+  // The result is for this lane's group, of which the team has `count` elements.
+  template <class Held, class Team>
+  FG_DEVICE Partial reduce_held(Held& held, const Team& team, Real count) {
+    Real pivot = 0;
+    Partial result;
+    bool is_sound;
+    const auto all_are_sound_after = [&](u32 turn) {
+      Sums<Real> sums[V::kBundles] = {};
+      held.for_each([&](const auto& item) { add_deviations(sums, item); });
+      const Sums<Real> total = team_sum(team, sums, turn);
+      result = moments_about(pivot, count, total);
+      is_sound = result.m2 - Real(0.5) * total.product >= 0;  // false on overflow too
+      return V::kMostGroups == 1 ? is_sound : all_in_warp(is_sound);
+    };
+
+#pragma unroll
+    for (int b = 0; b < V::kBundles; ++b) centre[b] = 0;
+    // Apart from the loop, so that the compiler drops this turn's subtraction.
+    if (__builtin_expect(all_are_sound_after(0), true)) return result;
+#pragma unroll 1
+    for (u32 turn = 1; turn < kMostTurns; ++turn) {
+      if (!is_sound) pivot += result.residual;  // the others' bits must not depend on this group
+#pragma unroll
+      for (int b = 0; b < V::kBundles; ++b) centre[b] = team.for_bundle(b, pivot);
+      if (all_are_sound_after(turn)) break;
+    }
+    if (result.m2 < 0) result.m2 = 0;
+    return result;
+  }
+
+  // ---- For the ring kernel, which may see each element only once.
+
+  // A run sums deviations from the thread's mean so far. The first has none, and takes the mean of
+  // its first item: one element could be an outlier. Runs are short, so their sums cannot drift.
+  template <class Item, class ForEachItem>
+  FG_DEVICE void accumulate(const Item& first, int items, ForEachItem for_each_item) {
+    constexpr int kPerBundle = Item::kElements / V::kBundles;
+#pragma unroll
+    for (int b = 0; b < V::kBundles; ++b) centre[b] = moments[b].centre;
+    if (count == 0) {
+#pragma unroll
+      for (int b = 0; b < V::kBundles; ++b)
+        centre[b] = mean_of<kPerBundle>(first.x, b * kPerBundle);
+    }
+
+    Sums<Real> sums[V::kBundles] = {};
+    for_each_item([&](const Item& item, i64) { add_deviations(sums, item); });
+
+    const Real added = Real(items * kPerBundle);
+#pragma unroll
+    for (int b = 0; b < V::kBundles; ++b) {
+      moments[b].count = count;  // lets the compiler see that all bundles share it
+      moments[b] = merge(moments[b], moments_about(centre[b], added, sums[b]));
+    }
+    count += added;
+  }
+
+  FG_DEVICE void partials(Partial (&out)[V::kBundles]) const {
+#pragma unroll
+    for (int b = 0; b < V::kBundles; ++b) {
+      out[b] = moments[b];
+      out[b].count = count;
+    }
+  }
+
+  // ---- For both.
+
+  FG_DEVICE Total conclude(const Partial& total) const {
+    const Real variance = total.m2 * reciprocal(total.count);
+    return {total.centre, total.residual, inverse_sqrt(variance + Real(tensors.eps))};
+  }
+
+  // From one thread of each block.
+  FG_DEVICE void save(u32 group, const Total& statistics) const {
+    if (tensors.statistics == nullptr || this->seat.member != 0) return;
+    if (group >= g.slab_groups || this->domain.slab * g.slab_groups + group >= g.groups) return;
+    Real* saved = this->saved_statistics(group);
+    store_rounded<Real>(saved, 0, statistics.centre);
+    store_rounded<Real>(saved, 1, statistics.residual);
+    store_rounded<Real>(saved, 2, statistics.inverse_deviation);
+  }
+
+  FG_DEVICE void receive(int bundle, const Total& total) { this->set_coefficients(bundle, total); }
+
+  template <class Item>
+  FG_DEVICE void apply(const Item& item, Output* target) const {
+    Real y[Item::kElements];
+#pragma unroll
+    for (int i = 0; i < Item::kElements; ++i)
+      y[i] = V::Activation::value(this->preactivation(item.x, i));
+    this->store_output(target, y);
+  }
+
+  FG_DEVICE void write_first_sweep_gradients() const {}
+  FG_DEVICE void write_second_sweep_gradients() const {}
+
+ private:
+  Partial moments[V::kBundles] = {};
+  Real count = 0;
+
+  template <class Item>
+  FG_DEVICE void add_deviations(Sums<Real> (&sums)[V::kBundles], const Item& item) const {
+#pragma unroll
+    for (int i = 0; i < Item::kElements; ++i) {
+      const Real deviation = this->centred(item.x, i);
+      sums[V::bundle_of(i)].plain += deviation;
+      sums[V::bundle_of(i)].product += deviation * deviation;
+    }
+  }
+
+  // Pairwise, so that the mean of equal values is exact.
+  template <int kCount, class X>
+  FG_DEVICE Real mean_of(const X& x, int first) const {
+    if constexpr (kCount == 1) {
+      return this->value(x, first);
+    } else {
+      return Real(0.5) *
+             (mean_of<kCount / 2>(x, first) + mean_of<kCount / 2>(x, first + kCount / 2));
+    }
+  }
+};

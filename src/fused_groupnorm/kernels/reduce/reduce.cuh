@@ -1,0 +1,96 @@
+// Reductions within a block, in a fixed order. Every thread of the block must call each of them.
+#pragma once
+
+#include "common/moments.cuh"
+#include "common/shuffle.cuh"
+#include "memory/tile.cuh"
+
+FG_DEVICE int ceil_log2(u32 value) { return 32 - leading_zeros(value - 1); }
+
+// The place of a slab's bundle once those of each group are brought together.
+template <class V>
+FG_DEVICE u32 in_order_of_groups(u32 bundle, const Geometry& g) {
+  if (!V::kGroupsRecur) return bundle;
+  const u32 channel = bundle * V::kBundleChannels;
+  return g.operand_channels.rest(channel) / V::kBundleChannels * g.folded_rows +
+         g.operand_channels.divide(channel);
+}
+
+// Merges each thread's values with those of its column in the same warp, and writes them to
+// table[(column * kCount + i) * g.table_rows + row]. So a channel's entries, and a group's, are
+// adjacent. The caller synchronises.
+template <class V, class T, int kCount>
+FG_DEVICE void write_table(T* table, T (&values)[kCount], const Geometry& g, const Seat<V>& seat) {
+  const u32 warp_lane = thread_index() % kWarpSize;
+  // Tiles in registers leave shared memory to spare, and a row for each lane beats the shuffles.
+  const bool row_per_lane = V::kChannelsLast && (V::kRegisterSteps > 0 || g.columns > kWarpSize);
+  const u32 nearest = row_per_lane ? kWarpSize : V::kChannelsLast ? g.columns : 1;
+  const u32 reach = V::kChannelsLast ? kWarpSize : smaller(g.lanes, kWarpSize);
+#pragma unroll 1
+  for (u32 distance = nearest; distance < reach; distance *= 2) {
+#pragma unroll
+    for (T& value : values) {
+      const T other = shuffle_down(value, distance);
+      if (!V::kChannelsLast || warp_lane + distance < kWarpSize) value = merge(value, other);
+    }
+  }
+
+  if constexpr (V::kChannelsLast) {
+    const u32 row = row_per_lane ? seat.lane : thread_index() / kWarpSize;
+    if (warp_lane >= nearest || row >= g.table_rows) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      table[in_order_of_groups<V>(seat.column * kCount + i, g) * g.table_rows + row] = values[i];
+  } else if ((warp_lane & (reach - 1)) == 0 && thread_index() < g.columns * g.lanes) {
+    table[thread_index() >> ceil_log2(reach)] = values[0];
+  }
+}
+
+// For entries that need no waiting for.
+struct AlwaysReady {};
+
+// For each of `count` segments, merges read(segment, 0 .. length - 1) and calls
+// finish(segment, total) in one thread. A segment gets as much of a warp as the block can spare.
+// Entries are read again until is_ready(an array of them).
+template <class T, class Read, class Finish, class IsReady = AlwaysReady>
+FG_DEVICE void reduce_segments(u32 count, u32 length, Read read, Finish finish,
+                               IsReady is_ready = {}) {
+  constexpr int kBatch = 64 / sizeof(T);  // reads in flight: they may come from L2
+  const int spare = 31 - leading_zeros(block_threads()) - ceil_log2(count);
+  const int shift = smaller(smaller(5, ceil_log2(length)), spare > 0 ? spare : 0);
+  const u32 width = 1u << shift;
+  const u32 position = thread_index() & (width - 1);
+  const u32 warp_start = thread_index() / kWarpSize * kWarpSize;
+
+#pragma unroll 1
+  for (u32 done = 0; done + (warp_start >> shift) < count; done += block_threads() >> shift) {
+    const u32 segment = done + (thread_index() >> shift);
+    T total = {};
+#pragma unroll 1
+    for (u32 first = 0; first < length; first += kBatch * width) {
+      T batch[kBatch];
+      const auto read_batch = [&] {
+#pragma unroll
+        for (u32 i = 0, at = first + position; i < kBatch; ++i, at += width)
+          batch[i] = segment < count && at < length ? read(segment, at) : T{};
+      };
+      if constexpr (kSameType<IsReady, AlwaysReady>) {
+        read_batch();
+      } else {
+        poll_as_warp([&] {
+          read_batch();
+          return is_ready(batch);
+        });
+      }
+      total = first == 0 ? batch[0] : merge(total, batch[0]);
+      if (first + width >= length) break;
+#pragma unroll
+      for (int i = 1; i < kBatch; ++i) total = merge(total, batch[i]);
+    }
+#pragma unroll 1
+    for (u32 distance = 1; distance < width; distance *= 2) {
+      total = merge(total, shuffle_down(total, distance));
+    }
+    if (segment < count && position == 0) finish(segment, total);
+  }
+}

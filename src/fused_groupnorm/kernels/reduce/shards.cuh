@@ -1,0 +1,63 @@
+// A tensor in shards takes the two halves of a split pass, with the caller merging between them.
+#pragma once
+
+#include "reduce/exchange.cuh"
+
+// This kernel of one block per team follows SplitReduce, and hands the
+// shard's totals to the caller.
+template <class Partial>
+FG_DEVICE void export_totals(const Parameters& parameters) {
+  const Geometry& g = parameters.geometry;
+  const u32 sample = g.slabs.divide(block_index());
+  const u32 first = (block_index() - sample * g.slabs.value) * g.slab_groups;
+  const auto* board = reinterpret_cast<const Partial*>(parameters.tensors.scratch) +
+                      i64(block_index()) * (g.slab_groups * g.team_size.value);
+  auto* totals = static_cast<Partial*>(parameters.tensors.totals) + i64(sample) * g.groups + first;
+  wait_for_previous_kernel();
+  reduce_segments<Partial>(
+      smaller(g.slab_groups, g.groups - first), g.team_size.value,
+      [&](u32 group, u32 member) {
+        return load_partial(board + group * g.team_size.value + member);
+      },
+      [&](u32 group, const Partial& total) { store_partial(totals + group, total); });
+}
+
+// A shard may be tiny and far from the rest. Starting from the larger keeps the mean's move, and so
+// its rounding, within a deviation.
+template <class Real>
+FG_DEVICE Moments<Real> merge_shards(const Moments<Real>& a, const Moments<Real>& b) {
+  return a.count >= b.count ? merge(a, b) : merge(b, a);
+}
+
+template <class Real>
+FG_DEVICE Sums<Real> merge_shards(const Sums<Real>& a, const Sums<Real>& b) {
+  return merge(a, b);
+}
+
+// The caller brings the totals of all shards.
+template <class V, class Partial>
+struct ImportTotals : Exchange<V, Partial> {
+  using Exchange<V, Partial>::Exchange;
+  static constexpr bool kReduces = false;
+
+  template <class Conclude>
+  FG_DEVICE void gather(Domain domain, Conclude conclude) {
+    const Geometry& g = this->g;
+    const Tensors& tensors = this->parameters.tensors;
+    const u32 first = domain.slab * g.slab_groups;
+    const auto* totals = static_cast<const Partial*>(tensors.totals) + first;
+    const auto read = [&](u32 group, u32 shard) {
+      return load_partial(totals + (shard * g.samples + domain.sample) * g.groups + group);
+    };
+    // In one order, whatever the block's size: every rank must arrive at the same bits.
+    const u32 groups = smaller(g.slab_groups, g.groups - first);
+#pragma unroll 1
+    for (u32 group = thread_index(); group < groups; group += block_threads()) {
+      Partial total = read(group, 0);
+#pragma unroll 1
+      for (u32 shard = 1; shard < u32(tensors.shards); ++shard)
+        total = merge_shards(total, read(group, shard));
+      conclude(group, total);
+    }
+  }
+};

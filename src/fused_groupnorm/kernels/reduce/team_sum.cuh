@@ -1,0 +1,205 @@
+// For tiles in registers: how every thread of a team gets its groups' Sums.
+//
+// A slab has at most V::kMostGroups groups here, so its sums are a few numbers, kValues. Lane i of
+// every warp ends up with the total of number i % kValues. The order of the additions is fixed, and
+// all copies of a total have the same bits, so the whole team may branch on them.
+#pragma once
+
+#include "reduce/messages.cuh"
+#include "common/moments.cuh"
+#include "memory/tile.cuh"
+
+// How often a kernel may sum. Each time has its own memory, so that none needs a second barrier.
+constexpr u32 kMostTurns = 3;
+
+template <class V>
+class BlockSum {
+ public:
+  using Real = typename V::Real;
+  static constexpr bool kAlone = true;
+
+  FG_DEVICE BlockSum(const Parameters& parameters, const Seat<V>& seat)
+      : g(parameters.geometry), seat(seat) {}
+
+  FG_DEVICE void prepare() {}
+  FG_DEVICE Real across_blocks(Real value, u32) const { return value; }
+
+  // The group whose totals this lane gets, and whether it is the block's first lane to get them.
+  FG_DEVICE static u32 lane_group() { return thread_index() % kValues / 2; }
+  FG_DEVICE static bool speaks_for_group() { return thread_index() == 2 * lane_group(); }
+
+  // What the lanes of this bundle's group have made of its totals.
+  template <class T>
+  FG_DEVICE T for_bundle(int bundle, const T& of_lane_group) const {
+    if (V::kMostGroups == 1) return of_lane_group;
+    return shuffle_from(of_lane_group, 2 * seat.group(g, bundle) % kValues);
+  }
+
+  FG_DEVICE Real within_block(const Sums<Real> (&sums)[V::kBundles], u32 turn) const {
+    // A thread starts with numbers for every group or, if its bundles are groups, just for those.
+    constexpr u32 kOwn = V::kBundlesAreGroups ? 2 * V::kBundles : kValues,
+                  kColumns = kValues / kOwn;
+    Real values[kOwn];
+#pragma unroll
+    for (int b = 0; b < V::kBundles; ++b) {
+      if constexpr (V::kBundlesAreGroups) {
+        values[2 * b] = sums[b].plain;
+        values[2 * b + 1] = sums[b].product;
+      } else {
+        const u32 own_group = seat.group(g, b);
+#pragma unroll
+        for (u32 group = 0; group < V::kMostGroups; ++group) {
+          const Sums<Real> own = own_group == group ? sums[b] : Sums<Real>{};
+          values[2 * group] = b == 0 ? own.plain : values[2 * group] + own.plain;
+          values[2 * group + 1] = b == 0 ? own.product : values[2 * group + 1] + own.product;
+        }
+      }
+    }
+    fold<kOwn / 2, kColumns>(values);
+    const u32 number = thread_index() % kColumns * kOwn + thread_index() / kColumns % kOwn;
+    return across_threads(values[0], number, V::kStreams ? inboxes() : shared_at<Real>(0), turn);
+  }
+
+ protected:
+  static constexpr u32 kValues = 2 * V::kMostGroups;
+  const Geometry& g;
+  const Seat<V>& seat;
+
+  // The team's blocks have kValues entries each.
+  FG_DEVICE u32 team_entries() const { return g.team_size.value * kValues; }
+  FG_DEVICE u32 own_entry() const { return seat.member * kValues + thread_index() % kValues; }
+  FG_DEVICE Real* inboxes() const { return shared_at<Real>(g.inbox_offset + 32); }
+
+  // Takes a term of one number from each thread: the same number from lanes kValues apart.
+  FG_DEVICE static Real across_threads(Real value, u32 number, Real* memory, u32 turn) {
+    const Real of_warp = across_lanes(value);
+    const u32 entries = block_threads() / kWarpSize * kValues;
+    Real* of_warps = memory + turn * entries;
+    if (thread_index() % kWarpSize < kValues)
+      of_warps[thread_index() / kWarpSize * kValues + number] = of_warp;
+    sync_block();  // every warp's sums are written
+    return sum_rows_of_values<kMostWarps>(of_warps, entries);
+  }
+
+  template <u32 kMostRows>
+  FG_DEVICE static Real sum_rows_of_values(const Real* rows, u32 entries) {
+    const u32 lane = thread_index() % kWarpSize;
+    Real total = 0;
+#pragma unroll
+    for (u32 first = 0; first < kMostRows * kValues; first += kWarpSize) {
+      if (first + lane < entries) total += rows[first + lane];
+    }
+    return across_lanes(total);
+  }
+
+ private:
+  static constexpr u32 kMostWarps = V::kMostThreads / kWarpSize;
+
+  // Partners each keep half of the numbers, so all of them take hardly more shuffles than one.
+  template <u32 kHalf, u32 kSpacing, u32 kCount>
+  FG_DEVICE static void fold(Real (&values)[kCount]) {
+    const bool keeps_upper = thread_index() & kHalf * kSpacing;
+#pragma unroll
+    for (u32 i = 0; i < kHalf; ++i) {
+      const Real lower = values[i], upper = values[i + kHalf];
+      values[i] = (keeps_upper ? upper : lower) +
+                  shuffle_xor(keeps_upper ? lower : upper, kHalf * kSpacing);
+    }
+    if constexpr (kHalf > 1) fold<kHalf / 2, kSpacing>(values);
+  }
+
+  FG_DEVICE static Real across_lanes(Real value) {
+#pragma unroll
+    for (u32 mask = kValues; mask < kWarpSize; mask *= 2) value += shuffle_xor(value, mask);
+    return value;
+  }
+};
+
+// No block can exit before it has received everything, so nothing is sent to one that is gone.
+template <class V>
+class ClusterSum : public BlockSum<V> {
+  using Base = BlockSum<V>;
+  using Real = typename V::Real;
+
+ public:
+  static constexpr bool kAlone = false;
+
+  FG_DEVICE ClusterSum(const Parameters& parameters, const Seat<V>& seat)
+      : Base(parameters, seat) {}
+
+  FG_DEVICE void prepare() {
+    if (thread_index() == 0) {
+#pragma unroll
+      for (u32 turn = 0; turn < kMostTurns; ++turn)
+        open_mailbox(mailbox(turn), this->team_entries() * sizeof(Real));
+    }
+    arrive_at_cluster();
+    wait_for_cluster();  // every mailbox is open
+  }
+
+  FG_DEVICE Real across_blocks(Real value, u32 turn) const {
+    const u32 entries = this->team_entries();
+    Real* inbox = this->inboxes() + turn * entries;
+#pragma unroll 1
+    for (u32 i = thread_index(); i < entries; i += block_threads())
+      send(i / Base::kValues, inbox + this->own_entry(), value, mailbox(turn));
+    wait_for_mailbox(mailbox(turn));
+    return Base::template sum_rows_of_values<kLargestCluster>(inbox, entries);
+  }
+
+ private:
+  static constexpr u32 kLargestCluster = 16;
+
+  FG_DEVICE u64* mailbox(u32 turn) const { return shared_at<u64>(this->g.inbox_offset) + turn; }
+};
+
+// A cooperative launch with a team for every domain.
+template <class V>
+class GridSum : public BlockSum<V> {
+  using Base = BlockSum<V>;
+  using Real = typename V::Real;
+
+ public:
+  static constexpr bool kAlone = false;
+
+  FG_DEVICE GridSum(const Parameters& parameters, const Seat<V>& seat)
+      : Base(parameters, seat), boards(parameters), scratch(parameters.tensors.scratch) {}
+
+  FG_DEVICE void prepare() { boards.await_blank(); }
+
+  FG_DEVICE Real across_blocks(Real value, u32 turn) const {
+    const u32 entries = this->team_entries();
+    Real* board =
+        reinterpret_cast<Real*>(scratch) + (this->seat.team * kMostTurns + turn) * entries;
+    if (thread_index() < Base::kValues) Boards::post(board + this->own_entry(), value);
+    Real total = 0;
+#pragma unroll 1
+    for (u32 first = thread_index(); first / kWarpSize * kWarpSize < entries;
+         first += kBatch * block_threads()) {
+      Real batch[kBatch];
+      poll_as_warp([&] {
+#pragma unroll
+        for (u32 i = 0, at = first; i < kBatch; ++i, at += block_threads())
+          batch[i] = at < entries ? load_partial(board + at) : 0;
+        return Boards::is_posted(batch);
+      });
+#pragma unroll
+      for (const Real entry : batch) total += entry;
+    }
+    return Base::across_threads(total, thread_index() % Base::kValues, this->inboxes(), turn);
+  }
+
+ private:
+  // Polls in flight: each is a trip to L2. Contiguous slabs have few groups, and so few entries.
+  static constexpr u32 kBatch = V::kChannelsLast ? 4 : 2;
+  Boards boards;
+  char* scratch;
+};
+
+// The team's totals for this lane's group. `turn` counts the calls so far.
+template <class Team, class Real, int kBundles>
+FG_DEVICE Sums<Real> team_sum(const Team& team, const Sums<Real> (&sums)[kBundles], u32 turn) {
+  const Real own = team.across_blocks(team.within_block(sums, turn), turn);
+  const Real other = shuffle_xor(own, 1);
+  return thread_index() % 2 ? Sums<Real>{other, own} : Sums<Real>{own, other};
+}

@@ -1,0 +1,221 @@
+"""Estimates how long a plan takes, from bytes, instructions and waits. Only the order matters."""
+
+import math
+from typing import NamedTuple
+
+from .plan import (
+    Kernel,
+    Plan,
+    Strategy,
+    bundle_channels,
+    bundles_are_groups,
+    most_groups,
+    prefetches_next_wave,
+    run_elements,
+    stream_lag,
+    thread_edges,
+)
+from .problem import SECTOR_BYTES, WARP, DeviceLimits, Problem
+from .rates import REGISTERS, RING, STREAM, Rates
+
+_RATES = {Kernel.RING: RING, Kernel.REGISTERS: REGISTERS, Kernel.STREAM: STREAM}
+
+
+class Load(NamedTuple):
+    """What a plan asks of the busiest SM, unless a name says otherwise."""
+
+    mean_bytes: float  # per SM, through memory
+    mean_l2_bytes: float
+    port_bytes: float
+    runs_per_byte: float
+    gaps_per_byte: float  # in what all the teams read at one time
+    split_sectors_per_byte: float
+    split_lines_per_byte: float
+    refills: float  # times in a row that a ring's worth of data is waited for
+    forward_elements: float
+    summed_elements: float  # that another replica writes
+    backward_elements: float
+    steps: float
+    edges: float
+    tiles: float
+    merges: float
+    channel_sums: float
+    block_warps: float
+    resident_warps: float
+    resident_blocks: float
+    blocks: float
+    waves: float
+    prefetches: float
+    in_cluster: float
+    cluster_members: float
+    in_grid: float
+    warps_in_step: float  # of one team, which cannot hide each other's waits
+    board_entries: float
+    is_split: float
+    row_bytes: float  # of channel sums, per SM
+    rows: float  # grows as the depth of their sum
+
+
+def rates_of(plan: Plan) -> Rates:
+    return _RATES[plan.kernel]
+
+
+def load_of(plan: Plan, device: DeviceLimits) -> Load:
+    problem, cut, strategy = plan.problem, plan.cut, plan.strategy
+    is_split, in_grid = strategy is Strategy.SPLIT, strategy is Strategy.GRID
+    in_cluster, streams = strategy is Strategy.CLUSTER, strategy is Strategy.STREAM
+
+    # Clusters cannot span the GPU's partitions, which strands a few places in each.
+    stranded = in_cluster * (plan.team_size - 1) / (32 * plan.blocks_per_sm)
+    blocks = math.ceil(plan.teams * plan.seats * plan.replicas / (device.sm_count * (1 - stranded)))
+    resident = min(blocks, plan.blocks_per_sm)
+    tiles = blocks * plan.rounds
+    warps = plan.threads // WARP
+    block_elements = problem.elements / (plan.domains * plan.team_size)
+    steps = tiles * warps * plan.steps
+    elements = (steps * cut.width + tiles * block_elements / WARP) / 2  # idle lanes cost about half
+
+    evicted = 1 if is_split or streams else 1 - plan.kept_steps / plan.steps
+    reread = problem.read_size * evicted
+    # The domains in flight compete for half of L2: data read from its far half is cached in both.
+    in_flight = problem.elements * problem.read_size * (1 if is_split else resident / tiles)
+    l2_room = max(device.l2_bytes - in_flight * (1 - evicted), 0) / 2
+    hits = min(l2_room / (in_flight * evicted), 1) if evicted else 0
+    if streams:
+        hits = stream_hits(plan, device)
+    unwritten = 1 - 1 / plan.replicas
+    moved = problem.read_size + problem.write_size
+    mean_elements = problem.elements / device.sm_count
+
+    bundles = cut.width // bundle_channels(problem, cut.width) if problem.channels_last else 1
+    merges: float
+    board_entries = plan.team_size * max(cut.slab_groups / plan.threads, 1 / WARP)
+    if plan.register_steps:
+        groups = most_groups(cut.slab_groups)
+        merges = (
+            3 * bundles + groups if bundles_are_groups(problem, cut) else (bundles + 2) * groups
+        )
+        board_entries = plan.team_size * groups * max(resident / 1024, 1 / plan.threads)
+    elif problem.channels_last:
+        merges = bundles * (max(math.log2(WARP / cut.columns), 0) + 2)
+    else:
+        merges = min(math.log2(cut.lanes), 5) + 2
+    sweeps_with_sums = any(problem.gradients[:2]) + bool(problem.gradients[2])
+    rows = max(map(plan.rows_of, problem.gradients))
+
+    run = run_elements(problem, cut)
+    is_unbroken = run == problem.channels if problem.channels_last else run >= problem.spatial
+    run_bytes = run * problem.input.size
+    runs_per_byte = 0 if is_unbroken else 1 / run_bytes
+    pitch = math.gcd(run, problem.channels if problem.channels_last else problem.spatial)
+    pitch *= problem.input.size
+    is_last = problem.channels_last
+
+    return Load(
+        mean_bytes=mean_elements * (moved + reread * (1 - hits)),
+        mean_l2_bytes=mean_elements * (reread * hits + problem.read_size * (plan.replicas - 1)),
+        port_bytes=tiles * block_elements * (moved + reread - problem.write_size * unwritten),
+        runs_per_byte=runs_per_byte,
+        gaps_per_byte=runs_per_byte / plan.teams * (is_last and plan.teams < plan.slabs),
+        split_sectors_per_byte=runs_per_byte * _split_share(pitch, SECTOR_BYTES),
+        split_lines_per_byte=runs_per_byte * _split_share(pitch, 2 * SECTOR_BYTES) * is_last,
+        refills=tiles / resident * (2 * plan.steps / plan.kept_steps - 1 + is_split),
+        forward_elements=elements * (not problem.backward) * (1 - unwritten),
+        summed_elements=elements * unwritten,
+        backward_elements=elements * problem.backward,
+        steps=steps,
+        edges=tiles * warps * thread_edges(problem, cut),
+        tiles=tiles * warps * (1 + is_split),
+        merges=tiles * warps * merges,
+        channel_sums=tiles * warps * sweeps_with_sums * (cut.width if is_last else 1),
+        block_warps=warps,
+        resident_warps=resident * warps,
+        resident_blocks=resident,
+        blocks=blocks,
+        waves=tiles / resident,
+        prefetches=prefetches_next_wave(plan, device),
+        in_cluster=in_cluster,
+        cluster_members=plan.team_size * in_cluster,
+        in_grid=in_grid,
+        warps_in_step=warps * max(resident / plan.teams, 1),
+        board_entries=board_entries * (in_grid or is_split or streams),
+        is_split=is_split,
+        row_bytes=(plan.scratch_bytes - plan.exchange_bytes) / device.sm_count,
+        rows=math.log2(2 + rows) / 4 if rows > 1 else 0,
+    )
+
+
+def stream_hits(plan: Plan, device: DeviceLimits) -> float:
+    """All second reads hit while the lag is a quarter of L2, and none once it is half."""
+    return min(max(2 - 4 * stream_lag(plan, device) * plan.tile_bytes / device.l2_bytes, 0), 1)
+
+
+def _split_share(pitch: int, unit: int) -> float:
+    """Of the runs that start at multiples of ``pitch`` bytes, those that start inside a unit."""
+    return 1 - math.gcd(pitch, unit) / unit
+
+
+def microseconds(load: Load, rates: Rates) -> float:
+    """Arithmetic operators only, so that the fit can run it on tensors."""
+    waste = (
+        1
+        + rates.short_run * load.runs_per_byte
+        + rates.gap * load.gaps_per_byte
+        + rates.split_sector * load.split_sectors_per_byte
+        + rates.split_line * load.split_lines_per_byte
+    )
+    bus = (load.mean_bytes + rates.l2_hit * load.mean_l2_bytes) / rates.memory
+    moving = _larger(bus, load.port_bytes / rates.sm_port, 6) * waste
+
+    issuing = (
+        rates.forward_element * load.forward_elements
+        + rates.summed_element * load.summed_elements
+        + rates.backward_element * load.backward_elements
+        + rates.step * load.steps
+        + rates.edge * load.edges
+        + rates.tile * load.tiles
+        + rates.merge * load.merges
+        + rates.channel_sum * load.channel_sums
+    ) * (1 + rates.half_rate_warps / load.resident_warps)
+    wait = (
+        rates.block_wait
+        + rates.warp_wait * load.block_warps
+        + rates.cluster_wait * load.in_cluster
+        + rates.cluster_member * load.cluster_members
+        + rates.grid_wait * load.in_grid
+        + rates.board_entry * load.board_entries
+    )
+    working = issuing + rates.memory_latency * load.refills + rates.block_start * load.blocks
+
+    # The first wave's wait is never hidden. Later ones hide behind the SM's other blocks.
+    later_wait = rates.later_wait * (1 - load.prefetches) + rates.prefetched_wait * load.prefetches
+    hidden = (load.waves - 1) * wait * later_wait
+    alone = rates.exposure * (issuing + hidden) / load.resident_blocks
+    return (
+        _larger(moving, working + hidden, rates.overlap)
+        + alone
+        + wait
+        + rates.last_wave * issuing / load.waves
+        + (rates.round_gap + rates.round_warp * load.warps_in_step)
+        * (load.waves - 1)
+        * load.in_grid
+        + rates.cooperative_launch * load.in_grid
+        + rates.second_kernel * load.is_split
+        + rates.row_sum * load.rows
+        + rates.row_byte * load.row_bytes
+    )
+
+
+def least_microseconds(problem: Problem, device: DeviceLimits, rates: Rates) -> float:
+    """No plan's estimate is lower."""
+    elements = problem.elements / device.sm_count
+    moving = elements * (problem.read_size + problem.write_size) / rates.memory
+    element = rates.backward_element if problem.backward else rates.forward_element
+    return _larger(moving, element * elements / WARP, rates.overlap) + rates.block_wait
+
+
+def _larger(a: float, b: float, sharpness: float) -> float:
+    """A soft maximum: two limits that are close slow each other."""
+    total = a + b  # the powers of the times themselves could overflow
+    larger: float = total * ((a / total) ** sharpness + (b / total) ** sharpness) ** (1 / sharpness)
+    return larger

@@ -1,0 +1,21 @@
+"""The same maths as the kernels', in PyTorch's ops."""
+
+from .whole import (
+    backward,
+    forward,
+    in_format,
+    modulated,
+    standard_ops,
+    standard_silu_ops,
+    statistics,
+)
+
+__all__ = [
+    "backward",
+    "forward",
+    "in_format",
+    "modulated",
+    "standard_ops",
+    "standard_silu_ops",
+    "statistics",
+]

@@ -1,0 +1,83 @@
+"""The stages of a shard in PyTorch's ops, with the formats of kernels/moments.cuh."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..spec.activations import activate
+from ..spec.layout import output_format
+from ..spec.operands import Gradients, Operands
+from . import whole
+
+
+def moments(operands: Operands, num_groups: int) -> Tensor:
+    """``[N, groups, 4]``: count, centre, residual and M2. All zeros stands for no elements."""
+    groups = whole.grouped(operands[0], operands[3], num_groups)
+    if groups.numel() == 0:
+        return groups.new_zeros(groups.shape[0], num_groups, 4)
+    centre, residual, variance = whole.mean_and_variance(groups)
+    count = torch.full_like(centre, groups.shape[-1])
+    return torch.stack([count, centre, residual, variance * count], -1)
+
+
+def merged(stack: Tensor) -> Tensor:
+    """The moments of the whole, from ``[shards, N, groups, 4]``."""
+    counts, centres, residuals, m2s = stack.unbind(-1)
+    count = counts.sum(0)
+    # The largest shard's mean is never many deviations from the whole's, so nothing cancels.
+    pivot = centres.gather(0, counts.argmax(0, keepdim=True))[0]
+    gaps = torch.where(counts > 0, (centres - pivot) + residuals, 0)
+    move = (gaps * (counts / count.clamp_min(1))).sum(0)
+    centre = pivot + move
+    between = torch.where(counts > 0, counts * (gaps - move).square(), 0)
+    return torch.stack([count, centre, move - (centre - pivot), (m2s + between).sum(0)], -1)
+
+
+def statistics(stack: Tensor, eps: float) -> Tensor:
+    count, centre, residual, m2 = merged(stack).unbind(-1)
+    return torch.stack([centre, residual, (m2 / count + eps).rsqrt()], -1)
+
+
+def forward(
+    operands: Operands, statistics: Tensor, activation: str | None, out_dtype: torch.dtype
+) -> Tensor:
+    input, weight, bias, _, scale, shift = operands
+    normalised = _normalised(operands, statistics).reshape(input.shape)
+    z = whole.modulated(whole.affine(normalised, weight, bias), scale, shift)
+    output = torch.empty_like(input, dtype=out_dtype, memory_format=output_format(input))
+    return output.copy_(activate(z, activation))
+
+
+def backward_sums(
+    grad_output: Tensor,
+    operands: Operands,
+    statistics: Tensor,
+    activation: str | None,
+    needs: Sequence[bool],
+) -> tuple[Tensor, Gradients]:
+    groups = _normalised(operands, statistics)
+    weighted, gradients = whole.first_sweep(grad_output, operands, groups, activation, needs)
+    return torch.stack([weighted.sum(-1), (weighted * groups).sum(-1)], -1)[None], gradients
+
+
+def backward_apply(
+    grad_output: Tensor,
+    operands: Operands,
+    statistics: Tensor,
+    activation: str | None,
+    needs: Sequence[bool],
+    means: Tensor,
+) -> Gradients:
+    groups = _normalised(operands, statistics)
+    weighted, _ = whole.first_sweep(grad_output, operands, groups, activation, needs)
+    level, tilt = means[0].split(1, -1)
+    dx = statistics[..., 2:] * (weighted - level - groups * tilt)
+    return whole.second_sweep(dx, operands, needs)
+
+
+def _normalised(operands: Operands, statistics: Tensor) -> Tensor:
+    centre, residual, inverse_deviation = statistics.split(1, -1)
+    groups = whole.grouped(operands[0], operands[3], statistics.shape[1])
+    normalised: Tensor = (groups - centre - residual) * inverse_deviation
+    return normalised

@@ -1,0 +1,1 @@
+"""Compiles kernels, packs their parameters and launches them."""

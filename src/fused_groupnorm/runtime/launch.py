@@ -1,0 +1,131 @@
+"""Turns a plan into kernel launches, and runs them on raw addresses."""
+
+from ..planner.plan import (
+    BLANKED_BYTES,
+    Kernel,
+    Plan,
+    Strategy,
+    bundle_channels,
+    bundles_are_groups,
+    chunk_steps,
+    most_groups,
+    thread_edges,
+)
+from ..planner.problem import DeviceLimits, Problem, Stage
+from ..planner.ranking import candidates
+from .arguments import PARAMETERS, pack_geometry, thread_buffer
+from .errors import KernelError
+from .interface import Device, KernelLaunch
+from .variant import SMALL_KERNEL_THREADS, BlankVariant, ExportVariant, PassVariant, SumRowsVariant
+
+_PACK = [layout.pack_into for layout in PARAMETERS]
+
+_REGISTER_TEAMS = {
+    Strategy.BLOCK: "BlockSum",
+    Strategy.CLUSTER: "ClusterSum",
+    Strategy.GRID: "GridSum",
+    Strategy.STREAM: "BlockSum",
+}
+_RING_TEAMS = {
+    (Strategy.BLOCK, Stage.WHOLE): ["WithinBlock"],
+    (Strategy.CLUSTER, Stage.WHOLE): ["WithinCluster"],
+    (Strategy.GRID, Stage.WHOLE): ["WithinGrid"],
+    (Strategy.SPLIT, Stage.WHOLE): ["SplitReduce", "SplitApply"],
+    (Strategy.SPLIT, Stage.REDUCE): ["SplitReduce"],
+    (Strategy.SPLIT, Stage.APPLY): ["ImportTotals"],
+}
+
+
+def kernel_launches(plan: Plan) -> list[KernelLaunch]:
+    problem, strategy = plan.problem, plan.strategy
+    if plan.register_steps:
+        teams = [_REGISTER_TEAMS[strategy]]
+    else:
+        teams = _RING_TEAMS[strategy, problem.stage]
+    launches = [
+        KernelLaunch(
+            _pass_variant(plan, team),
+            plan.blocks,
+            plan.threads,
+            plan.shared_bytes,
+            cluster_size=plan.team_size if strategy is Strategy.CLUSTER else 1,
+            cooperative=strategy is Strategy.GRID,
+            dependent=strategy is Strategy.STREAM,
+        )
+        for team in teams
+    ]
+    if strategy is Strategy.STREAM:
+        blocks = plan.exchange_bytes // BLANKED_BYTES
+        launches.insert(0, KernelLaunch(BlankVariant(), blocks, SMALL_KERNEL_THREADS, 0))
+    if problem.stage is Stage.REDUCE:
+        export = ExportVariant(problem.backward, problem.real)
+        launches.append(KernelLaunch(export, plan.teams, SMALL_KERNEL_THREADS, 0, dependent=True))
+    if blocks := sum(layout.blocks for layout in plan.row_layouts()):
+        launches.append(
+            KernelLaunch(
+                SumRowsVariant(problem.real, problem.affine, problem.add, problem.modulation),
+                blocks,
+                SMALL_KERNEL_THREADS,
+                SMALL_KERNEL_THREADS * 2 * problem.real.size,
+                dependent=True,
+            )
+        )
+    return launches
+
+
+def _pass_variant(plan: Plan, team: str) -> PassVariant:
+    problem, width = plan.problem, plan.cut.width
+    edges = thread_edges(problem, plan.cut)
+    if plan.kernel is Kernel.RING:  # edges cost too little there to be worth a second variant
+        edges = int(not problem.channels_last and width > 1)
+    return PassVariant(
+        kernel=plan.kernel.value,
+        backward=problem.backward,
+        team=team,
+        activation=problem.activation,
+        real=problem.real,
+        input=problem.input,
+        result=problem.result,
+        affine=problem.affine,
+        add=problem.add,
+        modulation=problem.modulation,
+        channels_last=problem.channels_last,
+        width=width,
+        bundle=bundle_channels(problem, width),
+        bundles_are_groups=plan.register_steps > 0 and bundles_are_groups(problem, plan.cut),
+        is_folded=problem.folded_rows > 1,
+        groups_recur=problem.groups_recur,
+        has_replicas=plan.replicas > 1,
+        thread_edges=edges,
+        chunk_steps=plan.register_steps or chunk_steps(problem, width),
+        register_steps=plan.register_steps,
+        most_groups=most_groups(plan.cut.slab_groups) if plan.register_steps else 0,
+        sm_threads=plan.sm_threads,
+    )
+
+
+def choose_plan(problem: Problem, limits: DeviceLimits, device: Device) -> Plan:
+    """The planner's best candidate that the device confirms it can run on the current stream."""
+    for plan in candidates(problem, limits):
+        if all(device.can_run(launch) for launch in kernel_launches(plan)):
+            return plan
+    raise KernelError(f"no launch of {problem} fits {limits}. Please report this message")
+
+
+class Launcher:
+    """A plan with its kernels loaded and its geometry packed, for the stream it was made on."""
+
+    __slots__ = ("_geometry", "_starts", "plan", "scratch_bytes")
+
+    def __init__(self, plan: Plan, device: Device) -> None:
+        self.plan = plan
+        self.scratch_bytes = plan.scratch_bytes
+        self._geometry = pack_geometry(plan)
+        self._starts = [device.bind(launch, plan) for launch in kernel_launches(plan)]
+
+    def run(self, eps: float, fields: tuple[int, ...]) -> None:
+        """Takes the first of ``arguments.FIELDS``, with 0 for an absent one."""
+        memory, pointers = thread_buffer.memory_and_pointers
+        _PACK[len(fields)](memory, 0, self._geometry, eps, *fields)
+        for start in self._starts:
+            start(pointers)

@@ -1,0 +1,127 @@
+"""What is fixed when a kernel is compiled, and the source text that fixes it.
+
+Sizes and launch geometry are run-time values, so a new shape rarely needs a new variant.
+"""
+
+from typing import NamedTuple
+
+from ..planner.problem import Scalar
+
+ENTRY_POINT = "fused_groupnorm"
+SMALL_KERNEL_THREADS = 256  # in a block of the kernels that only add up partial results
+
+
+class PassVariant(NamedTuple):
+    """An instance of one of the kernels that run a pass."""
+
+    kernel: str  # the name of its function, and of its header
+    backward: bool
+    team: str  # a class of kernels/team_sum.cuh, or of exchange.cuh or shards.cuh
+    activation: str
+    real: Scalar
+    input: Scalar  # x and its gradient
+    result: Scalar  # y and its gradient
+    affine: Scalar  # weight, bias and their gradients
+    add: Scalar
+    modulation: Scalar  # scale, shift and their gradients
+    channels_last: bool
+    width: int  # elements per vector
+    bundle: int  # neighbouring channels of a thread that always share a group
+    bundles_are_groups: bool  # and a slab has just most_groups of them
+    is_folded: bool
+    groups_recur: bool
+    has_replicas: bool
+    thread_edges: int  # that a thread holds in registers; any but 0 in the ring kernel
+    chunk_steps: int
+    register_steps: int
+    most_groups: int  # in a slab; 0 for any number
+    sm_threads: int  # the compiler leaves registers for this many
+
+    def source(self) -> str:
+        choices = {
+            **_types(self),
+            "using Input": self.input.name,
+            "using Result": self.result.name,
+            "using Activation": f"{self.activation}<Real>",
+            "static constexpr bool kChannelsLast": f"{self.channels_last:d}",
+            "static constexpr bool kStreams": f"{self.kernel == 'stream_kernel':d}",
+            "static constexpr bool kBundlesAreGroups": f"{self.bundles_are_groups:d}",
+            "static constexpr bool kIsFolded": f"{self.is_folded:d}",
+            "static constexpr bool kGroupsRecur": f"{self.groups_recur:d}",
+            "static constexpr bool kHasReplicas": f"{self.has_replicas:d}",
+            "static constexpr int kThreadEdges": f"{self.thread_edges:d}",
+            "static constexpr int kWidth": f"{self.width:d}",
+            "static constexpr int kBundleChannels": f"{self.bundle:d}",
+            "static constexpr int kChunkSteps": f"{self.chunk_steps:d}",
+            "static constexpr int kRegisterSteps": f"{self.register_steps:d}",
+            "static constexpr u32 kMostGroups": f"{self.most_groups:d}",
+            "static constexpr u32 kMostThreads": f"{self.sm_threads:d}",
+        }
+        pass_name = "Backward" if self.backward else "Forward"
+        function = f"{self.kernel}<Variant<Choices>, {pass_name}, {self.team}>"
+        # Told of one block per SM, the compiler fills every register. The ring kernel needs that;
+        # the others are no faster for it, and overshoot by a few.
+        bounds = f"{self.sm_threads:d}" if self.register_steps else f"{self.sm_threads:d}, 1"
+        return _entry_point(self.kernel, choices, function, bounds)
+
+
+class SumRowsVariant(NamedTuple):
+    """An instance of ``sum_rows`` in kernels/channel_sums.cuh."""
+
+    real: Scalar
+    affine: Scalar
+    add: Scalar
+    modulation: Scalar
+
+    def source(self) -> str:
+        return _entry_point("passes/channel_sums", _types(self), "sum_rows<Choices>")
+
+
+class ExportVariant(NamedTuple):
+    """An instance of ``export_totals`` in kernels/shards.cuh."""
+
+    backward: bool
+    real: Scalar
+
+    def source(self) -> str:
+        function = f"export_totals<{'Sums' if self.backward else 'Moments'}<{self.real.name}>>"
+        return _entry_point("reduce/shards", {}, function)
+
+
+class BlankVariant(NamedTuple):
+    """``blank_scratch`` in kernels/stream_kernel.cuh."""
+
+    def source(self) -> str:
+        return _entry_point("stream_kernel", {}, "blank_scratch")
+
+
+class EmptyVariant(NamedTuple):
+    """Never launched. The driver tells how large a cluster may be only for a given kernel."""
+
+    name: str = ENTRY_POINT  # as tuples, two variants without fields would be equal
+
+    def source(self) -> str:
+        return f'extern "C" __global__ void {self.name}() {{}}\n'
+
+
+Variant = PassVariant | SumRowsVariant | ExportVariant | BlankVariant | EmptyVariant
+
+
+def _types(variant: PassVariant | SumRowsVariant) -> dict[str, str]:
+    return {
+        "using Real": variant.real.name,
+        "using Affine": variant.affine.name,
+        "using Add": variant.add.name,
+        "using Modulation": variant.modulation.name,
+    }
+
+
+def _entry_point(
+    header: str, choices: dict[str, str], function: str, bounds: str = f"{SMALL_KERNEL_THREADS}, 1"
+) -> str:
+    members = "".join(f"  {name} = {value};\n" for name, value in choices.items())
+    return (
+        f'#include "{header}.cuh"\n'
+        f"struct Choices {{\n{members}}};\n"
+        f"FG_KERNEL({ENTRY_POINT}, Parameters, {bounds}) {{ {function}(parameters); }}\n"
+    )

@@ -1,0 +1,128 @@
+"""GroupNorm of a tensor whose slices are on several ranks: the collectives, and autograd."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.fx import Proxy
+
+from ..execution import context
+from ..execution.spatial_terms import run_with_any_terms
+from ..spec.operands import NAMES, Gradients, Operands
+from .gathering import Header, gather
+from .shard import ShardCall
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_COUNT = len(NAMES)
+
+
+def check_process_group(group: object) -> None:
+    if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise TypeError(
+            "process_group must be a torch.distributed.ProcessGroup that this rank belongs to, "
+            f"but got {group!r}"
+        )
+
+
+def check_stored_process_group(group: object) -> None:
+    """For a module, which a rank outside the group may build as long as it does not call it."""
+    if group is not None and not (
+        dist.is_available() and group == dist.GroupMember.NON_GROUP_MEMBER
+    ):
+        check_process_group(group)
+
+
+def refuse_tracing(operands: Operands) -> None:
+    """An exported graph holds standard ops, which would normalise each slice alone."""
+    is_fx = any(isinstance(operand, Proxy) for operand in operands)
+    if is_fx or context.is_exporting() or context.is_jit_tracing():
+        raise NotImplementedError(
+            "group_norm with a process_group or a DTensor cannot be exported or traced"
+        )
+
+
+def report_bad_arguments(input: object, group: "ProcessGroup") -> None:
+    """Joins the other ranks' collective, so that they raise too instead of waiting."""
+    if isinstance(input, Tensor) and input.dim() >= 2:
+        nothing = torch.empty(0, device=input.device)
+        with contextlib.suppress(RuntimeError):  # this rank's own error says more
+            gather(nothing, Header(False, *input.shape[:2]), group)
+
+
+def run_on_slice(
+    operands: Operands,
+    num_groups: int,
+    eps: float,
+    activation: str | None,
+    out_dtype: torch.dtype,
+    process_groups: Sequence["ProcessGroup"],
+) -> Tensor:
+    """Takes checked arguments, and a process group for each way that the tensor is split."""
+    if context.is_transforming():
+        raise NotImplementedError(
+            "torch.func and forward-mode differentiation do not support group_norm across ranks"
+        )
+
+    needs_gradients = torch.is_grad_enabled() and any(
+        operand is not None and operand.requires_grad for operand in operands
+    )
+
+    def run(fused: Operands, *options: Any) -> Tensor:
+        # Scale and shift may be fused on one rank and applied outside on another. Passing them
+        # once more gives all ranks a backward, and so its collective, if only those need gradients.
+        input = fused[0]
+        header = Header(
+            batch_size=input.shape[0],
+            channels=input.shape[1],
+            has_valid_arguments=True,
+            num_groups=num_groups,
+            eps=eps,
+            is_float64=input.dtype == torch.float64,
+            needs_gradients=needs_gradients,
+        )
+        output: Tensor = _AcrossRanks.apply(*fused, options, process_groups, header, *operands[4:])
+        return output
+
+    return run_with_any_terms(run, operands, num_groups, eps, activation, out_dtype)
+
+
+class _AcrossRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        operands = arguments[:_COUNT]
+        options, process_groups, header = arguments[_COUNT : _COUNT + 3]
+        num_groups, eps, activation, out_dtype = options
+        shard = ShardCall(operands, num_groups, activation, out_dtype)
+        stack = shard.moments()[None]
+        for group in process_groups:  # gathered rather than reduced: a stable merge is not a sum
+            stack = gather(stack, header, group)
+        output, statistics = shard.forward(stack, eps)
+        ctx.save_for_backward(*operands, statistics, stack)
+        ctx.options, ctx.process_groups = (num_groups, activation, out_dtype), process_groups
+        ctx.header = header._replace(is_backward=True)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> Gradients:
+        if context.needs_differentiable_backward(grad_output):
+            raise NotImplementedError(
+                "group_norm across ranks supports neither double backward (create_graph=True) "
+                "nor batched gradients"
+            )
+        saved = ctx.saved_tensors
+        statistics, stack = saved[_COUNT:]
+
+        def average(sums: Tensor) -> Tensor:
+            # Whatever this rank needs: another may need the gradient of its input.
+            for group in ctx.process_groups:
+                sums = gather(sums, ctx.header, group).sum(0, keepdim=True)
+            return sums.div_(stack[..., :1].sum(0))
+
+        shard = ShardCall(saved[:_COUNT], *ctx.options)
+        gradients = shard.backward(grad_output, statistics, ctx.needs_input_grad, average)
+        return *gradients, None, None, None, None, None

@@ -1,0 +1,1 @@
+"""What a call is: its operands, activations, layouts and checks."""

@@ -1,0 +1,139 @@
+"""NVRTC builds the kernels for every supported GPU. None is needed for that."""
+
+import importlib.util
+import itertools
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from fused_groupnorm.cli.bench.cases import scorecard
+from fused_groupnorm.cli.bench.precompile import variants_of
+from fused_groupnorm.planner.plan import Strategy
+from fused_groupnorm.planner.problem import (
+    ABSENT,
+    BFLOAT16,
+    DOUBLE,
+    FLOAT,
+    HALF,
+    Gradient,
+    Problem,
+    Stage,
+)
+from fused_groupnorm.planner.ranking import candidates
+from fused_groupnorm.runtime import compiler
+from fused_groupnorm.runtime.errors import KernelError
+from fused_groupnorm.runtime.launch import kernel_launches
+from fused_groupnorm.spec.activations import KERNEL_STRUCTS
+
+from hardware import BY_ARCHITECTURE
+from ways import WAYS, way_of
+
+every_architecture = pytest.mark.parametrize("architecture", BY_ARCHITECTURE)
+
+
+@pytest.fixture(autouse=True)
+def _needs_nvrtc():
+    if torch.version.cuda is None:
+        pytest.skip("a CPU build of PyTorch brings no NVRTC")
+
+
+def spilled_bytes(variant, architecture):
+    if compiler.target_for(architecture) != f"sm_{architecture}":
+        pytest.skip("this NVRTC is older than the architecture")
+    options = "-Xptxas=-v", "--minimal"  # the same code, a little sooner
+    binary, log = compiler.compile_source(variant.source(), f"sm_{architecture}", *options)
+    assert binary.startswith(b"\x7fELF")
+    assert "warning" not in log, log
+    return max(int(size) for size in re.findall(r"(\d+) bytes (?:spill stores|stack frame)", log))
+
+
+@every_architecture
+def test_every_strategy_compiles(architecture):
+    limits = BY_ARCHITECTURE[architecture]
+    scalars, activations = [HALF, BFLOAT16, FLOAT, DOUBLE], list(KERNEL_STRUCTS.values())
+    variants = set()
+    for number, (way, backward) in enumerate(itertools.product(WAYS.values(), (False, True))):
+        if way.strategy is Strategy.CLUSTER and limits.cluster_size == 1:
+            continue
+        number += architecture
+        scalar, last = scalars[number % 4], number // 2 % 2 == 0
+        problem = Problem(2, 64, 121, 8, last, scalar, scalar, scalar, 16, backward)._replace(
+            gradients=(Gradient(backward), Gradient.NONE, Gradient.NONE),
+            activation=activations[number % len(activations)],
+            add=scalar if number % 3 else ABSENT,
+            modulation=ABSENT if number % 3 else scalar,
+            stage=list(Stage)[number % 3] if way.strategy is Strategy.SPLIT else Stage.WHOLE,
+        )
+        plan = next(p for p in candidates(problem, limits) if way_of(p) == way)
+        variants |= {launch.variant for launch in kernel_launches(plan)}
+    assert len(variants) >= 10
+    for variant in variants:
+        spilled_bytes(variant, architecture)
+
+
+def scorecard_variants(architecture):
+    problems = [case.problem(backward) for case in scorecard() for backward in (False, True)]
+    return set().union(*(variants_of(p, BY_ARCHITECTURE[architecture]) for p in problems))
+
+
+@every_architecture
+def test_scorecard_kernels_do_not_spill(architecture):
+    variants = scorecard_variants(architecture)
+    if architecture == 89:  # a kernel gets the same registers there as on sm_86
+        variants -= scorecard_variants(86)
+    spills = {v: size for v in variants if (size := spilled_bytes(v, architecture))}
+    if are_known_spills(spills, architecture):
+        pytest.xfail("a known spill with this NVRTC")
+    assert spills == {}
+
+
+def are_known_spills(spills, architecture):
+    """Just those that docs/architecture.md lists, so that any other still fails."""
+    known = {
+        ((12, 8), 120): {("ClusterSum", HALF, False, 16), ("ClusterSum", BFLOAT16, True, 8)},
+        ((13, 2), 90): {("ClusterSum", BFLOAT16, False, 16)},
+        ((13, 2), 120): {("ClusterSum", HALF, False, 8)},
+    }.get((compiler.nvrtc_version(), architecture))
+    found = {(v.team, v.input, v.backward, size) for v, size in spills.items()}
+    return found == known and len(spills) == len(known)
+
+
+def async_copies(binary, folder):
+    """As machine code, by the disassembler that comes with PyTorch's Triton."""
+    triton = importlib.util.find_spec("triton")
+    program = triton and Path(triton.origin).parent / "backends/nvidia/bin/nvdisasm"
+    if not program or not program.exists():
+        pytest.skip("no nvdisasm")
+    (folder / "kernel.cubin").write_bytes(binary)
+    listing = subprocess.check_output([program, "-c", "kernel.cubin"], cwd=folder, text=True)
+    return re.findall(r"LDGSTS[^;]*", listing)
+
+
+@pytest.mark.parametrize("architecture", [80, 90, 100, 120])
+def test_copies_with_a_cache_policy_are_legal(architecture, tmp_path):
+    """See copy_async in ptx.cuh. The illegal form adds a uniform register to the target."""
+    if compiler.target_for(architecture) != f"sm_{architecture}":
+        pytest.skip("this NVRTC is older than the architecture")
+    problem = Problem(1, 512, 65536, 32, False, BFLOAT16, BFLOAT16, BFLOAT16, backward=True)
+    problem = problem._replace(gradients=(Gradient.SHARED, Gradient.NONE, Gradient.NONE))
+    plans = candidates(problem, BY_ARCHITECTURE[architecture])
+    plan = next(plan for plan in plans if plan.strategy is Strategy.STREAM)
+    source = kernel_launches(plan)[1].variant.source()
+    copies = async_copies(compiler.compile_source(source, f"sm_{architecture}")[0], tmp_path)
+    assert copies
+    assert [copy for copy in copies if re.search(r"\+UR|desc\[UR\d*[13579]\]", copy)] == []
+
+
+def test_gpu_newer_than_the_compiler_gets_ptx():
+    target = compiler.target_for(990)
+    problem = Problem(1, 8, 64, 2, False, FLOAT, FLOAT, FLOAT)
+    launch = kernel_launches(next(candidates(problem, BY_ARCHITECTURE[120])))[0]
+    assert b".entry fused_groupnorm" in compiler.compile_source(launch.variant.source(), target)[0]
+
+
+def test_compiler_error_carries_the_log():
+    with pytest.raises(KernelError, match="planted"):
+        compiler.compile_source("#error planted", "sm_80")

@@ -1,0 +1,169 @@
+"""Properties of every plan, over seeded random problems and several devices."""
+
+import ast
+import math
+import random
+from pathlib import Path
+
+import pytest
+
+from fused_groupnorm.planner import ranking as planner
+from fused_groupnorm.planner.plan import Strategy, chunk_steps, most_edges, row_vectors
+from fused_groupnorm.planner.problem import BFLOAT16, DOUBLE, FLOAT, HALF, Gradient, Problem, Stage
+from fused_groupnorm.planner.ranking import candidates
+from fused_groupnorm.planner.resources import MOST_THREAD_EDGES
+from fused_groupnorm.runtime.arguments import divisor, pack_geometry
+from fused_groupnorm.runtime.launch import kernel_launches
+
+from hardware import GPUS, TINY
+
+DEVICES = {**GPUS, "tiny": TINY, "no cooperation": GPUS["T4"]._replace(cooperative=False)}
+
+
+def random_problem(rng):
+    def size(most):
+        return rng.choice(
+            [1, round(most ** rng.random()), 2 ** rng.randint(0, int(math.log2(most)))]
+        )
+
+    while True:
+        groups, scalar = rng.choice([32, size(100_000)]), rng.choice([HALF, FLOAT, DOUBLE])
+        backward = rng.random() < 0.5
+        problem = Problem(
+            samples=size(200_000),
+            channels=groups * size(20_000),
+            spatial=(spatial := size(2**30)),
+            groups=groups,
+            channels_last=rng.random() < 0.5 or spatial == 1,
+            input=scalar,
+            result=rng.choice([scalar, scalar, FLOAT]),
+            affine=scalar,
+            alignment=rng.choice([16, 16, scalar.size]),
+            backward=backward,
+            gradients=tuple(rng.choice(list(Gradient)[: 1 + 2 * backward]) for _ in range(3)),
+            stage=rng.choice([Stage.WHOLE] * 8 + [Stage.REDUCE, Stage.APPLY]),
+        )
+        if problem.elements * scalar.size < 2**36:
+            return problem
+
+
+def assert_valid(plan, device):
+    problem, cut = plan.problem, plan.cut
+    assert plan.threads % 32 == 0
+    assert cut.columns * cut.lanes <= plan.threads <= plan.sm_threads <= device.threads_per_sm
+    assert 0 < plan.blocks < 2**31
+    assert plan.shared_bytes <= device.shared_per_block
+    assert plan.table_offset % 16 == plan.totals_offset % 16 == plan.inbox_offset % 16 == 0
+    assert plan.kept_steps == plan.steps or plan.kept_steps % chunk_steps(problem, cut.width) == 0
+    assert plan.chunks_ahead * chunk_steps(problem, cut.width) < plan.kept_steps
+    if plan.register_steps:
+        assert plan.kept_steps == plan.steps <= plan.register_steps
+        assert plan.teams == plan.domains
+        assert most_edges(problem, cut.width) <= MOST_THREAD_EDGES * cut.lanes * cut.row_parts
+    assert cut.width == 1 or problem.alignment % (cut.width * problem.input.size) == 0
+    pack_geometry(plan)  # raises if a field overflows
+
+    column_parts = plan.team_size // cut.row_parts
+    block_channels = cut.columns * (cut.width if problem.channels_last else 1)
+    assert plan.slabs * cut.slab_groups >= problem.groups
+    assert column_parts * block_channels >= cut.slab_groups * problem.group_channels
+    assert column_parts == 1 or cut.slab_groups == 1
+    assert plan.steps * cut.lanes * cut.row_parts >= row_vectors(problem, cut.width) > 0
+    assert not problem.groups_recur or (plan.slabs == column_parts == 1)
+    assert not (problem.groups_recur and plan.strategy is Strategy.STREAM)
+    if plan.replicas > 1:
+        assert plan.strategy is Strategy.BLOCK
+        assert plan.register_steps
+        assert not problem.backward
+    if problem.channels_last:
+        assert cut.slab_groups * problem.group_channels % cut.width == 0
+    else:
+        assert cut.lanes % 32 == 0 or cut.lanes.bit_count() == 1
+
+    if plan.strategy is Strategy.GRID:
+        by_memory = device.shared_per_sm // (plan.shared_bytes + device.shared_reserved)
+        per_sm = min(by_memory, device.threads_per_sm // plan.threads, device.blocks_per_sm)
+        assert device.cooperative
+        assert plan.blocks <= per_sm * device.sm_count
+        assert plan.teams <= plan.domains
+    else:
+        assert plan.teams == plan.domains
+    if plan.strategy is Strategy.STREAM:
+        assert plan.lag >= plan.seats  # so that a block waits for lower tickets only
+        edges = most_edges(problem, cut.width)
+        assert not edges or (cut.columns == 1 and edges <= cut.lanes == plan.threads)
+    assert plan.strategy is not Strategy.BLOCK or plan.team_size == 1
+    assert plan.strategy is not Strategy.CLUSTER or 1 < plan.team_size <= device.cluster_size
+
+
+@pytest.mark.parametrize("name", DEVICES)
+def test_every_problem_gets_valid_plans(name):
+    rng = random.Random(name)
+    for _ in range(80):
+        problem = random_problem(rng)
+        plans = list(candidates(problem, DEVICES[name]))
+        # The driver may refuse a cluster or a cooperative launch; it cannot refuse these.
+        assert any(plan.strategy in (Strategy.BLOCK, Strategy.SPLIT) for plan in plans), problem
+        for plan in plans:
+            assert_valid(plan, DEVICES[name])
+        if name in GPUS and not any(problem.gradients) and problem.stage is Stage.WHOLE:
+            assert plans[0].scratch_bytes < problem.elements * problem.input.size / 100 + 1e6
+
+
+@pytest.mark.parametrize("name", GPUS)
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_few_large_groups_fill_the_gpu(name, channels_last):
+    problem = Problem(1, 16, 200**3, 8, channels_last, HALF, HALF, HALF)
+    assert next(candidates(problem, GPUS[name])).blocks >= 0.9 * GPUS[name].sm_count
+
+
+@pytest.mark.parametrize("name", ["T4", "H100"])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_many_image_sizes_need_few_kernels(name, channels_last):
+    variants = set()
+    for side in range(1, 201):
+        problem = Problem(2, 320, side * (side + 3), 32, channels_last, *[BFLOAT16] * 3)
+        variants |= {k.variant for k in kernel_launches(next(candidates(problem, GPUS[name])))}
+    assert len(variants) <= 25
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 2**40), (2**37, 2, 4), (1, 2**31 - 2**16, 512), (2**20, 2**10, 2**10)], ids=str
+)
+def test_largest_sizes_get_a_plan(shape, channels_last):
+    for groups in (1, shape[1]):
+        problem = Problem(*shape, groups, channels_last, HALF, HALF, HALF)
+        assert_valid(next(candidates(problem, GPUS["H100"])), GPUS["H100"])
+
+
+@pytest.mark.parametrize("width", [1, 2, 4, 8])
+def test_most_edges(width):
+    for spatial in range(width, 4 * width):
+        heads = [-row * spatial % width for row in range(width)]
+        problem = Problem(1, width, spatial, 1, False, HALF, HALF, HALF)
+        assert most_edges(problem, width) == max(h + (spatial - h) % width for h in heads)
+
+
+def test_divisors_divide():
+    rng = random.Random(0)
+    for _ in range(20_000):
+        value, multiplier, shift = divisor(round((2**31 - 1) ** rng.random()))
+        multiple = rng.randrange(2**31) // value * value
+        for number in (multiple, max(multiple - 1, 0), 2**31 - 1):
+            total = (number * multiplier >> 32) + number
+            assert multiplier < 2**32 > total
+            assert total >> shift == number // value
+
+
+def test_planner_imports_neither_pytorch_nor_cuda():
+    folder, pending, outside = Path(planner.__file__).parent, ["plan"], set()
+    for module in pending:
+        for node in ast.walk(ast.parse((folder / f"{module}.py").read_text())):
+            if isinstance(node, ast.Import):
+                outside |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and node.level == 0:
+                outside.add(node.module)
+            elif isinstance(node, ast.ImportFrom) and node.module not in pending:
+                pending.append(node.module)
+    assert outside <= {"collections.abc", "dataclasses", "enum", "math", "operator", "typing"}

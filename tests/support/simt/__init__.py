@@ -1,0 +1,120 @@
+"""A device that runs the real kernel source on the CPU."""
+
+import ctypes
+import struct
+import threading
+
+from fused_groupnorm.planner.problem import Gradient, Stage
+from fused_groupnorm.runtime import compiler
+from fused_groupnorm.runtime.arguments import FIELDS, PARAMETERS
+from fused_groupnorm.runtime.variant import ENTRY_POINT
+
+from . import build
+
+_machine_lock = threading.Lock()
+
+
+class SimulatorFault(Exception):
+    pass
+
+
+class Launch(ctypes.Structure):
+    _fields_ = (
+        ("kernel", ctypes.c_void_p),
+        ("parameters", ctypes.c_void_p),
+        *((name, ctypes.c_uint) for name in ("parameter_bytes", "blocks", "threads", "shared")),
+        *((name, ctypes.c_uint) for name in ("cluster", "cooperative", "seed", "region_count")),
+        ("skipped_blocks", ctypes.c_uint),
+        ("regions", ctypes.c_char_p),
+    )
+
+
+class Simulator:
+    def __init__(self, limits, headers=None, async_copies=True, last_blocks=None, capacity=None):
+        self.limits = limits
+        self.capacity = capacity or limits  # what it can run, if a test plans for more
+        self.headers = headers or compiler.headers()
+        self.prelude = f"#define SIMT_ASYNC_COPIES {async_copies:d}\n"
+        self.last_blocks = last_blocks  # if given, only so many run
+        self.launches = 0
+        self._kernels = {}
+
+    def current_stream(self):
+        return 0
+
+    def stream_limits(self):
+        return self.limits
+
+    def can_run(self, launch):
+        limits = self.capacity
+        per_sm = min(
+            limits.shared_per_sm // (launch.shared_bytes + limits.shared_reserved),
+            limits.threads_per_sm // launch.threads,
+            limits.blocks_per_sm,
+        )
+        at_once = launch.blocks if launch.cooperative else launch.cluster_size
+        return (
+            launch.shared_bytes <= limits.shared_per_block and at_once <= per_sm * limits.sm_count
+        )
+
+    def bind(self, launch, plan):
+        if launch.variant not in self._kernels:
+            library = build.kernel(self.prelude + launch.variant.source(), self.headers)
+            self._kernels[launch.variant] = ctypes.c_char.in_dll(library, ENTRY_POINT)
+        kernel = ctypes.addressof(self._kernels[launch.variant])
+
+        def start(pointers):
+            parameters = ctypes.c_void_p.from_address(pointers).value
+            regions = _regions(parameters, plan)
+            with _machine_lock:
+                self.launches += 1  # each launch gets another order of warps
+                request = Launch(
+                    *(kernel, parameters, PARAMETERS[-1].size),
+                    *(launch.blocks, launch.threads, launch.shared_bytes),
+                    *(launch.cluster_size, launch.cooperative, self.launches, len(regions)),
+                    launch.blocks - (self.last_blocks or launch.blocks),
+                    b"".join(struct.pack("3Q", *region) for region in regions),
+                )
+                if fault := build.machine().simt_run(ctypes.byref(request)):
+                    raise SimulatorFault(f"{fault.decode()} in {launch}")
+
+        return start
+
+
+def _regions(parameters, plan):
+    """Start, end and writability of each tensor, as its problem defines them."""
+    p = plan.problem
+    values = PARAMETERS[-1].unpack(ctypes.string_at(parameters, PARAMETERS[-1].size))
+    fields = dict(zip(FIELDS, values[2:], strict=True))
+
+    def term(name, scalar):
+        last_row = (p.samples - 1) * fields[f"{name}_stride"]
+        return (last_row + p.operand_channels) * scalar.size, False
+
+    def gradient(pair, scalar):
+        rows = {Gradient.NONE: 0, Gradient.SHARED: 1}.get(p.gradients[pair], p.samples)
+        return rows * p.channels * scalar.size, True
+
+    per_group = p.samples * p.groups * p.real.size
+    shards = fields["shards"] if p.stage is Stage.APPLY else 1
+    extents = {
+        "input": (p.elements * p.input.size, False),
+        "output": (p.elements * p.write_size, True),
+        "grad_output": (p.elements * p.result.size, False),
+        "statistics": (3 * per_group, not p.backward),
+        "scratch": (plan.scratch_bytes, True),
+        "totals": (shards * (2 if p.backward else 4) * per_group, p.stage is Stage.REDUCE),
+        "add": term("add", p.add),
+        "grad_add": gradient(2, p.add),
+    }
+    for name in ("weight", "bias"):
+        extents[name] = p.operand_channels * p.affine.size, False
+        extents[f"grad_{name}"] = gradient(0, p.affine)
+    for name in ("scale", "shift"):
+        extents[name] = term(name, p.modulation)
+        extents[f"grad_{name}"] = gradient(1, p.modulation)
+    return [
+        (fields[name], fields[name] + size, writable)
+        for name, (size, writable) in extents.items()
+        if fields[name]
+    ]

@@ -1,0 +1,58 @@
+"""Compiles the simulator and kernels for it with g++, through a cache that outlives the run."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+CACHE = HERE / "__pycache__" / "built"
+FLAGS = ["-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-Wno-unknown-pragmas"]
+
+
+def own_sources(*names):
+    return {name: (HERE / name).read_text() for name in names}
+
+
+def build(files, main, *flags):
+    """The path of a shared library built from `main`, which like its headers is in `files`."""
+    key = hashlib.sha256(repr((files, main, FLAGS, flags)).encode()).hexdigest()[:24]
+    library = CACHE / f"{key}.so"
+    if not library.exists():
+        if shutil.which("g++") is None:
+            pytest.exit(
+                "Without a GPU the tests run the kernels in a simulator, which needs g++. "
+                "Install it (Debian, Ubuntu: apt-get install g++) and run them again.",
+                returncode=1,
+            )
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            for name, text in files.items():
+                Path(folder, name).parent.mkdir(exist_ok=True)
+                Path(folder, name).write_text(text)
+            command = ["g++", *FLAGS, *flags, "-I.", main, "-o", "built.so"]
+            result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+            assert result.returncode == 0, result.stderr
+            os.replace(Path(folder, "built.so"), library)
+    return library
+
+
+@functools.cache
+def machine():
+    path = build(own_sources("machine.cpp", "machine.h", "fiber.h"), "machine.cpp", "-O2")
+    library = ctypes.CDLL(str(path), mode=ctypes.RTLD_GLOBAL)
+    library.simt_run.restype = ctypes.c_char_p
+    return library
+
+
+def kernel(source, headers):
+    machine()
+    files = {**headers, **own_sources("machine.h"), "kernel.cpp": source}
+    files["common/ptx.cuh"] = (HERE / "ptx.cuh").read_text()
+    return ctypes.CDLL(str(build(files, "kernel.cpp", "-O0", "-nostdlib", "-fno-exceptions")))
