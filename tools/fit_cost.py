@@ -16,9 +16,9 @@ from fused_groupnorm.cli.bench.cases import Case
 from fused_groupnorm.planner import search
 from fused_groupnorm.planner.cost import Load, load_of, microseconds, rates_of
 from fused_groupnorm.planner.problem import DeviceLimits
-from fused_groupnorm.planner.rates import REGISTERS, RING, STREAM, Rates
+from fused_groupnorm.planner.rates import LAGGED, REGISTERS, RING, Rates
 
-KERNELS = {"RING": RING, "REGISTERS": REGISTERS, "STREAM": STREAM}
+KERNELS = {"RING": RING, "REGISTERS": REGISTERS, "LAGGED": LAGGED}
 
 
 def timed_plans(line, **other_limits):

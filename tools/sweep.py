@@ -31,10 +31,10 @@ def random_cases(count, seed):
         return [case for case in draw_sweep(size, seed).cases if 2**19 < case.bytes < 2**28]
 
     # Rows that can be folded are too rare to be fitted unless they are sought out.
-    foldable = [case for case in pool(10 * count) if case.problem(False).folds()]
+    packable = [case for case in pool(10 * count) if case.problem(False).row_packings()]
     rng = random.Random(seed)
     for case in rng.sample(pool(count), count) + rng.sample(
-        foldable, min(count // 10, len(foldable))
+        packable, min(count // 10, len(packable))
     ):
         dtype = "bfloat16" if case.dtype == "float16" else case.dtype
         yield dataclasses.replace(case, name="random", dtype=dtype)
@@ -122,30 +122,32 @@ def plans_to_try(problem, limits, most, rng):
 
 
 def hint_variations(plan, limits):
-    if plan.strategy is Strategy.STREAM:
+    if plan.strategy is Strategy.LAGGED:
         for share in (0.7, 0.85, 1.15, 1.3):
-            yield dataclasses.replace(plan, lag=plan.seats + int(share * (plan.lag - plan.seats)))
+            yield dataclasses.replace(
+                plan, lag=plan.team_blocks + int(share * (plan.lag - plan.team_blocks))
+            )
         return
     if not plan.register_steps:
-        yield dataclasses.replace(plan, stream_output=not plan.stream_output)
+        yield dataclasses.replace(plan, evicts_output_first=not plan.evicts_output_first)
         for ahead in (1, 2, 4):
-            if ahead * chunk_steps(plan.problem, plan.cut.width) < plan.kept_steps:
+            if ahead * chunk_steps(plan.problem, plan.partition.width) < plan.kept_steps:
                 yield dataclasses.replace(plan, chunks_ahead=ahead)
     if plan.stagger_cycles:
         yield dataclasses.replace(plan, stagger_cycles=0)
     distance = plan.teams if plan.strategy is Strategy.GRID else wave_teams(plan, limits)
-    if distance < plan.domains:
+    if distance < plan.tasks:
         for steps in sorted({0, plan.kept_steps // 3, plan.kept_steps}):
-            yield dataclasses.replace(plan, prefetch_steps=steps, prefetch_domains=distance)
+            yield dataclasses.replace(plan, prefetch_steps=steps, prefetch_tasks=distance)
 
 
 def plan_key(plan):
     sizes = plan.register_steps, plan.kept_steps, plan.teams, plan.replicas
-    return plan.strategy.name, plan.cut, *sizes, plan.problem.folded_rows
+    return plan.strategy.name, plan.partition, *sizes, plan.problem.packed_rows
 
 
 def describe(plan, microseconds):
-    hints = ("stream_output", "chunks_ahead", "stagger_cycles", "prefetch_steps", "lag")
+    hints = ("evicts_output_first", "chunks_ahead", "stagger_cycles", "prefetch_steps", "lag")
     row = {"us": round(microseconds, 3), "plan": plan_key(plan)}
     return row | {name: getattr(plan, name) for name in hints}
 
@@ -180,8 +182,8 @@ def main():
             plans = [p for p in plans if all(map(device.can_run, kernel_launches(p)))]
             timed = [(plan, bench.time_plan(plan, device)) for plan in plans]
             ranked = [plan for plan, _ in sorted(timed, key=lambda pair: pair[1])]
-            streams = [plan for plan in ranked[2:] if plan.strategy is Strategy.STREAM]
-            for plan in ranked[:2] + streams[:2]:
+            lagged = [plan for plan in ranked[2:] if plan.strategy is Strategy.LAGGED]
+            for plan in ranked[:2] + lagged[:2]:
                 variations = hint_variations(plan, device.limits)
                 timed += [(other, bench.time_plan(other, device)) for other in variations]
             floor = bench.time_floor()

@@ -94,12 +94,12 @@ def _kernel_lines(kernels: KernelCall, operands: Operands) -> list[str]:
 def _describe(plan: Plan) -> str:
     place = "registers" if plan.register_steps else "shared memory"
     kept = f"{plan.kept_steps / plan.steps:.0%} of the input stays in {place}"
-    if plan.strategy in (Strategy.STREAM, Strategy.SPLIT):
+    if plan.strategy in (Strategy.LAGGED, Strategy.SPLIT):
         kept = "the input is read twice"
     sharing = plan.team_size * plan.replicas
     return (
         f"{plan.strategy.name.lower()} strategy, {len(kernel_launches(plan))} kernel(s); "
         f"{plan.blocks} blocks of {plan.threads} threads, {sharing} for every "
-        f"{plan.cut.slab_groups} group(s); {plan.cut.width} elements per load; {kept}; "
+        f"{plan.partition.set_groups} group(s); {plan.partition.width} elements per load; {kept}; "
         f"{plan.shared_bytes} bytes of shared memory per block, {plan.scratch_bytes} of scratch"
     )

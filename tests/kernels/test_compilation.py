@@ -120,7 +120,7 @@ def test_copies_with_a_cache_policy_are_legal(architecture, tmp_path):
     problem = Problem(1, 512, 65536, 32, False, BFLOAT16, BFLOAT16, BFLOAT16, backward=True)
     problem = problem._replace(gradients=(Gradient.SHARED, Gradient.NONE, Gradient.NONE))
     plans = candidates(problem, BY_ARCHITECTURE[architecture])
-    plan = next(plan for plan in plans if plan.strategy is Strategy.STREAM)
+    plan = next(plan for plan in plans if plan.strategy is Strategy.LAGGED)
     source = kernel_launches(plan)[1].variant.source()
     copies = async_copies(compiler.compile_source(source, f"sm_{architecture}")[0], tmp_path)
     assert copies

@@ -30,12 +30,12 @@ def test_replicas(device, force, launches, layout):
 
 
 @pytest.mark.parametrize("name", ["registers-grid", "ring-cluster"])
-def test_groups_that_recur(device, force, launches, name):
+def test_groups_that_interleave(device, force, launches, name):
     def choose():
-        force(WAYS[name], lambda plan: plan.problem.backward or plan.problem.groups_recur)
+        force(WAYS[name], lambda plan: plan.problem.backward or plan.problem.groups_interleave)
 
     run_twice(device, (2, 21, 24, 22), 3, "channels_last", choose)
-    assert launches[0].problem.groups_recur
+    assert launches[0].problem.groups_interleave
 
 
 def run_twice(device, shape, groups, layout, choose_plans):

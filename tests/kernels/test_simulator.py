@@ -26,8 +26,8 @@ FAULTS = {
         "sync_block();  // the totals",
         "if (thread_index() < 32) sync_block();  //",
     ),
-    "out of bounds": ("memory/tile.cuh", "row_start + (edge <", "-1 - row_start + (edge <"),
-    "misaligned": ("memory/tile.cuh", "row_start + head() +", "row_start +"),
+    "out of bounds": ("memory/fragment.cuh", "row_start + (edge <", "-1 - row_start + (edge <"),
+    "misaligned": ("memory/fragment.cuh", "row_start + head() +", "row_start +"),
     "deadlock": ("reduce/messages.cuh", "kTopBit - (grid_blocks() - 1)", "kTopBit - grid_blocks()"),
 }
 
@@ -38,19 +38,19 @@ CASES = {
         "ring-grid",
         (12, 96, 11, 11),
         "contiguous",
-        lambda plan: plan.cut.slab_groups >= 32 and plan.threads > 128 and plan.rounds > 1,
+        lambda plan: plan.partition.set_groups >= 32 and plan.threads > 128 and plan.rounds > 1,
     ),
     "reduce/team_sum.cuh": (
         "registers-grid",
         (1, 8, 32, 32),
         "contiguous",
-        lambda plan: plan.threads > 64 and plan.team_size * plan.cut.slab_groups > 2,
+        lambda plan: plan.threads > 64 and plan.team_size * plan.partition.set_groups > 2,
     ),
-    "stream_kernel.cuh": (
-        "registers-stream",
+    "lagged_kernel.cuh": (
+        "registers-lagged",
         (2, 32, 24, 24),
         "channels_last",
-        lambda plan: plan.cut.slab_groups == 16 and plan.team_size > 1,
+        lambda plan: plan.partition.set_groups == 16 and plan.team_size > 1,
     ),
 }
 

@@ -35,16 +35,16 @@ def test_random_plans(device, force, way, layout):
 
 
 @some_ways(lambda name: "ring" in name)
-def test_tile_larger_than_the_ring(device, force, way, layout):
+def test_fragment_larger_than_the_ring(device, force, way, layout):
     force(way, lambda plan: plan.steps > 2 * plan.kept_steps)
     input, weight, bias = make((2, 8, 171, 173), device, layout=layout)
     check(input, 2, weight, bias)
 
 
 @pytest.mark.parametrize("reuse", [False, True])
-def test_teams_take_several_domains_in_turn(device, force, monkeypatch, layout, reuse):
-    monkeypatch.setattr(Plan, "reuses_boards", reuse)
-    force(WAYS["ring-grid"], lambda plan: plan.team_size > 1 and plan.domains >= 5 * plan.teams)
+def test_teams_take_several_tasks_in_turn(device, force, monkeypatch, layout, reuse):
+    monkeypatch.setattr(Plan, "reuses_slots", reuse)
+    force(WAYS["ring-grid"], lambda plan: plan.team_size > 1 and plan.tasks >= 5 * plan.teams)
     input, weight, bias = make((7, 24, 30, 30), device, layout=layout)
     check(input + torch.arange(7, device=device).view(7, 1, 1, 1), 3, weight, bias)
 
@@ -55,27 +55,32 @@ def test_group_wider_than_a_block(device, force, launches, way, layout):
     per_group = 1100 if layout == "channels_last" else 275
     input, weight, bias = make((2, 2 * per_group, 2, 2), device, layout=layout)
     check(input, 2, weight, bias)
-    assert all(plan.team_size > plan.cut.row_parts for plan in launches)
+    assert all(plan.team_size > plan.partition.row_parts for plan in launches)
 
 
-def test_last_slab_is_partly_empty(device, force, way, layout):
-    force(way, lambda plan: plan.problem.groups % plan.cut.slab_groups)
+def test_last_group_set_is_partly_empty(device, force, way, layout):
+    force(way, lambda plan: plan.problem.groups % plan.partition.set_groups)
     input, weight, bias = make((2, 28, 16, 18), device, layout=layout)
     check(input, 7, weight, bias)
 
 
 @pytest.mark.parametrize("spatial", [(61, 67), (64, 80)], ids=str)
-def test_stream_of_many_tiles(device, force, launches, layout, spatial):
-    """Each tile has its own mean, so a wrong count for any of them would move the group's."""
-    force(WAYS["registers-stream"], lambda plan: plan.team_size > 8)
+def test_lagged_team_of_many_blocks(device, force, launches, layout, spatial):
+    """Each fragment has its own mean, so a wrong count for any of them would move the group's."""
+    force(WAYS["registers-lagged"], lambda plan: plan.team_size > 8)
     input, weight, bias = make((2, 16, *spatial), device, layout=layout)
     check(input + torch.arange(spatial[0], device=device)[:, None], 2, weight, bias)
-    assert all(plan.seats <= plan.lag for plan in launches)
+    assert all(plan.team_blocks <= plan.lag for plan in launches)
 
 
 @some_ways(lambda name: "registers" in name)
 def test_a_group_for_each_channel_of_a_vector(device, force, way):
-    force(way, lambda plan: bundles_are_groups(plan.problem, plan.cut) and plan.cut.columns > 1)
+    force(
+        way,
+        lambda plan: (
+            bundles_are_groups(plan.problem, plan.partition) and plan.partition.columns > 1
+        ),
+    )
     input, weight, bias = make((2, 16, 20, 24), device, layout="channels_last")
     check(input + torch.arange(16, device=device).view(16, 1, 1), 16, weight, bias)
 
@@ -83,12 +88,12 @@ def test_a_group_for_each_channel_of_a_vector(device, force, way):
 @pytest.mark.parametrize(
     ("channels", "width", "rows"), [(3, 8, 4), (7, 6, 2), (6, 8, 2), (5, 7, 1)]
 )
-def test_rows_of_one_group_are_folded_into_vectors(device, launches, channels, width, rows):
+def test_rows_of_one_group_are_packed_into_vectors(device, launches, channels, width, rows):
     input, weight, bias = make((2, channels, 9, width), device, layout="channels_last")
     add, scale, shift = torch.randn(3, 2, channels, 1, 1, device=device)
     tensors = {"weight": weight, "bias": bias, "add": add, "scale": scale, "shift": shift}
     check_general(1, "silu", input=input, **tensors)
-    assert launches[0].problem.folded_rows == rows
+    assert launches[0].problem.packed_rows == rows
 
 
 @pytest.mark.parametrize(
@@ -96,21 +101,21 @@ def test_rows_of_one_group_are_folded_into_vectors(device, launches, channels, w
     [(21, 3, torch.float16), (18, 3, torch.bfloat16), (15, 15, torch.float32)],
     ids=str,
 )
-@some_ways(lambda name: "stream" not in name)
-def test_rows_of_several_groups_are_folded_too(
+@some_ways(lambda name: "lagged" not in name)
+def test_rows_of_several_groups_are_packed_too(
     device, force, launches, way, channels, groups, dtype
 ):
-    force(way, lambda plan: plan.problem.backward or plan.problem.groups_recur)
+    force(way, lambda plan: plan.problem.backward or plan.problem.groups_interleave)
     input, weight, bias = make((2, channels, 12, 22), device, dtype, "channels_last")
     add, scale, shift = torch.randn(3, 2, channels, 1, 1, device=device).to(dtype)
     add += torch.arange(channels, device=device).view(-1, 1, 1)  # so that no two groups are alike
     tensors = {"weight": weight, "bias": bias, "add": add, "scale": scale, "shift": shift}
     check_general(groups, "silu", input=input, **tensors)
-    assert launches[0].problem.folded_rows > 1
+    assert launches[0].problem.packed_rows > 1
 
 
-def test_whole_rows_wider_than_other_slabs(device, force):
-    force(WAYS["registers-block"], lambda plan: plan.cut.columns == 259)
+def test_whole_rows_wider_than_other_group_sets(device, force):
+    force(WAYS["registers-block"], lambda plan: plan.partition.columns == 259)
     input, weight, bias = make((2, 259, 1, 5), device, layout="channels_last")
     check(input + torch.arange(259, device=device).view(-1, 1, 1), 7, weight, bias)
 
@@ -120,7 +125,7 @@ def test_replicas_share_the_writing(device, force, launches, layout):
     force(WAYS["registers-block"], lambda plan: plan.problem.backward or plan.replicas == 2)
     input, weight, bias = make((2, 16, 19, 23), device, layout=layout)
     check(100 + input, 2, weight, bias, beat_pytorch=True)
-    assert launches[0].blocks == 2 * launches[0].domains
+    assert launches[0].blocks == 2 * launches[0].tasks
 
 
 def test_same_bits_every_time(any_path, layout):

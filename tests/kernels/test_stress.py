@@ -97,7 +97,7 @@ def test_random_calls(device, launches, family):
     assert len(launches) == 2 * CALLS
 
 
-@pytest.mark.parametrize("way", ["registers-grid", "registers-stream", "ring-grid"])
+@pytest.mark.parametrize("way", ["registers-grid", "registers-lagged", "ring-grid"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("per_group", [1, 4, 16])
 def test_many_kernels_that_poll(device, force, way, layout, dtype, per_group):

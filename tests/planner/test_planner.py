@@ -48,50 +48,67 @@ def random_problem(rng):
 
 
 def assert_valid(plan, device):
-    problem, cut = plan.problem, plan.cut
+    problem, partition = plan.problem, plan.partition
     assert plan.threads % 32 == 0
-    assert cut.columns * cut.lanes <= plan.threads <= plan.sm_threads <= device.threads_per_sm
+    assert (
+        partition.columns * partition.column_threads
+        <= plan.threads
+        <= plan.sm_threads
+        <= device.threads_per_sm
+    )
     assert 0 < plan.blocks < 2**31
     assert plan.shared_bytes <= device.shared_per_block
     assert plan.table_offset % 16 == plan.totals_offset % 16 == plan.inbox_offset % 16 == 0
-    assert plan.kept_steps == plan.steps or plan.kept_steps % chunk_steps(problem, cut.width) == 0
-    assert plan.chunks_ahead * chunk_steps(problem, cut.width) < plan.kept_steps
+    assert (
+        plan.kept_steps == plan.steps
+        or plan.kept_steps % chunk_steps(problem, partition.width) == 0
+    )
+    assert plan.chunks_ahead * chunk_steps(problem, partition.width) < plan.kept_steps
     if plan.register_steps:
         assert plan.kept_steps == plan.steps <= plan.register_steps
-        assert plan.teams == plan.domains
-        assert most_edges(problem, cut.width) <= MOST_THREAD_EDGES * cut.lanes * cut.row_parts
-    assert cut.width == 1 or problem.alignment % (cut.width * problem.input.size) == 0
+        assert plan.teams == plan.tasks
+        assert (
+            most_edges(problem, partition.width)
+            <= MOST_THREAD_EDGES * partition.column_threads * partition.row_parts
+        )
+    assert partition.width == 1 or problem.alignment % (partition.width * problem.input.size) == 0
     pack_geometry(plan)  # raises if a field overflows
 
-    column_parts = plan.team_size // cut.row_parts
-    block_channels = cut.columns * (cut.width if problem.channels_last else 1)
-    assert plan.slabs * cut.slab_groups >= problem.groups
-    assert column_parts * block_channels >= cut.slab_groups * problem.group_channels
-    assert column_parts == 1 or cut.slab_groups == 1
-    assert plan.steps * cut.lanes * cut.row_parts >= row_vectors(problem, cut.width) > 0
-    assert not problem.groups_recur or (plan.slabs == column_parts == 1)
-    assert not (problem.groups_recur and plan.strategy is Strategy.STREAM)
+    column_parts = plan.team_size // partition.row_parts
+    block_channels = partition.columns * (partition.width if problem.channels_last else 1)
+    assert plan.group_sets * partition.set_groups >= problem.groups
+    assert column_parts * block_channels >= partition.set_groups * problem.group_channels
+    assert column_parts == 1 or partition.set_groups == 1
+    assert (
+        plan.steps * partition.column_threads * partition.row_parts
+        >= row_vectors(problem, partition.width)
+        > 0
+    )
+    assert not problem.groups_interleave or (plan.group_sets == column_parts == 1)
+    assert not (problem.groups_interleave and plan.strategy is Strategy.LAGGED)
     if plan.replicas > 1:
         assert plan.strategy is Strategy.BLOCK
         assert plan.register_steps
         assert not problem.backward
     if problem.channels_last:
-        assert cut.slab_groups * problem.group_channels % cut.width == 0
+        assert partition.set_groups * problem.group_channels % partition.width == 0
     else:
-        assert cut.lanes % 32 == 0 or cut.lanes.bit_count() == 1
+        assert partition.column_threads % 32 == 0 or partition.column_threads.bit_count() == 1
 
     if plan.strategy is Strategy.GRID:
         by_memory = device.shared_per_sm // (plan.shared_bytes + device.shared_reserved)
         per_sm = min(by_memory, device.threads_per_sm // plan.threads, device.blocks_per_sm)
         assert device.cooperative
         assert plan.blocks <= per_sm * device.sm_count
-        assert plan.teams <= plan.domains
+        assert plan.teams <= plan.tasks
     else:
-        assert plan.teams == plan.domains
-    if plan.strategy is Strategy.STREAM:
-        assert plan.lag >= plan.seats  # so that a block waits for lower tickets only
-        edges = most_edges(problem, cut.width)
-        assert not edges or (cut.columns == 1 and edges <= cut.lanes == plan.threads)
+        assert plan.teams == plan.tasks
+    if plan.strategy is Strategy.LAGGED:
+        assert plan.lag >= plan.team_blocks  # so that a block waits for lower tickets only
+        edges = most_edges(problem, partition.width)
+        assert not edges or (
+            partition.columns == 1 and edges <= partition.column_threads == plan.threads
+        )
     assert plan.strategy is not Strategy.BLOCK or plan.team_size == 1
     assert plan.strategy is not Strategy.CLUSTER or 1 < plan.team_size <= device.cluster_size
 
@@ -162,7 +179,7 @@ def test_planner_imports_neither_pytorch_nor_cuda():
         for node in ast.walk(ast.parse((folder / f"{module}.py").read_text())):
             if isinstance(node, ast.Import):
                 outside |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom) and node.level == 0:
+            elif isinstance(node, ast.ImportFrom) and node.intercept == 0:
                 outside.add(node.module)
             elif isinstance(node, ast.ImportFrom) and node.module not in pending:
                 pending.append(node.module)

@@ -14,7 +14,7 @@ WAYS = {
     f"{kernel}-{strategy.name.lower()}": Way(kernel == "registers", strategy)
     for kernel in ("registers", "ring")
     for strategy in Strategy
-    if strategy is not (Strategy.STREAM if kernel == "ring" else Strategy.SPLIT)
+    if strategy is not (Strategy.LAGGED if kernel == "ring" else Strategy.SPLIT)
 }
 
 

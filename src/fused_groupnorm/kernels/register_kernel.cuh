@@ -1,12 +1,12 @@
-// The kernel for tiles that fit in registers, and either pass. A small tensor's time is the latency
-// of one warp's instructions, and this kernel has about a third as many as the ring kernel.
+// The kernel for fragments that fit in registers, and either pass. A small tensor's time is the
+// latency of one warp's instructions, and this kernel has about a third as many as the ring kernel.
 #pragma once
 
+#include "memory/register_fragment.cuh"
 #include "passes/backward.cuh"
 #include "passes/forward.cuh"
-#include "memory/register_tile.cuh"
 
-// Where SMs would be idle, two blocks may hold the same domain. Each of these replicas sums all of
+// Where SMs would be idle, two blocks may hold the same task. Each of these replicas sums all of
 // it, to the same bits, and writes half of the output. So they need no exchange.
 template <class V>
 struct Replica {
@@ -28,17 +28,17 @@ FG_DEVICE void register_kernel(const Parameters& parameters) {
   using Team = Strategy<V>;
   const Geometry& g = parameters.geometry;
   const Replica<V> replica;
-  const Seat<V> seat(g, replica.block, Team::kAlone);
-  Team team(parameters, seat);
-  const Domain domain = seat.first_domain(g);
-  const Tile<V> tile(g, seat, domain);
-  RegisterTile<V, P> held(parameters, tile);
-  P pass(parameters, seat, tile, domain);
-  prefetch_ahead<V, P::kReadsGradient>(parameters, seat, domain);
+  const ThreadCoord<V> coord(g, replica.block, Team::kAlone);
+  Team team(parameters, coord);
+  const Task task = coord.first_task(g);
+  const Fragment<V> fragment(g, coord, task);
+  RegisterFragment<V, P> held(parameters, fragment);
+  P pass(parameters, coord, fragment, task);
+  prefetch_ahead<V, P::kReadsGradient>(parameters, coord, task);
   team.prepare();
   pass.prepare();
 
-  held.digest(pass);
+  held.keep(pass);
   const auto total = pass.conclude(pass.reduce_held(held, team, typename V::Real(g.group_size)));
 #pragma unroll
   for (int b = 0; b < V::kBundles; ++b) pass.receive(b, team.for_bundle(b, total));

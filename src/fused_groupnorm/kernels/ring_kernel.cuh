@@ -1,10 +1,11 @@
-// The kernel for tiles of any size, and either pass: sweep the tile through a ring in shared memory
-// to reduce it, exchange the result with the team, and sweep it again to write the output.
+// The kernel for fragments of any size, and either pass: sweep the fragment through a ring in
+// shared memory to reduce it, exchange the result with the team, and sweep it again to write the
+// output.
 #pragma once
 
+#include "memory/ring.cuh"
 #include "passes/backward.cuh"
 #include "passes/forward.cuh"
-#include "memory/ring.cuh"
 #include "reduce/shards.cuh"
 
 // A step that computes the activation is unrolled only if it has too few elements to keep the
@@ -15,53 +16,54 @@ constexpr bool kIsNarrow = V::kWidth * sizeof(typename V::Input) <= 4;
 // Loads stay only a few chunks ahead. With more, threads stall on issuing them until nearly all
 // have landed, and the arithmetic follows the transfer instead of hiding behind it.
 template <class V, class P, class BeforeLastWait>
-FG_DEVICE void reducing_sweep(P& pass, Ring<V, P::kReadsGradient>& ring, const Tile<V>& tile,
-                              const Parameters& parameters, BeforeLastWait before_last_wait) {
+FG_DEVICE void reducing_sweep(P& pass, Ring<V, P::kReadsGradient>& ring,
+                              const Fragment<V>& fragment, const Parameters& parameters,
+                              BeforeLastWait before_last_wait) {
   const Geometry& g = parameters.geometry;
 #pragma unroll 1
   for (u32 index = 0; index < g.chunks; ++index, ring.turn()) {
-    ring.load(ring.chunk_of(tile, index + g.chunks_ahead), g.chunks_ahead);
+    ring.load(ring.chunk_of(fragment, index + g.chunks_ahead), g.chunks_ahead);
     if (index + 1 == g.chunks) before_last_wait();
     ring.await_all_but(g.chunks_ahead);
-    if (const Run chunk = ring.chunk_of(tile, index); chunk.steps > 0) {
+    if (const Run chunk = ring.chunk_of(fragment, index); chunk.steps > 0) {
       pass.accumulate(ring.item(0), chunk.steps, [&](auto visit) {
         ring.template for_each_item<!P::kReadsGradient || kIsNarrow<V>>(chunk, visit);
       });
     }
   }
-  tile.for_each_edge(g, [&](i64 at) {
-    const auto edge = Operands<V, 1, P::kReadsGradient>::load(parameters.tensors, at);
+  fragment.for_each_edge(g, [&](i64 at) {
+    const auto edge = Inputs<V, 1, P::kReadsGradient>::load(parameters.tensors, at);
     pass.accumulate(edge, 1, [&](auto visit) { visit(edge, at); });
   });
 }
 
 // Takes what the ring still holds, then walks back through the rest, whose end may still be in L2.
-// The first places to fall free for good start loading the `next` tile.
+// The first places to fall free for good start loading the `next` fragment.
 template <class Team, class V, class P>
-FG_DEVICE void applying_sweep(P& pass, Ring<V, P::kReadsGradient>& ring, const Tile<V>& tile,
-                              Run next, const Parameters& parameters) {
+FG_DEVICE void applying_sweep(P& pass, Ring<V, P::kReadsGradient>& ring,
+                              const Fragment<V>& fragment, Run next, const Parameters& parameters) {
   const Geometry& g = parameters.geometry;
   const u32 evicted = g.chunks - g.ring_chunks;
   const bool all_at_once = Team::kReduces && !Team::kRepeats && evicted == 0 && !kIsNarrow<V>;
 #pragma unroll 1
   for (u32 turn = 0; turn < (all_at_once ? 1 : g.chunks); ++turn, ring.turn()) {
     if (!Team::kReduces || turn >= g.ring_chunks) ring.await_all_but(g.ring_chunks - 1);
-    Run run = ring.chunk_of(tile, turn < g.ring_chunks ? evicted + turn : g.chunks - 1 - turn);
-    if (all_at_once) run.steps = tile.steps;
+    Run run = ring.chunk_of(fragment, turn < g.ring_chunks ? evicted + turn : g.chunks - 1 - turn);
+    if (all_at_once) run.steps = fragment.steps;
     if (!pass.has_output()) run.steps = 0;
     ring.template for_each_item<kIsNarrow<V>>(
         run, [&](const auto& item, i64 at) { pass.apply(item, pass.output() + at); });
     Run later = {};
     if (turn < evicted) {
-      later = ring.chunk_of(tile, evicted - 1 - turn);
+      later = ring.chunk_of(fragment, evicted - 1 - turn);
     } else if (Team::kRepeats && turn - evicted < g.chunks_ahead) {
       later = ring.chunk_of(next, turn - evicted);
     }
     ring.load(later, 0);
   }
   if (!pass.has_output()) return;
-  tile.for_each_edge(g, [&](i64 at) {
-    pass.apply(Operands<V, 1, P::kReadsGradient>::load(parameters.tensors, at), pass.output() + at);
+  fragment.for_each_edge(g, [&](i64 at) {
+    pass.apply(Inputs<V, 1, P::kReadsGradient>::load(parameters.tensors, at), pass.output() + at);
   });
 }
 
@@ -71,20 +73,20 @@ FG_DEVICE void ring_kernel(const Parameters& parameters) {
   using Partial = typename P::Partial;
   using Team = Strategy<V, Partial>;
   const Geometry& g = parameters.geometry;
-  const Seat<V> seat(g, block_index(), Team::kAlone);
-  Team team(parameters, seat);
+  const ThreadCoord<V> coord(g, block_index(), Team::kAlone);
+  Team team(parameters, coord);
   auto* table = shared_at<Partial>(g.table_offset);
   auto* totals = shared_at<typename P::Total>(g.totals_offset);
 
-  Domain domain = seat.first_domain(g);
+  Task task = coord.first_task(g);
   Ring<V, P::kReadsGradient> ring(parameters);
-  const Run first = Tile<V>(g, seat, domain);
+  const Run first = Fragment<V>(g, coord, task);
 #pragma unroll 1
   for (u32 i = 0; i < (Team::kReduces ? g.chunks_ahead : g.ring_chunks); ++i)
     ring.load(ring.chunk_of(first, Team::kReduces ? i : g.chunks - g.ring_chunks + i), i);
   while (true) {
-    const Tile<V> tile(g, seat, domain);
-    P pass(parameters, seat, tile, domain);
+    const Fragment<V> fragment(g, coord, task);
+    P pass(parameters, coord, fragment, task);
     pass.prepare();
     const auto conclude = [&](u32 group, const Partial& total) {
       const auto concluded = pass.conclude(total);
@@ -93,30 +95,30 @@ FG_DEVICE void ring_kernel(const Parameters& parameters) {
     };
 
     if constexpr (Team::kReduces) {
-      reducing_sweep(pass, ring, tile, parameters, [&] { team.prepare(); });
+      reducing_sweep(pass, ring, fragment, parameters, [&] { team.prepare(); });
       Partial partials[V::kBundles];
       pass.partials(partials);
-      write_table(table, partials, g, seat);
+      write_table(table, partials, g, coord);
       sync_block();  // the table is written
       reduce_segments<Partial>(
-          g.slab_groups, g.group_entries,
+          g.set_groups, g.group_entries,
           [&](u32 group, u32 i) { return table[group * g.group_entries + i]; },
           [&](u32 group, const Partial& partial) { team.publish(group, partial, conclude); });
-      prefetch_ahead<V, P::kReadsGradient>(parameters, seat, domain);
+      prefetch_ahead<V, P::kReadsGradient>(parameters, coord, task);
       pass.write_first_sweep_gradients();
     }
 
     if constexpr (Team::kApplies) {
-      team.gather(domain, conclude);
+      team.gather(task, conclude);
       sync_block();  // the totals are written
-      if (tile.has_channels) {
+      if (fragment.has_channels) {
 #pragma unroll
-        for (int b = 0; b < V::kBundles; ++b) pass.receive(b, totals[seat.group(g, b)]);
+        for (int b = 0; b < V::kBundles; ++b) pass.receive(b, totals[coord.group(g, b)]);
       }
-      domain = advance(domain, g.round_distance, g);
-      const bool is_last = !Team::kRepeats || domain.sample >= g.samples;
-      const Run next = is_last ? Run{} : Run(Tile<V>(g, seat, domain));
-      applying_sweep<Team>(pass, ring, tile, next, parameters);
+      task = advance(task, g.round_distance, g);
+      const bool is_last = !Team::kRepeats || task.sample >= g.samples;
+      const Run next = is_last ? Run{} : Run(Fragment<V>(g, coord, task));
+      applying_sweep<Team>(pass, ring, fragment, next, parameters);
       pass.write_second_sweep_gradients();
       if (is_last) return;
       if (P::kReadsGradient && kPresent<typename V::Add>) sync_block();  // the table is free again

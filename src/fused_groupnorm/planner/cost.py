@@ -9,16 +9,16 @@ from .plan import (
     Strategy,
     bundle_channels,
     bundles_are_groups,
+    lag_in_tickets,
     most_groups,
     prefetches_next_wave,
     run_elements,
-    stream_lag,
     thread_edges,
 )
 from .problem import SECTOR_BYTES, WARP, DeviceLimits, Problem
-from .rates import REGISTERS, RING, STREAM, Rates
+from .rates import LAGGED, REGISTERS, RING, Rates
 
-_RATES = {Kernel.RING: RING, Kernel.REGISTERS: REGISTERS, Kernel.STREAM: STREAM}
+_RATES = {Kernel.RING: RING, Kernel.REGISTERS: REGISTERS, Kernel.LAGGED: LAGGED}
 
 
 class Load(NamedTuple):
@@ -37,7 +37,7 @@ class Load(NamedTuple):
     backward_elements: float
     steps: float
     edges: float
-    tiles: float
+    tasks: float
     merges: float
     channel_sums: float
     block_warps: float
@@ -50,7 +50,7 @@ class Load(NamedTuple):
     cluster_members: float
     in_grid: float
     warps_in_step: float  # of one team, which cannot hide each other's waits
-    board_entries: float
+    slot_reads: float
     is_split: float
     row_bytes: float  # of channel sums, per SM
     rows: float  # grows as the depth of their sum
@@ -61,49 +61,57 @@ def rates_of(plan: Plan) -> Rates:
 
 
 def load_of(plan: Plan, device: DeviceLimits) -> Load:
-    problem, cut, strategy = plan.problem, plan.cut, plan.strategy
+    problem, partition, strategy = plan.problem, plan.partition, plan.strategy
     is_split, in_grid = strategy is Strategy.SPLIT, strategy is Strategy.GRID
-    in_cluster, streams = strategy is Strategy.CLUSTER, strategy is Strategy.STREAM
+    in_cluster, is_lagged = strategy is Strategy.CLUSTER, strategy is Strategy.LAGGED
 
     # Clusters cannot span the GPU's partitions, which strands a few places in each.
     stranded = in_cluster * (plan.team_size - 1) / (32 * plan.blocks_per_sm)
-    blocks = math.ceil(plan.teams * plan.seats * plan.replicas / (device.sm_count * (1 - stranded)))
+    blocks = math.ceil(
+        plan.teams * plan.team_blocks * plan.replicas / (device.sm_count * (1 - stranded))
+    )
     resident = min(blocks, plan.blocks_per_sm)
-    tiles = blocks * plan.rounds
+    tasks = blocks * plan.rounds
     warps = plan.threads // WARP
-    block_elements = problem.elements / (plan.domains * plan.team_size)
-    steps = tiles * warps * plan.steps
-    elements = (steps * cut.width + tiles * block_elements / WARP) / 2  # idle lanes cost about half
+    block_elements = problem.elements / (plan.tasks * plan.team_size)
+    steps = tasks * warps * plan.steps
+    elements = (
+        steps * partition.width + tasks * block_elements / WARP
+    ) / 2  # idle column_threads cost about half
 
-    evicted = 1 if is_split or streams else 1 - plan.kept_steps / plan.steps
+    evicted = 1 if is_split or is_lagged else 1 - plan.kept_steps / plan.steps
     reread = problem.read_size * evicted
-    # The domains in flight compete for half of L2: data read from its far half is cached in both.
-    in_flight = problem.elements * problem.read_size * (1 if is_split else resident / tiles)
+    # The tasks in flight compete for half of L2: data read from its far half is cached in both.
+    in_flight = problem.elements * problem.read_size * (1 if is_split else resident / tasks)
     l2_room = max(device.l2_bytes - in_flight * (1 - evicted), 0) / 2
     hits = min(l2_room / (in_flight * evicted), 1) if evicted else 0
-    if streams:
-        hits = stream_hits(plan, device)
+    if is_lagged:
+        hits = lagged_l2_hits(plan, device)
     unwritten = 1 - 1 / plan.replicas
     moved = problem.read_size + problem.write_size
     mean_elements = problem.elements / device.sm_count
 
-    bundles = cut.width // bundle_channels(problem, cut.width) if problem.channels_last else 1
+    bundles = (
+        partition.width // bundle_channels(problem, partition.width) if problem.channels_last else 1
+    )
     merges: float
-    board_entries = plan.team_size * max(cut.slab_groups / plan.threads, 1 / WARP)
+    slot_reads = plan.team_size * max(partition.set_groups / plan.threads, 1 / WARP)
     if plan.register_steps:
-        groups = most_groups(cut.slab_groups)
+        groups = most_groups(partition.set_groups)
         merges = (
-            3 * bundles + groups if bundles_are_groups(problem, cut) else (bundles + 2) * groups
+            3 * bundles + groups
+            if bundles_are_groups(problem, partition)
+            else (bundles + 2) * groups
         )
-        board_entries = plan.team_size * groups * max(resident / 1024, 1 / plan.threads)
+        slot_reads = plan.team_size * groups * max(resident / 1024, 1 / plan.threads)
     elif problem.channels_last:
-        merges = bundles * (max(math.log2(WARP / cut.columns), 0) + 2)
+        merges = bundles * (max(math.log2(WARP / partition.columns), 0) + 2)
     else:
-        merges = min(math.log2(cut.lanes), 5) + 2
+        merges = min(math.log2(partition.column_threads), 5) + 2
     sweeps_with_sums = any(problem.gradients[:2]) + bool(problem.gradients[2])
     rows = max(map(plan.rows_of, problem.gradients))
 
-    run = run_elements(problem, cut)
+    run = run_elements(problem, partition)
     is_unbroken = run == problem.channels if problem.channels_last else run >= problem.spatial
     run_bytes = run * problem.input.size
     runs_per_byte = 0 if is_unbroken else 1 / run_bytes
@@ -114,40 +122,40 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
     return Load(
         mean_bytes=mean_elements * (moved + reread * (1 - hits)),
         mean_l2_bytes=mean_elements * (reread * hits + problem.read_size * (plan.replicas - 1)),
-        port_bytes=tiles * block_elements * (moved + reread - problem.write_size * unwritten),
+        port_bytes=tasks * block_elements * (moved + reread - problem.write_size * unwritten),
         runs_per_byte=runs_per_byte,
-        gaps_per_byte=runs_per_byte / plan.teams * (is_last and plan.teams < plan.slabs),
+        gaps_per_byte=runs_per_byte / plan.teams * (is_last and plan.teams < plan.group_sets),
         split_sectors_per_byte=runs_per_byte * _split_share(pitch, SECTOR_BYTES),
         split_lines_per_byte=runs_per_byte * _split_share(pitch, 2 * SECTOR_BYTES) * is_last,
-        refills=tiles / resident * (2 * plan.steps / plan.kept_steps - 1 + is_split),
+        refills=tasks / resident * (2 * plan.steps / plan.kept_steps - 1 + is_split),
         forward_elements=elements * (not problem.backward) * (1 - unwritten),
         summed_elements=elements * unwritten,
         backward_elements=elements * problem.backward,
         steps=steps,
-        edges=tiles * warps * thread_edges(problem, cut),
-        tiles=tiles * warps * (1 + is_split),
-        merges=tiles * warps * merges,
-        channel_sums=tiles * warps * sweeps_with_sums * (cut.width if is_last else 1),
+        edges=tasks * warps * thread_edges(problem, partition),
+        tasks=tasks * warps * (1 + is_split),
+        merges=tasks * warps * merges,
+        channel_sums=tasks * warps * sweeps_with_sums * (partition.width if is_last else 1),
         block_warps=warps,
         resident_warps=resident * warps,
         resident_blocks=resident,
         blocks=blocks,
-        waves=tiles / resident,
+        waves=tasks / resident,
         prefetches=prefetches_next_wave(plan, device),
         in_cluster=in_cluster,
         cluster_members=plan.team_size * in_cluster,
         in_grid=in_grid,
         warps_in_step=warps * max(resident / plan.teams, 1),
-        board_entries=board_entries * (in_grid or is_split or streams),
+        slot_reads=slot_reads * (in_grid or is_split or is_lagged),
         is_split=is_split,
         row_bytes=(plan.scratch_bytes - plan.exchange_bytes) / device.sm_count,
         rows=math.log2(2 + rows) / 4 if rows > 1 else 0,
     )
 
 
-def stream_hits(plan: Plan, device: DeviceLimits) -> float:
+def lagged_l2_hits(plan: Plan, device: DeviceLimits) -> float:
     """All second reads hit while the lag is a quarter of L2, and none once it is half."""
-    return min(max(2 - 4 * stream_lag(plan, device) * plan.tile_bytes / device.l2_bytes, 0), 1)
+    return min(max(2 - 4 * lag_in_tickets(plan, device) * plan.block_bytes / device.l2_bytes, 0), 1)
 
 
 def _split_share(pitch: int, unit: int) -> float:
@@ -173,7 +181,7 @@ def microseconds(load: Load, rates: Rates) -> float:
         + rates.backward_element * load.backward_elements
         + rates.step * load.steps
         + rates.edge * load.edges
-        + rates.tile * load.tiles
+        + rates.task * load.tasks
         + rates.merge * load.merges
         + rates.channel_sum * load.channel_sums
     ) * (1 + rates.half_rate_warps / load.resident_warps)
@@ -183,7 +191,7 @@ def microseconds(load: Load, rates: Rates) -> float:
         + rates.cluster_wait * load.in_cluster
         + rates.cluster_member * load.cluster_members
         + rates.grid_wait * load.in_grid
-        + rates.board_entry * load.board_entries
+        + rates.slot_read * load.slot_reads
     )
     working = issuing + rates.memory_latency * load.refills + rates.block_start * load.blocks
 

@@ -1,12 +1,12 @@
-"""A plan: how a problem is cut into blocks and threads, and the sizes that follow from the cut.
+"""A plan: how a problem is partition into blocks and threads, and the sizes that follow from the partition.
 
-A *slab* is some whole groups, and a *domain* is one slab of one sample. A *team* of blocks handles
-a domain. Within a block, a *column* is a channel (contiguous) or a vector of channels (channels-
-last), and its *lanes* are the threads that share it. A team cuts the spatial dimension into *row
+A *group_set* is some whole groups, and a *task* is one group_set of one sample. A *team* of blocks handles
+a task. Within a block, a *column* is a channel (contiguous) or a vector of channels (channels-
+last), and its *column_threads* are the threads that share it. A team partitions the spatial dimension into *row
 parts*, and a group too wide for one block into *column parts*. Each thread takes some *steps* of
 one vector. It holds them in registers, or takes them a *chunk* at a time through its *ring* in
-shared memory. In a stream, a block's place in the order of tiles is its *ticket*. *Replicas* are
-two blocks that each hold the same domain whole, and share the writing of it.
+shared memory. In a stream, a block's place in the order of fragments is its *ticket*. *Replicas* are
+two blocks that each hold the same task whole, and share the writing of it.
 """
 
 import enum
@@ -17,12 +17,12 @@ from typing import NamedTuple
 from ..runtime.variant import SMALL_KERNEL_THREADS
 from .problem import WARP, DeviceLimits, Gradient, Problem, Stage, ceil_div, round_up
 
-MOST_TURNS = 3  # kMostTurns in kernels/team_sum.cuh
-STREAM_MERGE_PARTS = 8  # kParts in kernels/stream_kernel.cuh
+MOST_ATTEMPTS = 3  # kMostAttempts in kernels/team_sum.cuh
+LAGGED_MERGE_PARTS = 8  # kParts in kernels/lagged_kernel.cuh
 _TICKET_COUNTER_BYTES = 128  # kCounterBytes there
-BLANKED_BYTES = SMALL_KERNEL_THREADS * 16  # by a block of blank_scratch there
-# What an SM reads while a domain's totals are merged and posted, and during a whole lag. Small
-# domains wait for totals more often, so they need the second. 25% less or more is about 4% slower.
+CLEARED_BYTES = SMALL_KERNEL_THREADS * 16  # by a block of clear_scratch there
+# What an SM reads while a task's totals are merged and posted, and during a whole lag. Small
+# tasks wait for totals more often, so they need the second. 25% less or more is about 4% slower.
 _SLACK_BYTES, _LAG_BYTES = 36 * 1024, 100 * 1024
 
 
@@ -32,7 +32,7 @@ class Strategy(enum.Enum):
     BLOCK = enum.auto()
     CLUSTER = enum.auto()
     GRID = enum.auto()
-    STREAM = enum.auto()
+    LAGGED = enum.auto()
     SPLIT = enum.auto()
 
 
@@ -40,15 +40,15 @@ class Kernel(enum.Enum):
     """By the name of its function, and of its header."""
 
     REGISTERS = "register_kernel"
-    STREAM = "stream_kernel"
+    LAGGED = "lagged_kernel"
     RING = "ring_kernel"
 
 
-class Cut(NamedTuple):
+class Partition(NamedTuple):
     width: int  # elements per vector
-    slab_groups: int
+    set_groups: int
     columns: int
-    lanes: int  # contiguous: a power of two or a multiple of the warp
+    column_threads: int  # contiguous: a power of two or a multiple of the warp
     row_parts: int
 
 
@@ -66,11 +66,11 @@ class RowLayout(NamedTuple):
 class Plan:
     problem: Problem
     strategy: Strategy
-    cut: Cut
+    partition: Partition
     threads: int
     team_size: int
-    slabs: int
-    teams: int  # launched; fewer than the domains when each takes several in turn
+    group_sets: int
+    teams: int  # launched; fewer than the tasks when each takes several in turn
     steps: int
     register_steps: int  # that a thread has registers for; 0 for the ring kernel
     kept_steps: int  # on chip between the sweeps
@@ -83,72 +83,72 @@ class Plan:
     replicas: int = 1  # or 2
     chunks_ahead: int = 0  # that the first sweep loads; fewer than the ring holds
     prefetch_steps: int = 0
-    prefetch_domains: int = 0
+    prefetch_tasks: int = 0
     stagger_cycles: int = 0
-    stream_output: bool = False
-    lag: int = 0  # in tickets, between a tile's two sweeps; at least the seats of a team
+    evicts_output_first: bool = False
+    lag: int = 0  # in tickets, between a fragment's two sweeps; at least the team_blocks of a team
     rotation_mask: int = 0
 
     @property
     def kernel(self) -> Kernel:
-        if self.strategy is Strategy.STREAM:
-            return Kernel.STREAM
+        if self.strategy is Strategy.LAGGED:
+            return Kernel.LAGGED
         return Kernel.REGISTERS if self.register_steps else Kernel.RING
 
     @property
-    def seats(self) -> int:
+    def team_blocks(self) -> int:
         """Of a team. In a stream, one more block merges the others' results."""
-        return self.team_size + (self.strategy is Strategy.STREAM)
+        return self.team_size + (self.strategy is Strategy.LAGGED)
 
     @property
     def blocks(self) -> int:
-        return self.teams * self.seats * self.replicas + self.lag
+        return self.teams * self.team_blocks * self.replicas + self.lag
 
     @property
-    def tile_bytes(self) -> float:
-        """What a block reads of a domain, on average."""
-        return self.problem.elements * self.problem.read_size / (self.domains * self.team_size)
+    def block_bytes(self) -> float:
+        """What a block reads of a task, on average."""
+        return self.problem.elements * self.problem.read_size / (self.tasks * self.team_size)
 
     @property
-    def domains(self) -> int:
-        return self.problem.samples * self.slabs
+    def tasks(self) -> int:
+        return self.problem.samples * self.group_sets
 
     @property
     def rounds(self) -> int:
-        return ceil_div(self.domains, self.teams)
+        return ceil_div(self.tasks, self.teams)
 
     @property
-    def reuses_boards(self) -> bool:
-        """That costs each round two fences, so only where a board per round would be too large."""
-        partials = self.domains * self.team_size * self.cut.slab_groups
+    def reuses_slots(self) -> bool:
+        """That costs each round two fences, so only where a slots per round would be too large."""
+        partials = self.tasks * self.team_size * self.partition.set_groups
         return self.rounds > 3 and partials * partial_bytes(self.problem) > self.problem.spare_bytes
 
     @property
-    def board_bytes(self) -> int:
-        """A block's share of the boards, first in scratch memory but for a stream's counter."""
-        problem, slab_groups = self.problem, self.cut.slab_groups
+    def slot_bytes(self) -> int:
+        """A block's share of the global_partials, first in scratch memory but for a stream's counter."""
+        problem, set_groups = self.problem, self.partition.set_groups
         if self.strategy in (Strategy.BLOCK, Strategy.CLUSTER) or problem.stage is Stage.APPLY:
             return 0
-        if self.strategy is Strategy.STREAM:
-            return slab_groups * partial_bytes(problem)
+        if self.strategy is Strategy.LAGGED:
+            return set_groups * partial_bytes(problem)
         if self.register_steps:
-            return MOST_TURNS * sums_bytes(problem, slab_groups)
-        return (3 if self.reuses_boards else self.rounds) * slab_groups * partial_bytes(problem)
+            return MOST_ATTEMPTS * sums_bytes(problem, set_groups)
+        return (3 if self.reuses_slots else self.rounds) * set_groups * partial_bytes(problem)
 
     @property
     def exchange_bytes(self) -> int:
-        boards = self.teams * self.seats * self.board_bytes
-        if self.strategy is Strategy.STREAM:
-            return round_up(_TICKET_COUNTER_BYTES + boards, BLANKED_BYTES)
-        return round_up(boards, 16)
+        global_partials = self.teams * self.team_blocks * self.slot_bytes
+        if self.strategy is Strategy.LAGGED:
+            return round_up(_TICKET_COUNTER_BYTES + global_partials, CLEARED_BYTES)
+        return round_up(global_partials, 16)
 
     def rows_of(self, gradient: Gradient) -> int:
         """Rows of channel sums that make one such gradient. More than one need a second kernel."""
         samples = {Gradient.NONE: 0, Gradient.PER_SAMPLE: 1}.get(gradient, self.problem.samples)
-        return samples * self.cut.row_parts
+        return samples * self.partition.row_parts
 
     def row_layouts(self) -> list[RowLayout]:
-        """For each of the problem's pairs of gradients. Their rows follow the boards."""
+        """For each of the problem's pairs of gradients. Their rows follow the global_partials."""
         problem, layouts = self.problem, []
         offset, first_block = self.exchange_bytes, 0
         for gradient in problem.gradients:
@@ -172,15 +172,15 @@ class Plan:
     @property
     def _pair_bytes(self) -> int:
         problem = self.problem
-        return problem.samples * self.cut.row_parts * problem.channels * 2 * problem.real.size
+        return problem.samples * self.partition.row_parts * problem.channels * 2 * problem.real.size
 
 
-def stream_lag(plan: Plan, device: DeviceLimits) -> int:
-    """Long enough for a domain's totals to be ready, and no longer, or its tiles leave L2."""
+def lag_in_tickets(plan: Plan, device: DeviceLimits) -> int:
+    """Long enough for a task's totals to be ready, and no longer, or its fragments leave L2."""
     slack, least = (
-        math.ceil(size * device.sm_count / plan.tile_bytes) for size in (_SLACK_BYTES, _LAG_BYTES)
+        math.ceil(size * device.sm_count / plan.block_bytes) for size in (_SLACK_BYTES, _LAG_BYTES)
     )
-    return min(max(plan.seats + slack, least), plan.teams * plan.seats)
+    return min(max(plan.team_blocks + slack, least), plan.teams * plan.team_blocks)
 
 
 def wave_teams(plan: Plan, device: DeviceLimits) -> int:
@@ -191,12 +191,12 @@ def wave_teams(plan: Plan, device: DeviceLimits) -> int:
 def prefetches_next_wave(plan: Plan, device: DeviceLimits) -> bool:
     """Short-lived blocks spend much of their time with nothing in flight: up to 20% faster.
 
-    Contiguous tiles of three or four steps lose up to 7% by it unless there are many waves.
+    Contiguous fragments of three or four steps lose up to 7% by it unless there are many waves.
     """
-    if plan.problem.backward or plan.steps > 4 or plan.rounds > 1 or plan.kernel is Kernel.STREAM:
+    if plan.problem.backward or plan.steps > 4 or plan.rounds > 1 or plan.kernel is Kernel.LAGGED:
         return False
     waves = 1 if plan.steps <= 2 or plan.problem.channels_last else 4
-    return 0 < waves * wave_teams(plan, device) < plan.domains
+    return 0 < waves * wave_teams(plan, device) < plan.tasks
 
 
 def row_vectors(problem: Problem, width: int) -> int:
@@ -218,13 +218,17 @@ def most_edges(problem: Problem, width: int) -> int:
     return rest + width * (width - math.gcd(rest, width) > rest)
 
 
-def thread_edges(problem: Problem, cut: Cut) -> int:
-    return ceil_div(most_edges(problem, cut.width), cut.lanes * cut.row_parts)
+def thread_edges(problem: Problem, partition: Partition) -> int:
+    return ceil_div(
+        most_edges(problem, partition.width), partition.column_threads * partition.row_parts
+    )
 
 
-def run_elements(problem: Problem, cut: Cut) -> int:
+def run_elements(problem: Problem, partition: Partition) -> int:
     """How many adjacent elements a block reads in one step."""
-    return (cut.columns if problem.channels_last else cut.lanes) * cut.width
+    return (
+        partition.columns if problem.channels_last else partition.column_threads
+    ) * partition.width
 
 
 def thread_channels(problem: Problem, width: int) -> int:
@@ -236,30 +240,30 @@ def bundle_channels(problem: Problem, width: int) -> int:
     return math.gcd(problem.adjacent_group_channels, thread_channels(problem, width))
 
 
-def table_rows(problem: Problem, cut: Cut, register_steps: int) -> int:
+def table_rows(problem: Problem, partition: Partition, register_steps: int) -> int:
     """The entries that write_table in kernels/reduce.cuh leaves for one channel or bundle."""
     if not problem.channels_last:
-        return ceil_div(cut.lanes, WARP)
-    if register_steps or cut.columns > WARP:
-        return cut.lanes
-    return ceil_div(cut.columns * cut.lanes, WARP)
+        return ceil_div(partition.column_threads, WARP)
+    if register_steps or partition.columns > WARP:
+        return partition.column_threads
+    return ceil_div(partition.columns * partition.column_threads, WARP)
 
 
-def most_groups(slab_groups: int) -> int:
-    """Kernels whose tiles are in registers are compiled for a power of two."""
-    return 1 << (slab_groups - 1).bit_length()
+def most_groups(set_groups: int) -> int:
+    """Kernels whose fragments are in registers are compiled for a power of two."""
+    return 1 << (set_groups - 1).bit_length()
 
 
-def bundles_are_groups(problem: Problem, cut: Cut) -> bool:
+def bundles_are_groups(problem: Problem, partition: Partition) -> bool:
     """Whether within_block in kernels/team_sum.cuh can take its short way for many groups."""
-    is_bundle = bundle_channels(problem, cut.width) == problem.group_channels
-    is_full = cut.slab_groups == most_groups(cut.slab_groups)
-    return problem.channels_last and is_bundle and is_full and cut.slab_groups > 2
+    is_bundle = bundle_channels(problem, partition.width) == problem.group_channels
+    is_full = partition.set_groups == most_groups(partition.set_groups)
+    return problem.channels_last and is_bundle and is_full and partition.set_groups > 2
 
 
-def sums_bytes(problem: Problem, slab_groups: int) -> int:
+def sums_bytes(problem: Problem, set_groups: int) -> int:
     """The size of kValues numbers in kernels/team_sum.cuh."""
-    return 2 * most_groups(slab_groups) * problem.real.size
+    return 2 * most_groups(set_groups) * problem.real.size
 
 
 def partial_bytes(problem: Problem) -> int:

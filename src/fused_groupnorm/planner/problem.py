@@ -62,9 +62,9 @@ class Problem(NamedTuple):
     add: Scalar = ABSENT
     modulation: Scalar = ABSENT  # of scale and shift
     stage: Stage = Stage.WHOLE
-    folded_rows: int = 1  # of the tensor, in each row of the problem
+    packed_rows: int = 1  # of the tensor, in each row of the problem
 
-    def folds(self) -> list["Problem"]:
+    def row_packings(self) -> list["Problem"]:
         """The ways to join channels-last rows that are not whole vectors, the fewest rows first.
 
         Only for forward: backward would have to unfold its channel sums.
@@ -73,19 +73,19 @@ class Problem(NamedTuple):
             return []
         most = math.gcd(self.widest // math.gcd(self.widest, self.channels), self.spatial)
         return [
-            self._replace(channels=channels, spatial=self.spatial // rows, folded_rows=rows)
+            self._replace(channels=channels, spatial=self.spatial // rows, packed_rows=rows)
             for rows in (2, 4, 8)
             if rows <= most and (channels := self.channels * rows) <= MAX_CHANNELS
         ]
 
     @property
-    def groups_recur(self) -> bool:
-        """Whether a row holds each group in several pieces. A slab must then be the whole row."""
-        return self.folded_rows > 1 and self.groups > 1
+    def groups_interleave(self) -> bool:
+        """Whether a row holds each group in several pieces. A group_set must then be the whole row."""
+        return self.packed_rows > 1 and self.groups > 1
 
     @property
     def adjacent_group_channels(self) -> int:
-        return self.group_channels // (self.folded_rows if self.groups_recur else 1)
+        return self.group_channels // (self.packed_rows if self.groups_interleave else 1)
 
     @property
     def widest(self) -> int:
@@ -94,7 +94,7 @@ class Problem(NamedTuple):
 
     @property
     def operand_channels(self) -> int:
-        return self.channels // self.folded_rows
+        return self.channels // self.packed_rows
 
     @property
     def real(self) -> Scalar:

@@ -7,11 +7,11 @@ import dataclasses
 import operator
 from collections.abc import Iterator
 
-from .cost import least_microseconds, load_of, microseconds, rates_of, stream_hits
-from .plan import Plan, Strategy, chunk_steps, prefetches_next_wave, stream_lag, wave_teams
+from .cost import lagged_l2_hits, least_microseconds, load_of, microseconds, rates_of
+from .plan import Plan, Strategy, chunk_steps, lag_in_tickets, prefetches_next_wave, wave_teams
 from .problem import DeviceLimits, Problem, ceil_div
-from .rates import RING, STREAM
-from .search import register_plans, ring_plans, stream_plans
+from .rates import LAGGED, RING
+from .search import lagged_plans, register_plans, ring_plans
 
 _KEY = operator.itemgetter(0)
 _LINE_BYTES = 128
@@ -23,12 +23,12 @@ _BYTES_AHEAD = 64 * 1024  # per SM: enough for the memory's latency, and up to 2
 def candidates(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
     """Searches the other kernels' plans only if one might win, or the caller asks for more."""
     ranked = sorted((_ranked(plan, device) for plan in register_plans(problem, device)), key=_KEY)
-    bound = False, min(least_microseconds(problem, device, rates) for rates in (RING, STREAM))
+    bound = False, min(least_microseconds(problem, device, rates) for rates in (RING, LAGGED))
     if ranked and ranked[0][0] < bound:
         yield with_hints(ranked.pop(0)[1], device)
     # With slower memory than an H100's, a stream that misses L2 loses more than is estimated.
-    streams = [plan for plan in stream_plans(problem, device) if stream_hits(plan, device) > 0]
-    ranked += [_ranked(plan, device) for plan in (*ring_plans(problem, device), *streams)]
+    lagged = [plan for plan in lagged_plans(problem, device) if lagged_l2_hits(plan, device) > 0]
+    ranked += [_ranked(plan, device) for plan in (*ring_plans(problem, device), *lagged)]
     for _, plan in sorted(ranked, key=_KEY):
         yield with_hints(plan, device)
 
@@ -40,23 +40,23 @@ def _ranked(plan: Plan, device: DeviceLimits) -> tuple[tuple[bool, float], Plan]
 
 def with_hints(plan: Plan, device: DeviceLimits) -> Plan:
     """Adds what steers the order and timing of loads and stores."""
-    if plan.strategy is Strategy.STREAM:
-        return dataclasses.replace(plan, lag=stream_lag(plan, device))
+    if plan.strategy is Strategy.LAGGED:
+        return dataclasses.replace(plan, lag=lag_in_tickets(plan, device))
     problem, repeats = plan.problem, plan.rounds > 1
     rereads = plan.strategy is Strategy.SPLIT or plan.kept_steps < plan.steps
     # Output that would push out of L2 what is read next should leave it first: about 3% faster.
-    plan = dataclasses.replace(plan, stream_output=rereads or repeats)
+    plan = dataclasses.replace(plan, evicts_output_first=rereads or repeats)
     wave = wave_teams(plan, device)
 
     # On rows that start between cache lines, up to 10% faster in a ring and 3% in registers.
-    line_vectors = _LINE_BYTES // (plan.cut.width * problem.input.size)
-    team_lanes = plan.cut.lanes * plan.cut.row_parts
-    plan.rotation_mask = min(line_vectors, 1 << (team_lanes.bit_length() - 1)) - 1
+    line_vectors = _LINE_BYTES // (plan.partition.width * problem.input.size)
+    team_threads = plan.partition.column_threads * plan.partition.row_parts
+    plan.rotation_mask = min(line_vectors, 1 << (team_threads.bit_length() - 1)) - 1
 
     if not plan.register_steps:
-        chunk = chunk_steps(problem, plan.cut.width)
+        chunk = chunk_steps(problem, plan.partition.width)
         resident = min(plan.blocks_per_sm, ceil_div(plan.blocks, device.sm_count)) * plan.threads
-        chunk_bytes = resident * chunk * plan.cut.width * problem.read_size
+        chunk_bytes = resident * chunk * plan.partition.width * problem.read_size
         plan.chunks_ahead = ceil_div(plan.kept_steps, chunk) - 1
         # In forward, blocks that come and go hide each other's arithmetic anyway.
         if plan.teams <= wave or problem.backward:
@@ -69,10 +69,10 @@ def with_hints(plan: Plan, device: DeviceLimits) -> Plan:
         plan.stagger_cycles = cycles * 7 // 10 // plan.teams
     if repeats:
         # Fills the wait at the barrier: 3 to 10% faster. More than this evicts itself, and so does
-        # any amount once a third of the tile has to be read again.
+        # any amount once a third of the fragment has to be read again.
         if 3 * plan.kept_steps > 2 * plan.steps and not (plan.stagger_cycles and problem.backward):
-            plan.prefetch_domains = plan.teams
+            plan.prefetch_tasks = plan.teams
             plan.prefetch_steps = plan.kept_steps // (3 if problem.channels_last else 4)
     elif prefetches_next_wave(plan, device):
-        plan.prefetch_domains, plan.prefetch_steps = wave, plan.steps
+        plan.prefetch_tasks, plan.prefetch_steps = wave, plan.steps
     return plan

@@ -19,24 +19,24 @@ class Rates(NamedTuple):
     backward_element: float
     step: float  # a warp's addressing, per vector
     edge: float  # a warp's scalar element
-    tile: float  # a warp's set-up, per domain
+    task: float  # a warp's set-up, per task
     merge: float  # a warp's merge of one value across one distance
     channel_sum: float  # a warp's sum of one channel per thread, for a small gradient
     half_rate_warps: float  # resident warps at which an SM issues at half its peak
     block_start: float
-    block_wait: float  # per domain, with nothing to issue
+    block_wait: float  # per task, with nothing to issue
     warp_wait: float  # more for each warp, which may be the last to arrive
     cluster_wait: float
     cluster_member: float
     grid_wait: float
-    board_entry: float  # per partial that one thread reads from scratch memory
+    slot_read: float  # per partial that one thread reads from scratch memory
     later_wait: float  # the wait of a later wave, against that of the first
-    prefetched_wait: float  # the same, if the wave before it has fetched its tiles into L2
+    prefetched_wait: float  # the same, if the wave before it has fetched its fragments into L2
     overlap: float  # how well moving and working overlap: 1 is not at all
     exposure: float  # the share of a lone block's work that no transfer hides
     last_wave: float  # the same for the last wave
     round_gap: float  # between a grid's rounds, in which all blocks wait at once
-    round_warp: float  # more for each warp that sets up its next tile then
+    round_warp: float  # more for each warp that sets up its next task then
     cooperative_launch: float
     second_kernel: float
     row_sum: float  # the kernel that adds up rows of channel sums
@@ -57,7 +57,7 @@ RING = Rates(
     backward_element=0.00314,
     step=0.0079,
     edge=0.0134,
-    tile=0.017,
+    task=0.017,
     merge=0.00115,
     channel_sum=0.00862,
     half_rate_warps=5.31,
@@ -67,7 +67,7 @@ RING = Rates(
     cluster_wait=0.414,
     cluster_member=0.0316,
     grid_wait=0.149,
-    board_entry=0.444,
+    slot_read=0.444,
     later_wait=0.445,
     prefetched_wait=0.391,
     overlap=2.49,
@@ -94,7 +94,7 @@ REGISTERS = Rates(
     backward_element=0.00199,
     step=0.000448,
     edge=0.00404,
-    tile=0.0155,
+    task=0.0155,
     merge=0.000594,
     channel_sum=0.00303,
     half_rate_warps=14.7,
@@ -104,7 +104,7 @@ REGISTERS = Rates(
     cluster_wait=0.64,
     cluster_member=0.0131,
     grid_wait=0.672,
-    board_entry=0.705,
+    slot_read=0.705,
     later_wait=0.424,
     prefetched_wait=0.154,
     overlap=4.22,
@@ -117,7 +117,7 @@ REGISTERS = Rates(
     row_sum=1.58,
     row_byte=9.06e-05,
 )
-STREAM = Rates(
+LAGGED = Rates(
     memory=3.47e04,
     sm_port=2.79e05,
     l2_hit=0.0474,
@@ -131,7 +131,7 @@ STREAM = Rates(
     backward_element=0.00154,
     step=0.00384,
     edge=0.0128,
-    tile=0.0217,
+    task=0.0217,
     merge=0.000182,
     channel_sum=0.00765,
     half_rate_warps=5.65,
@@ -141,7 +141,7 @@ STREAM = Rates(
     cluster_wait=0.544,
     cluster_member=0.0219,
     grid_wait=0.768,
-    board_entry=0.265,
+    slot_read=0.265,
     later_wait=0.0956,
     prefetched_wait=0.0337,
     overlap=1.41,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TypeGuard
 
 from .plan import (
-    Cut,
+    Partition,
     Plan,
     Strategy,
     bundle_channels,
@@ -30,10 +30,10 @@ from .resources import in_registers, in_ring, register_step_choices, ring_sm_thr
 # Threads. Each size costs planning time, and these are the ones that win somewhere by 7% or more.
 _RING_BLOCKS = (64, 128, 256, 384, 512, 1024)
 _REGISTER_BLOCKS = (128, 256, 384, 512, 768, 1024)
-_STREAM_BLOCKS = (128, 256, 384, 512)
+_LAGGED_BLOCKS = (128, 256, 384, 512)
 _CLUSTER_ROW_PARTS = (1, 2, 4, 8, 16)
 _MOST_COLUMNS = 256
-_SMALL_SLAB_BYTES = 16 * 1024
+_SMALL_SET_BYTES = 16 * 1024
 # A ring's block sends one for each group and member. With more it never wins, and can take 20 times
 # its estimate.
 _MOST_CLUSTER_MESSAGES = 256
@@ -42,38 +42,44 @@ _MOST_CLUSTER_MESSAGES = 256
 def plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
     yield from register_plans(problem, device)
     yield from ring_plans(problem, device)
-    yield from stream_plans(problem, device)
+    yield from lagged_plans(problem, device)
 
 
 def register_plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
     for form in _forms(problem) if problem.stage is Stage.WHOLE else ():
         for width in _register_widths(form):
-            for cut in _block_cuts(form, width, _REGISTER_BLOCKS, device.threads_per_sm):
-                yield from filter(_can_launch, _register_teams(form, device, cut))
+            for partition in _block_partitions(
+                form, width, _REGISTER_BLOCKS, device.threads_per_sm
+            ):
+                yield from filter(_can_launch, _register_teams(form, device, partition))
 
 
 def ring_plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
     for form in _forms(problem):
         for width in _ring_widths(form):
-            for cut in _block_cuts(form, width, _RING_BLOCKS, ring_sm_threads(form, device, width)):
-                yield from filter(_can_launch, _ring_teams(form, device, cut))
+            for partition in _block_partitions(
+                form, width, _RING_BLOCKS, ring_sm_threads(form, device, width)
+            ):
+                yield from filter(_can_launch, _ring_teams(form, device, partition))
 
 
-def stream_plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
+def lagged_plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
     problem = _forms(problem)[0]  # a stream cannot count the elements of groups that recur
-    for cut in _stream_cuts(problem, device) if problem.stage is Stage.WHOLE else ():
-        steps = ceil_div(row_vectors(problem, cut.width), cut.lanes)
+    for partition in _lagged_partitions(problem, device) if problem.stage is Stage.WHOLE else ():
+        steps = ceil_div(row_vectors(problem, partition.width), partition.column_threads)
         for row_parts in sorted(
-            {ceil_div(steps, n) for n in register_step_choices(problem, cut.width)}
+            {ceil_div(steps, n) for n in register_step_choices(problem, partition.width)}
         ):
-            plan = in_registers(problem, device, Strategy.STREAM, cut._replace(row_parts=row_parts))
+            plan = in_registers(
+                problem, device, Strategy.LAGGED, partition._replace(row_parts=row_parts)
+            )
             if _can_launch(plan) and 2 * plan.blocks <= MAX_BLOCKS:  # the lag adds as many at most
                 yield plan
 
 
 def _forms(problem: Problem) -> list[Problem]:
-    """Folding costs a single group nothing. Several groups may do better in narrow slabs."""
-    forms = [problem, *(problem.folds() if _can_merge_whole_rows(problem) else ())]
+    """Folding costs a single group nothing. Several groups may do better in narrow group_sets."""
+    forms = [problem, *(problem.row_packings() if _can_merge_whole_rows(problem) else ())]
     return forms[-1:] if problem.groups == 1 else forms
 
 
@@ -82,18 +88,18 @@ def _can_merge_whole_rows(problem: Problem) -> bool:
     return problem.groups <= max(64, problem.spatial // 64)
 
 
-def _stream_cuts(problem: Problem, device: DeviceLimits) -> list[Cut]:
-    """A block must be able to count its elements: see block_group_elements in kernels/tile.cuh."""
+def _lagged_partitions(problem: Problem, device: DeviceLimits) -> list[Partition]:
+    """A block must be able to count its elements: see block_group_elements in kernels/fragment.cuh."""
     width = _vector_width(problem)
     if not problem.channels_last and row_vectors(problem, width) < WARP:
         width = math.gcd(width, problem.spatial)
-    vectors, cuts = row_vectors(problem, width), []
+    vectors, partitions = row_vectors(problem, width), []
     if not most_edges(problem, width):
-        cuts = _block_cuts(problem, width, _STREAM_BLOCKS, device.threads_per_sm)
+        partitions = _block_partitions(problem, width, _LAGGED_BLOCKS, device.threads_per_sm)
     if not problem.channels_last and vectors >= WARP:
-        lanes = [min(size, vectors // WARP * WARP) for size in _STREAM_BLOCKS]
-        cuts += [Cut(width, 1, 1, n, 1) for n in lanes]
-    return list(dict.fromkeys(cuts))
+        column_threads = [min(size, vectors // WARP * WARP) for size in _LAGGED_BLOCKS]
+        partitions += [Partition(width, 1, 1, n, 1) for n in column_threads]
+    return list(dict.fromkeys(partitions))
 
 
 def _can_launch(plan: Plan | None) -> TypeGuard[Plan]:
@@ -108,7 +114,10 @@ def _vector_width(problem: Problem) -> int:
             width //= 2
         return width
     width = math.gcd(width, problem.channels)
-    if math.lcm(problem.group_channels, width) > _MOST_COLUMNS * width and not problem.groups_recur:
+    if (
+        math.lcm(problem.group_channels, width) > _MOST_COLUMNS * width
+        and not problem.groups_interleave
+    ):
         width = math.gcd(width, problem.group_channels)  # a column part lies within one group
     return width
 
@@ -128,20 +137,22 @@ def _register_widths(problem: Problem) -> list[int]:
     return [width, width // 2] if is_short else [width]
 
 
-def _slabs(problem: Problem, width: int) -> Iterator[tuple[int, int]]:
-    """Groups per slab, with columns per block."""
+def _group_sets(problem: Problem, width: int) -> Iterator[tuple[int, int]]:
+    """Groups per group_set, with columns per block."""
     group_channels, column_channels = problem.group_channels, thread_channels(problem, width)
-    # Whole rows, however wide, if slabs would share sectors: writing part of one is very slow.
+    # Whole rows, however wide, if group_sets would share sectors: writing part of one is very slow.
     splits_sectors = problem.channels_last and problem.channels * problem.input.size % SECTOR_BYTES
-    if (splits_sectors and _can_merge_whole_rows(problem)) or problem.groups_recur:
+    if (splits_sectors and _can_merge_whole_rows(problem)) or problem.groups_interleave:
         yield problem.groups, problem.channels // width
-    if problem.groups_recur:
+    if problem.groups_interleave:
         return
     groups = math.lcm(group_channels, column_channels) // group_channels
     columns = groups * group_channels // column_channels
     if columns > _MOST_COLUMNS:
         yield 1, ceil_div(columns, ceil_div(columns, _MOST_COLUMNS))
-    if not problem.channels_last:  # fewer columns leave each more lanes, and so longer runs
+    if (
+        not problem.channels_last
+    ):  # fewer columns leave each more column_threads, and so longer runs
         parts = {n for n in (2, 4, 8) if columns % n == 0 and columns <= n * _MOST_COLUMNS}
         if columns > 64:
             parts |= {16, ceil_div(columns, 16)}
@@ -151,86 +162,94 @@ def _slabs(problem: Problem, width: int) -> Iterator[tuple[int, int]]:
         yield groups, columns
         # Contiguous groups gain nothing from sharing a block unless they are too small to fill one.
         is_large = (
-            groups * group_channels * problem.spatial * problem.input.size >= _SMALL_SLAB_BYTES
+            groups * group_channels * problem.spatial * problem.input.size >= _SMALL_SET_BYTES
         )
         if groups == problem.groups or (is_large and not problem.channels_last):
             return
         groups = min(2 * groups, problem.groups)
 
 
-def _block_cuts(
+def _block_partitions(
     problem: Problem, width: int, sizes: tuple[int, ...], most_threads: int
-) -> list[Cut]:
+) -> list[Partition]:
     vectors = row_vectors(problem, width)
-    cuts: dict[Cut, None] = {}  # a set that keeps its order
-    for slab_groups, columns in _slabs(problem, width):
+    partitions: dict[Partition, None] = {}  # a set that keeps its order
+    for set_groups, columns in _group_sets(problem, width):
         for size in sizes:
             if not columns <= size <= most_threads:
                 continue
-            lanes = min(size // columns, vectors)
+            column_threads = min(size // columns, vectors)
             if not problem.channels_last:
-                lanes = lanes // WARP * WARP or 1 << (lanes.bit_length() - 1)
-            cuts[Cut(width, slab_groups, columns, lanes, 1)] = None
+                column_threads = column_threads // WARP * WARP or 1 << (
+                    column_threads.bit_length() - 1
+                )
+            partitions[Partition(width, set_groups, columns, column_threads, 1)] = None
     whole_sectors = [
-        cut for cut in cuts if run_elements(problem, cut) * problem.input.size >= SECTOR_BYTES
+        partition
+        for partition in partitions
+        if run_elements(problem, partition) * problem.input.size >= SECTOR_BYTES
     ]
-    return whole_sectors or list(cuts)
+    return whole_sectors or list(partitions)
 
 
-def _ring_teams(problem: Problem, device: DeviceLimits, cut: Cut) -> Iterator[Plan | None]:
-    alone = in_ring(problem, device, Strategy.BLOCK, cut, 1)
+def _ring_teams(
+    problem: Problem, device: DeviceLimits, partition: Partition
+) -> Iterator[Plan | None]:
+    alone = in_ring(problem, device, Strategy.BLOCK, partition, 1)
     if alone is None:
         return
-    column_parts, domains = alone.team_size, alone.domains
+    column_parts, tasks = alone.team_size, alone.tasks
     most_sharing = min(
-        ring_sm_threads(problem, device, cut.width) // alone.threads, device.blocks_per_sm
+        ring_sm_threads(problem, device, partition.width) // alone.threads, device.blocks_per_sm
     )
 
-    def cut_rows(strategy: Strategy, row_parts: int, sharing: int) -> Plan | None:
+    def with_row_parts(strategy: Strategy, row_parts: int, sharing: int) -> Plan | None:
         row_parts = max(min(row_parts, alone.steps), 1)
-        return in_ring(problem, device, strategy, cut._replace(row_parts=row_parts), sharing)
+        return in_ring(problem, device, strategy, partition._replace(row_parts=row_parts), sharing)
 
-    def on_chip_or_streamed(strategy: Strategy, row_parts: int) -> Iterator[Plan | None]:
-        plan = cut_rows(strategy, row_parts, 1)
+    def on_chip_or_reread(strategy: Strategy, row_parts: int) -> Iterator[Plan | None]:
+        plan = with_row_parts(strategy, row_parts, 1)
         yield plan
         if plan is not None and plan.blocks_per_sm == 1 < most_sharing:
-            yield cut_rows(strategy, row_parts, 2)
+            yield with_row_parts(strategy, row_parts, 2)
 
-    row_parts = most_sharing * device.sm_count // (column_parts * domains)
-    splits = (cut_rows(Strategy.SPLIT, row_parts, n) for n in range(most_sharing, 0, -1))
+    row_parts = most_sharing * device.sm_count // (column_parts * tasks)
+    splits = (with_row_parts(Strategy.SPLIT, row_parts, n) for n in range(most_sharing, 0, -1))
     yield next(filter(None, splits), None)
     if problem.stage is not Stage.WHOLE:
         return
 
     if column_parts == 1:
-        yield from on_chip_or_streamed(Strategy.BLOCK, 1)
-    most_members = min(device.cluster_size, _MOST_CLUSTER_MESSAGES // cut.slab_groups)
+        yield from on_chip_or_reread(Strategy.BLOCK, 1)
+    most_members = min(device.cluster_size, _MOST_CLUSTER_MESSAGES // partition.set_groups)
     for row_parts in _CLUSTER_ROW_PARTS:
         if 1 < column_parts * row_parts <= most_members and row_parts <= alone.steps:
-            yield from on_chip_or_streamed(Strategy.CLUSTER, row_parts)
+            yield from on_chip_or_reread(Strategy.CLUSTER, row_parts)
 
-    tile_bytes = alone.steps * alone.threads * cut.width * problem.read_size * column_parts
+    block_bytes = alone.steps * alone.threads * partition.width * problem.read_size * column_parts
     for sharing in sorted({min(n, most_sharing) for n in (1, 2, 4)}):
         room = sharing * device.sm_count // column_parts
         if device.cooperative and room:
-            fit = device.sm_count * device.shared_per_block * 9 // 10 // tile_bytes
-            choices = {max(min(teams, domains, room), 1) for teams in (fit // 2, fit, 2 * fit + 1)}
-            for teams in sorted({ceil_div(domains, ceil_div(domains, t)) for t in choices}):
-                yield cut_rows(Strategy.GRID, room // teams, sharing)
+            fit = device.sm_count * device.shared_per_block * 9 // 10 // block_bytes
+            choices = {max(min(teams, tasks, room), 1) for teams in (fit // 2, fit, 2 * fit + 1)}
+            for teams in sorted({ceil_div(tasks, ceil_div(tasks, t)) for t in choices}):
+                yield with_row_parts(Strategy.GRID, room // teams, sharing)
 
 
-def _register_teams(problem: Problem, device: DeviceLimits, cut: Cut) -> Iterator[Plan | None]:
-    block_channels = cut.columns * thread_channels(problem, cut.width)
-    column_parts = ceil_div(cut.slab_groups * problem.group_channels, block_channels)
-    steps = ceil_div(row_vectors(problem, cut.width), cut.lanes)
-    fewest = ceil_div(steps, register_step_choices(problem, cut.width)[-1])
+def _register_teams(
+    problem: Problem, device: DeviceLimits, partition: Partition
+) -> Iterator[Plan | None]:
+    block_channels = partition.columns * thread_channels(problem, partition.width)
+    column_parts = ceil_div(partition.set_groups * problem.group_channels, block_channels)
+    steps = ceil_div(row_vectors(problem, partition.width), partition.column_threads)
+    fewest = ceil_div(steps, register_step_choices(problem, partition.width)[-1])
 
-    def cut_rows(strategy: Strategy, row_parts: int) -> Iterator[Plan | None]:
+    def with_row_parts(strategy: Strategy, row_parts: int) -> Iterator[Plan | None]:
         if fewest <= row_parts <= steps:
-            yield in_registers(problem, device, strategy, cut._replace(row_parts=row_parts))
+            yield in_registers(problem, device, strategy, partition._replace(row_parts=row_parts))
 
     if column_parts == 1:
-        for alone in filter(None, cut_rows(Strategy.BLOCK, 1)):
+        for alone in filter(None, with_row_parts(Strategy.BLOCK, 1)):
             yield alone
             # Up to 10% faster than any other plan without clusters; four replicas never are. In
             # backward, most of the arithmetic comes before the sums and could not be shared.
@@ -238,8 +257,8 @@ def _register_teams(problem: Problem, device: DeviceLimits, cut: Cut) -> Iterato
                 yield dataclasses.replace(alone, replicas=2)
     for row_parts in _CLUSTER_ROW_PARTS:
         if 1 < column_parts * row_parts <= device.cluster_size:
-            yield from cut_rows(Strategy.CLUSTER, row_parts)
-    unsplit_blocks = problem.samples * ceil_div(problem.groups, cut.slab_groups) * column_parts
+            yield from with_row_parts(Strategy.CLUSTER, row_parts)
+    unsplit_blocks = problem.samples * ceil_div(problem.groups, partition.set_groups) * column_parts
     for row_parts in sorted({min(n * device.sm_count // unsplit_blocks, steps) for n in (1, 2, 4)}):
         if device.cooperative and column_parts * row_parts > 1:
-            yield from cut_rows(Strategy.GRID, row_parts)
+            yield from with_row_parts(Strategy.GRID, row_parts)

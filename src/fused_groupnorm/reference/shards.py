@@ -12,31 +12,31 @@ from . import whole
 
 
 def moments(operands: Operands, num_groups: int) -> Tensor:
-    """``[N, groups, 4]``: count, centre, residual and M2. All zeros stands for no elements."""
+    """``[N, groups, 4]``: count, mean_hi, mean_lo and M2. All zeros stands for no elements."""
     groups = whole.grouped(operands[0], operands[3], num_groups)
     if groups.numel() == 0:
         return groups.new_zeros(groups.shape[0], num_groups, 4)
-    centre, residual, variance = whole.mean_and_variance(groups)
-    count = torch.full_like(centre, groups.shape[-1])
-    return torch.stack([count, centre, residual, variance * count], -1)
+    mean_hi, mean_lo, variance = whole.mean_and_variance(groups)
+    count = torch.full_like(mean_hi, groups.shape[-1])
+    return torch.stack([count, mean_hi, mean_lo, variance * count], -1)
 
 
 def merged(stack: Tensor) -> Tensor:
     """The moments of the whole, from ``[shards, N, groups, 4]``."""
-    counts, centres, residuals, m2s = stack.unbind(-1)
+    counts, means_hi, means_lo, m2s = stack.unbind(-1)
     count = counts.sum(0)
     # The largest shard's mean is never many deviations from the whole's, so nothing cancels.
-    pivot = centres.gather(0, counts.argmax(0, keepdim=True))[0]
-    gaps = torch.where(counts > 0, (centres - pivot) + residuals, 0)
+    pivot = means_hi.gather(0, counts.argmax(0, keepdim=True))[0]
+    gaps = torch.where(counts > 0, (means_hi - pivot) + means_lo, 0)
     move = (gaps * (counts / count.clamp_min(1))).sum(0)
-    centre = pivot + move
+    mean_hi = pivot + move
     between = torch.where(counts > 0, counts * (gaps - move).square(), 0)
-    return torch.stack([count, centre, move - (centre - pivot), (m2s + between).sum(0)], -1)
+    return torch.stack([count, mean_hi, move - (mean_hi - pivot), (m2s + between).sum(0)], -1)
 
 
 def statistics(stack: Tensor, eps: float) -> Tensor:
-    count, centre, residual, m2 = merged(stack).unbind(-1)
-    return torch.stack([centre, residual, (m2 / count + eps).rsqrt()], -1)
+    count, mean_hi, mean_lo, m2 = merged(stack).unbind(-1)
+    return torch.stack([mean_hi, mean_lo, (m2 / count + eps).rsqrt()], -1)
 
 
 def forward(
@@ -71,13 +71,13 @@ def backward_apply(
 ) -> Gradients:
     groups = _normalised(operands, statistics)
     weighted, _ = whole.first_sweep(grad_output, operands, groups, activation, needs)
-    level, tilt = means[0].split(1, -1)
-    dx = statistics[..., 2:] * (weighted - level - groups * tilt)
+    mean, projection = means[0].split(1, -1)
+    dx = statistics[..., 2:] * (weighted - mean - groups * projection)
     return whole.second_sweep(dx, operands, needs)
 
 
 def _normalised(operands: Operands, statistics: Tensor) -> Tensor:
-    centre, residual, inverse_deviation = statistics.split(1, -1)
+    mean_hi, mean_lo, inverse_deviation = statistics.split(1, -1)
     groups = whole.grouped(operands[0], operands[3], statistics.shape[1])
-    normalised: Tensor = (groups - centre - residual) * inverse_deviation
+    normalised: Tensor = (groups - mean_hi - mean_lo) * inverse_deviation
     return normalised

@@ -70,7 +70,7 @@ def forward(
         # Changes nothing here, but the backward of this reshape makes the gradient channels-last.
         last = input.movedim(1, -1)
         input = last.flatten().view(last.shape).movedim(-1, 1)
-    # PyTorch folds the mean into a per-channel offset, whose rounding swamps a group with little
+    # PyTorch row_packings the mean into a per-channel offset, whose rounding swamps a group with little
     # spread. Subtracting any constant from a group changes neither the result nor its derivatives.
     groups = grouped(input, add, num_groups)
     centred = (groups - groups.detach().mean(-1, keepdim=True)).reshape(input.shape)
@@ -82,16 +82,16 @@ def forward(
 
 def statistics(operands: Operands, num_groups: int, eps: float) -> Tensor:
     """What the forward kernel saves: see ``Statistics`` in kernels/moments.cuh."""
-    centre, residual, variance = mean_and_variance(grouped(operands[0], operands[3], num_groups))
-    return torch.stack([centre, residual, (variance + eps).rsqrt()], -1)
+    mean_hi, mean_lo, variance = mean_and_variance(grouped(operands[0], operands[3], num_groups))
+    return torch.stack([mean_hi, mean_lo, (variance + eps).rsqrt()], -1)
 
 
 def mean_and_variance(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean comes as a centre and a residual: one float cannot hold a large one closely."""
-    centre = groups.mean(-1)
-    centred = groups - centre.unsqueeze(-1)
-    residual = centred.mean(-1)
-    return centre, residual, (centred - residual.unsqueeze(-1)).square().mean(-1)
+    """The mean comes as a mean_hi and a mean_lo: one float cannot hold a large one closely."""
+    mean_hi = groups.mean(-1)
+    centred = groups - mean_hi.unsqueeze(-1)
+    mean_lo = centred.mean(-1)
+    return mean_hi, mean_lo, (centred - mean_lo.unsqueeze(-1)).square().mean(-1)
 
 
 def backward(
@@ -112,8 +112,8 @@ def backward(
     weighted, first = first_sweep(grad_output, operands, groups, activation, needs)
     if not (needs[0] or needs[3]):
         return first
-    tilt = (weighted * groups).mean(-1, keepdim=True)
-    dx = inverse_deviation * (weighted - weighted.mean(-1, keepdim=True) - groups * tilt)
+    projection = (weighted * groups).mean(-1, keepdim=True)
+    dx = inverse_deviation * (weighted - weighted.mean(-1, keepdim=True) - groups * projection)
     second = second_sweep(dx, operands, needs)
     return second[0], first[1], first[2], second[3], first[4], first[5]
 

@@ -44,53 +44,58 @@ thread_buffer = _ThreadBuffer()
 
 
 def pack_geometry(plan: Plan) -> bytes:
-    problem, cut = plan.problem, plan.cut
-    team_lanes = cut.lanes * cut.row_parts
-    base_steps, last_longer_lane = divmod(row_vectors(problem, cut.width) - 1, team_lanes)
-    chunk, rows = chunk_steps(problem, cut.width), table_rows(problem, cut, plan.register_steps)
-    block_channels = min(problem.group_channels, cut.columns * thread_channels(problem, cut.width))
+    problem, partition = plan.problem, plan.partition
+    team_threads = partition.column_threads * partition.row_parts
+    base_steps, last_longer_thread = divmod(row_vectors(problem, partition.width) - 1, team_threads)
+    chunk, rows = (
+        chunk_steps(problem, partition.width),
+        table_rows(problem, partition, plan.register_steps),
+    )
+    block_channels = min(
+        problem.group_channels, partition.columns * thread_channels(problem, partition.width)
+    )
     # Imported sums are means already: only the caller knows the size of all shards.
     group_size = 1 if problem.stage is Stage.APPLY else problem.group_channels * problem.spatial
     return _GEOMETRY.pack(
         problem.spatial,
-        team_lanes * (problem.channels if problem.channels_last else cut.width),
-        *divisor(plan.seats),
-        *divisor(cut.row_parts),
-        *divisor(plan.slabs),
+        team_threads * (problem.channels if problem.channels_last else partition.width),
+        *divisor(plan.team_blocks),
+        *divisor(partition.row_parts),
+        *divisor(plan.group_sets),
         *divisor(problem.adjacent_group_channels),
-        *divisor(cut.columns if problem.channels_last else cut.lanes),
+        *divisor(partition.columns if problem.channels_last else partition.column_threads),
         *divisor(problem.operand_channels),
         problem.channels,
         problem.groups,
-        cut.slab_groups,
-        cut.slab_groups * problem.group_channels,
-        cut.columns,
-        cut.lanes,
+        partition.set_groups,
+        partition.set_groups * problem.group_channels,
+        partition.columns,
+        partition.column_threads,
         base_steps,
-        last_longer_lane + 1,
+        last_longer_thread + 1,
         ceil_div(plan.steps, chunk),
         ceil_div(plan.kept_steps, chunk),
         plan.kept_steps,
         plan.chunks_ahead,
-        plan.chunks_ahead * chunk * (plan.teams < plan.domains),  # those are loaded early anyway
+        plan.chunks_ahead * chunk * (plan.teams < plan.tasks),  # those are loaded early anyway
         plan.prefetch_steps,
         rows,
-        block_channels // bundle_channels(problem, cut.width) * rows,
+        block_channels // bundle_channels(problem, partition.width) * rows,
         plan.table_offset,
         plan.totals_offset,
         plan.inbox_offset,
-        plan.stream_output,
-        plan.board_bytes // 4,
-        plan.reuses_boards,
+        plan.evicts_output_first,
+        plan.slot_bytes // 4,
+        plan.reuses_slots,
         plan.stagger_cycles,
         plan.lag,
         plan.rotation_mask,
-        problem.folded_rows,
+        problem.packed_rows,
         problem.samples,
         group_size,
         1 / group_size,
-        *divmod(plan.teams, plan.slabs),
-        *divmod(plan.prefetch_domains, plan.slabs),
+        *divmod(plan.teams, plan.group_sets),
+        *divmod(plan.prefetch_tasks, plan.group_sets),
         *(field for layout in plan.row_layouts() for field in layout),
     )
 

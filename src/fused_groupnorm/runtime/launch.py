@@ -1,7 +1,7 @@
 """Turns a plan into kernel launches, and runs them on raw addresses."""
 
 from ..planner.plan import (
-    BLANKED_BYTES,
+    CLEARED_BYTES,
     Kernel,
     Plan,
     Strategy,
@@ -16,7 +16,7 @@ from ..planner.ranking import candidates
 from .arguments import PARAMETERS, pack_geometry, thread_buffer
 from .errors import KernelError
 from .interface import Device, KernelLaunch
-from .variant import SMALL_KERNEL_THREADS, BlankVariant, ExportVariant, PassVariant, SumRowsVariant
+from .variant import SMALL_KERNEL_THREADS, ClearVariant, ExportVariant, PassVariant, SumRowsVariant
 
 _PACK = [layout.pack_into for layout in PARAMETERS]
 
@@ -24,7 +24,7 @@ _REGISTER_TEAMS = {
     Strategy.BLOCK: "BlockSum",
     Strategy.CLUSTER: "ClusterSum",
     Strategy.GRID: "GridSum",
-    Strategy.STREAM: "BlockSum",
+    Strategy.LAGGED: "BlockSum",
 }
 _RING_TEAMS = {
     (Strategy.BLOCK, Stage.WHOLE): ["WithinBlock"],
@@ -50,13 +50,13 @@ def kernel_launches(plan: Plan) -> list[KernelLaunch]:
             plan.shared_bytes,
             cluster_size=plan.team_size if strategy is Strategy.CLUSTER else 1,
             cooperative=strategy is Strategy.GRID,
-            dependent=strategy is Strategy.STREAM,
+            dependent=strategy is Strategy.LAGGED,
         )
         for team in teams
     ]
-    if strategy is Strategy.STREAM:
-        blocks = plan.exchange_bytes // BLANKED_BYTES
-        launches.insert(0, KernelLaunch(BlankVariant(), blocks, SMALL_KERNEL_THREADS, 0))
+    if strategy is Strategy.LAGGED:
+        blocks = plan.exchange_bytes // CLEARED_BYTES
+        launches.insert(0, KernelLaunch(ClearVariant(), blocks, SMALL_KERNEL_THREADS, 0))
     if problem.stage is Stage.REDUCE:
         export = ExportVariant(problem.backward, problem.real)
         launches.append(KernelLaunch(export, plan.teams, SMALL_KERNEL_THREADS, 0, dependent=True))
@@ -74,8 +74,8 @@ def kernel_launches(plan: Plan) -> list[KernelLaunch]:
 
 
 def _pass_variant(plan: Plan, team: str) -> PassVariant:
-    problem, width = plan.problem, plan.cut.width
-    edges = thread_edges(problem, plan.cut)
+    problem, width = plan.problem, plan.partition.width
+    edges = thread_edges(problem, plan.partition)
     if plan.kernel is Kernel.RING:  # edges cost too little there to be worth a second variant
         edges = int(not problem.channels_last and width > 1)
     return PassVariant(
@@ -92,14 +92,14 @@ def _pass_variant(plan: Plan, team: str) -> PassVariant:
         channels_last=problem.channels_last,
         width=width,
         bundle=bundle_channels(problem, width),
-        bundles_are_groups=plan.register_steps > 0 and bundles_are_groups(problem, plan.cut),
-        is_folded=problem.folded_rows > 1,
-        groups_recur=problem.groups_recur,
+        bundles_are_groups=plan.register_steps > 0 and bundles_are_groups(problem, plan.partition),
+        has_packed_rows=problem.packed_rows > 1,
+        groups_interleave=problem.groups_interleave,
         has_replicas=plan.replicas > 1,
         thread_edges=edges,
         chunk_steps=plan.register_steps or chunk_steps(problem, width),
         register_steps=plan.register_steps,
-        most_groups=most_groups(plan.cut.slab_groups) if plan.register_steps else 0,
+        most_groups=most_groups(plan.partition.set_groups) if plan.register_steps else 0,
         sm_threads=plan.sm_threads,
     )
 

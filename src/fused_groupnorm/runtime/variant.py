@@ -27,14 +27,14 @@ class PassVariant(NamedTuple):
     channels_last: bool
     width: int  # elements per vector
     bundle: int  # neighbouring channels of a thread that always share a group
-    bundles_are_groups: bool  # and a slab has just most_groups of them
-    is_folded: bool
-    groups_recur: bool
+    bundles_are_groups: bool  # and a group_set has just most_groups of them
+    has_packed_rows: bool
+    groups_interleave: bool
     has_replicas: bool
     thread_edges: int  # that a thread holds in registers; any but 0 in the ring kernel
     chunk_steps: int
     register_steps: int
-    most_groups: int  # in a slab; 0 for any number
+    most_groups: int  # in a group_set; 0 for any number
     sm_threads: int  # the compiler leaves registers for this many
 
     def source(self) -> str:
@@ -44,10 +44,10 @@ class PassVariant(NamedTuple):
             "using Result": self.result.name,
             "using Activation": f"{self.activation}<Real>",
             "static constexpr bool kChannelsLast": f"{self.channels_last:d}",
-            "static constexpr bool kStreams": f"{self.kernel == 'stream_kernel':d}",
+            "static constexpr bool kIsLagged": f"{self.kernel == 'lagged_kernel':d}",
             "static constexpr bool kBundlesAreGroups": f"{self.bundles_are_groups:d}",
-            "static constexpr bool kIsFolded": f"{self.is_folded:d}",
-            "static constexpr bool kGroupsRecur": f"{self.groups_recur:d}",
+            "static constexpr bool kHasPackedRows": f"{self.has_packed_rows:d}",
+            "static constexpr bool kGroupsInterleave": f"{self.groups_interleave:d}",
             "static constexpr bool kHasReplicas": f"{self.has_replicas:d}",
             "static constexpr int kThreadEdges": f"{self.thread_edges:d}",
             "static constexpr int kWidth": f"{self.width:d}",
@@ -88,11 +88,11 @@ class ExportVariant(NamedTuple):
         return _entry_point("reduce/shards", {}, function)
 
 
-class BlankVariant(NamedTuple):
-    """``blank_scratch`` in kernels/stream_kernel.cuh."""
+class ClearVariant(NamedTuple):
+    """``clear_scratch`` in kernels/lagged_kernel.cuh."""
 
     def source(self) -> str:
-        return _entry_point("stream_kernel", {}, "blank_scratch")
+        return _entry_point("lagged_kernel", {}, "clear_scratch")
 
 
 class EmptyVariant(NamedTuple):
@@ -104,7 +104,7 @@ class EmptyVariant(NamedTuple):
         return f'extern "C" __global__ void {self.name}() {{}}\n'
 
 
-Variant = PassVariant | SumRowsVariant | ExportVariant | BlankVariant | EmptyVariant
+Variant = PassVariant | SumRowsVariant | ExportVariant | ClearVariant | EmptyVariant
 
 
 def _types(variant: PassVariant | SumRowsVariant) -> dict[str, str]:

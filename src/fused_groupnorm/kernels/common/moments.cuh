@@ -3,11 +3,11 @@
 
 #include "common/ptx.cuh"
 
-// The mean is centre + residual. One float cannot hold the mean of 100 + 0.01 * randn to better
-// than 4e-4 of a deviation; the residual keeps the rest, and costs the inner loops nothing.
+// The mean is mean_hi + mean_lo. One float cannot hold the mean of 100 + 0.01 * randn to better
+// than 4e-4 of a deviation; the mean_lo keeps the rest, and costs the inner loops nothing.
 template <class Real>
 struct alignas(16) Moments {
-  Real count, centre, residual;
+  Real count, mean_hi, mean_lo;
   Real m2;  // the sum of squared deviations from the mean
 };
 
@@ -15,18 +15,18 @@ struct alignas(16) Moments {
 template <class Real>
 FG_DEVICE Moments<Real> merge(const Moments<Real>& a, const Moments<Real>& b) {
   const Real count = a.count + b.count;
-  const Real start = a.count == 0 ? b.centre : a.centre;
-  const Real gap = (b.centre - start) + (b.residual - a.residual);
+  const Real start = a.count == 0 ? b.mean_hi : a.mean_hi;
+  const Real gap = (b.mean_hi - start) + (b.mean_lo - a.mean_lo);
   const Real shift = gap * (b.count * reciprocal(count > 1 ? count : 1));
-  const Real move = a.residual + shift;
-  const Real centre = start + move;
-  return {count, centre, move - (centre - start), a.m2 + b.m2 + shift * a.count * gap};
+  const Real move = a.mean_lo + shift;
+  const Real mean_hi = start + move;
+  return {count, mean_hi, move - (mean_hi - start), a.m2 + b.m2 + shift * a.count * gap};
 }
 
 // What forward saves for backward, per sample and group.
 template <class Real>
 struct Statistics {
-  Real centre, residual, inverse_deviation;
+  Real mean_hi, mean_lo, inverse_deviation;
 };
 
 // The sums of some values, and of their products with others: in forward of deviations with

@@ -29,10 +29,10 @@ struct Divisor {
   FG_DEVICE u32 rest(u32 number) const { return number - divide(number) * value; }
 };
 
-// A sample and a slab of it, or the distance between two of those.
-struct Domain {
+// A sample and a group_set of it, or the distance between two of those.
+struct Task {
   i64 sample;
-  u32 slab;
+  u32 group_set;
 };
 
 // How a pair of small gradients is added up from rows of channel sums: see channel_sums.cuh.
@@ -48,25 +48,26 @@ struct Geometry {
   i64 spatial;
   i64 step_stride;    // elements between a thread's consecutive vectors
   Divisor team_size;  // in a stream, with the block that merges
-  Divisor row_parts, slabs;
+  Divisor row_parts, group_sets;
   Divisor group_channels;    // those that lie side by side
-  Divisor adjacent_threads;  // the lanes of a column, or in channels-last the columns of a lane
+  Divisor adjacent_threads;  // the column_threads of a column, or in channels-last the columns of a
+                             // column_thread
   Divisor operand_channels;  // fewer than `channels` if rows are folded
-  u32 channels, groups, slab_groups, slab_channels, columns, lanes;
-  u32 base_steps, longer_lanes;  // the first lanes of a team take one step more
+  u32 channels, groups, set_groups, set_channels, columns, column_threads;
+  u32 base_steps, longer_threads;  // the first column_threads of a team take one step more
   u32 chunks, ring_chunks, ring_steps, chunks_ahead, prefetch_first, prefetch_steps;
   u32 table_rows, group_entries;
   u32 table_offset, totals_offset, inbox_offset;  // into shared memory; the ring is first
-  u32 stream_output;
-  u32 board_words;  // of scratch memory, for each block to blank
-  u32 reuses_boards;
+  u32 evicts_output_first;
+  u32 slot_words;  // of scratch memory, for each block to clear
+  u32 reuses_slots;
   u32 stagger_cycles;  // between the starts of two teams
   u32 lag;             // in tickets
-  u32 rotation_mask;   // the most vectors by which a row's lanes are rotated
-  u32 folded_rows;
+  u32 rotation_mask;   // the most vectors by which a row's column_threads are rotated
+  u32 packed_rows;
   i64 samples;
   double group_size, inverse_group_size;
-  Domain round_distance, prefetch_distance;
+  Task round_distance, prefetch_distance;
   RowLayout affine_rows, modulation_rows, add_rows;
 };
 

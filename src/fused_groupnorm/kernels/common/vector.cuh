@@ -29,7 +29,7 @@ struct Vector {
   }
 
   // Between two uses, stops 16-bit elements from being kept unpacked, in twice the registers.
-  FG_DEVICE void keep_packed() {
+  FG_DEVICE void keep_unconverted() {
 #pragma unroll
     for (auto& word : bits.word) make_opaque(word);
   }

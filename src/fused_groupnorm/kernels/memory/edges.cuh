@@ -1,16 +1,16 @@
 // A thread's share of the elements of its row that lie outside whole vectors, held in registers.
 #pragma once
 
-#include "memory/operands.cuh"
+#include "memory/inputs.cuh"
 
 template <class V, bool kWithGradient>
 class Edges {
-  using Item = Operands<V, 1, kWithGradient>;
+  using Item = Inputs<V, 1, kWithGradient>;
 
  public:
   static constexpr int kRoom = V::kHasEdges ? V::kThreadEdges : 1;
 
-  FG_DEVICE Edges(const Geometry& g, const Tile<V>& tile) : g(g), tile(tile) {}
+  FG_DEVICE Edges(const Geometry& g, const Fragment<V>& fragment) : g(g), fragment(fragment) {}
 
   FG_DEVICE void load(const Tensors& tensors) {
     for_each([&](int i) { loaded[i] = Item::load(tensors, offset(i)); });
@@ -18,12 +18,12 @@ class Edges {
 
   FG_DEVICE const Item& item(int i) {
     // Or it is unpacked beside its load, and the thread's later loads wait for this one to land.
-    loaded[i].x.keep_packed();
-    if constexpr (kWithGradient) loaded[i].gradient.keep_packed();
+    loaded[i].x.keep_unconverted();
+    if constexpr (kWithGradient) loaded[i].gradient.keep_unconverted();
     return loaded[i];
   }
 
-  FG_DEVICE i64 offset(int i) const { return tile.edge_offset(g, number(i)); }
+  FG_DEVICE i64 offset(int i) const { return fragment.edge_offset(g, number(i)); }
 
   // Calls visit(i) for each edge that the thread has.
   template <class Visit>
@@ -31,15 +31,15 @@ class Edges {
     if constexpr (V::kHasEdges) {
 #pragma unroll
       for (int i = 0; i < kRoom; ++i) {
-        if (number(i) < tile.edges(g)) visit(i);
+        if (number(i) < fragment.edges(g)) visit(i);
       }
     }
   }
 
  private:
   const Geometry& g;
-  const Tile<V>& tile;
+  const Fragment<V>& fragment;
   Item loaded[kRoom];
 
-  FG_DEVICE u32 number(int i) const { return tile.team_lane + i * tile.team_lanes(g); }
+  FG_DEVICE u32 number(int i) const { return fragment.team_thread + i * fragment.team_threads(g); }
 };

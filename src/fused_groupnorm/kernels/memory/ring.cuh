@@ -1,13 +1,13 @@
 // A thread's private queue of vectors in shared memory, filled a chunk at a time. No other thread
 // touches it, so it needs no barrier. In the ring kernel, whatever it holds after the first sweep
-// of a tile is not read from global memory again; when the tile fits, that is all of it.
+// of a fragment is not read from global memory again; when the fragment fits, that is all of it.
 #pragma once
 
-#include "memory/operands.cuh"
+#include "memory/inputs.cuh"
 
 template <class V, bool kWithGradient>
 class Ring {
-  using Item = Operands<V, V::kWidth, kWithGradient>;
+  using Item = Inputs<V, V::kWidth, kWithGradient>;
   using X = typename Item::X;
   using Gradient = typename Item::Gradient;
   static constexpr int kSteps = V::kChunkSteps;
@@ -18,9 +18,9 @@ class Ring {
   FG_DEVICE explicit Ring(const Parameters& parameters)
       : tensors(parameters.tensors), g(parameters.geometry) {}
 
-  FG_DEVICE Run chunk_of(Run tile, int index) const {
-    return {tile.offset + index * kSteps * g.step_stride,
-            smaller(tile.steps - index * kSteps, kSteps)};
+  FG_DEVICE Run chunk_of(Run fragment, int index) const {
+    return {fragment.offset + index * kSteps * g.step_stride,
+            smaller(fragment.steps - index * kSteps, kSteps)};
   }
 
   // Returns once every load has landed but the latest `pending`.
@@ -68,22 +68,22 @@ class Ring {
     }
   }
 
-  // A stream's one load, after which L2 need not keep the tile. From a whole warp.
-  FG_DEVICE void load_for_last_time(Run tile) {
+  // A stream's one load, after which L2 need not keep the fragment. From a whole warp.
+  FG_DEVICE void load_for_last_time(Run fragment) {
     if constexpr (kAsync) {
       X* xs = hidden_shared_address(x_slot(0, 0));
       Gradient* gradients = kWithGradient ? hidden_shared_address(gradient_slot(0, 0)) : nullptr;
-      auto source = Source<V, kWithGradient>::start(tensors) + tile.offset;
+      auto source = Source<V, kWithGradient>::start(tensors) + fragment.offset;
 #pragma unroll
       for (int step = 0; step < kSteps; ++step, source = source + g.step_stride) {
-        if (step >= tile.steps) break;
+        if (step >= fragment.steps) break;
         copy_async<true>(&xs[step * kWarpSize].bits, source.x);
         if constexpr (kWithGradient)
           copy_async<true>(&gradients[step * kWarpSize].bits, source.gradient);
       }
       commit_copies();
     } else {
-      load(tile, 0);
+      load(fragment, 0);
     }
   }
 
@@ -111,7 +111,7 @@ class Ring {
     return place >= g.ring_chunks ? place - g.ring_chunks : place;
   }
   FG_DEVICE u32 slot(u32 place, int step) const {
-    if constexpr (V::kStreams)  // a thread's steps are a constant apart
+    if constexpr (V::kIsLagged)  // a thread's steps are a constant apart
       return (thread_index() / kWarpSize * g.ring_steps + step) * kWarpSize +
              thread_index() % kWarpSize;
     return (place * kSteps + step) * block_threads() + thread_index();

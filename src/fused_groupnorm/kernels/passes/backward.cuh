@@ -14,8 +14,8 @@ template <class V>
 class Backward : public Pass<V> {
   using Base = Pass<V>;
   using Real = typename V::Real;
+  using Base::coord;
   using Base::g;
-  using Base::seat;
   using Base::tensors;
 
  public:
@@ -24,13 +24,13 @@ class Backward : public Pass<V> {
   using Total = Sums<Real>;
   static constexpr bool kReadsGradient = true;
 
-  FG_DEVICE Backward(const Parameters& parameters, const Seat<V>& seat, const Tile<V>& tile,
-                     Domain domain)
-      : Base(parameters, seat, tile, domain), parameters(parameters) {
-    if (!tile.has_channels) return;
+  FG_DEVICE Backward(const Parameters& parameters, const ThreadCoord<V>& coord,
+                     const Fragment<V>& fragment, Task task)
+      : Base(parameters, coord, fragment, task), parameters(parameters) {
+    if (!fragment.has_channels) return;
 #pragma unroll
     for (int b = 0; b < V::kBundles; ++b) {
-      const Real* saved = this->saved_statistics(seat.group(g, b));
+      const Real* saved = this->saved_statistics(coord.group(g, b));
       const auto field = [&](int i) { return Vector<Real, 1>::load(saved, i)[0]; };
       statistics[b] = {field(0), field(1), field(2)};
     }
@@ -45,22 +45,22 @@ class Backward : public Pass<V> {
   FG_DEVICE bool has_output() const { return tensors.output != nullptr; }
   FG_DEVICE Output* output() const { return static_cast<Output*>(tensors.output); }
 
-  // ---- For tiles in registers, where there is room to keep dz.
+  // ---- For fragments in registers, where there is room to keep dz.
 
   template <int kCount>
-  struct Digest {
+  struct Kept {
     static constexpr int kElements = kCount;
     Vector<typename V::Input, kCount> x;
     Real dz[kCount];
   };
 
   template <class Item>
-  FG_DEVICE Digest<Item::kElements> digest(const Item& item) {
-    Digest<Item::kElements> digest = {item.x};
+  FG_DEVICE Kept<Item::kElements> keep(const Item& item) {
+    Kept<Item::kElements> kept = {item.x};
 #pragma unroll
-    for (int i = 0; i < Item::kElements; ++i) digest.dz[i] = dz_of(item, i);
-    add_to(sums, digest);
-    return digest;
+    for (int i = 0; i < Item::kElements; ++i) kept.dz[i] = dz_of(item, i);
+    add_to(sums, kept);
+    return kept;
   }
 
   template <class Held, class Team>
@@ -102,8 +102,8 @@ class Backward : public Pass<V> {
 
   FG_DEVICE void receive(int bundle, const Total& means) {
     const Statistics<Real>& s = statistics[bundle];
-    tilt[bundle] = -s.inverse_deviation * (s.inverse_deviation * means.product);
-    level[bundle] = -s.inverse_deviation * means.plain - tilt[bundle] * s.residual;
+    slope[bundle] = -s.inverse_deviation * (s.inverse_deviation * means.product);
+    intercept[bundle] = -s.inverse_deviation * means.plain - slope[bundle] * s.mean_lo;
   }
 
   template <class Item>
@@ -112,7 +112,7 @@ class Backward : public Pass<V> {
 #pragma unroll
     for (int i = 0; i < Item::kElements; ++i) {
       const int b = V::bundle_of(i), c = V::channel_of(i);
-      dx[i] = this->gain[c] * dz_of(item, i) + (tilt[b] * this->centred(item.x, i) + level[b]);
+      dx[i] = this->gain[c] * dz_of(item, i) + (slope[b] * this->centred(item.x, i) + intercept[b]);
       added[c] = i == c ? dx[i] : added[c] + dx[i];
     }
     this->store_output(target, dx);
@@ -128,7 +128,7 @@ class Backward : public Pass<V> {
     Partial own[V::kChannels];
 #pragma unroll
     for (int c = 0; c < V::kChannels; ++c) own[c] = channel_sums(c);
-    reduce_channels(own, g, seat, this->domain, [&](u32 channel, i64 at, Partial total) {
+    reduce_channels(own, g, coord, this->task, [&](u32 channel, i64 at, Partial total) {
       if constexpr (Base::kModulates) {
         const Real w = look_up<typename V::Affine>({tensors.weight, 0}, channel, 1);
         const Real b = look_up<typename V::Affine>({tensors.bias, 0}, channel, 0);
@@ -148,7 +148,7 @@ class Backward : public Pass<V> {
       Partial own[V::kChannels];
 #pragma unroll
       for (int c = 0; c < V::kChannels; ++c) own[c] = {dx_sums[c], 0};
-      reduce_channels(own, g, seat, this->domain, [&](u32, i64 at, const Partial& total) {
+      reduce_channels(own, g, coord, this->task, [&](u32, i64 at, const Partial& total) {
         gradient.store_in_row(tensors.scratch, at, total);
       });
     }
@@ -157,17 +157,18 @@ class Backward : public Pass<V> {
  private:
   const Parameters& parameters;
   Statistics<Real> statistics[V::kBundles] = {};
-  Partial sums[V::kChannels] = {};  // of dz, and of dz * (x + add - centre)
+  Partial sums[V::kChannels] = {};  // of dz, and of dz * (x + add - mean_hi)
   Real dx_sums[V::kChannels] = {};
-  Real tilt[V::kBundles], level[V::kBundles];  // dx = gain * dz + tilt * (x + add - centre) + level
+  Real slope[V::kBundles],
+      intercept[V::kBundles];  // dx = gain * dz + slope * (x + add - mean_hi) + intercept
 
   template <int kCount>
-  FG_DEVICE Real dz_of(const Operands<V, kCount, true>& item, int i) const {
+  FG_DEVICE Real dz_of(const Inputs<V, kCount, true>& item, int i) const {
     return V::Activation::backward(Real(item.gradient[i]), this->preactivation(item.x, i));
   }
 
   template <int kCount>
-  FG_DEVICE Real dz_of(const Digest<kCount>& item, int i) const {
+  FG_DEVICE Real dz_of(const Kept<kCount>& item, int i) const {
     return item.dz[i];
   }
 
@@ -184,12 +185,12 @@ class Backward : public Pass<V> {
   // Of dz, and of dz * n.
   FG_DEVICE Partial channel_sums(int c) const {
     const Statistics<Real>& s = statistics[V::bundle_of(c)];
-    return {sums[c].plain, (sums[c].product - s.residual * sums[c].plain) * s.inverse_deviation};
+    return {sums[c].plain, (sums[c].product - s.mean_lo * sums[c].plain) * s.inverse_deviation};
   }
 
   template <class T>
   FG_DEVICE Real look_up(Term term, u32 channel, Real if_absent) const {
     if (term.values == nullptr) return if_absent;
-    return Vector<T, 1>::load(term.values, this->domain.sample * term.sample_stride + channel)[0];
+    return Vector<T, 1>::load(term.values, this->task.sample * term.sample_stride + channel)[0];
   }
 };

@@ -2,8 +2,8 @@
 // over its share of each channel. Where a gradient has several rows, a second kernel adds them up.
 #pragma once
 
-#include "reduce/reduce.cuh"
 #include "common/vector.cuh"
+#include "reduce/block.cuh"
 
 template <class T>
 struct GradientPair {
@@ -51,16 +51,16 @@ FG_DEVICE u32 row_blocks(const Geometry& g) { return g.add_rows.first_block + g.
 // it.
 template <class V, class Real, class Finish>
 FG_DEVICE void reduce_channels(Sums<Real> (&sums)[V::kChannels], const Geometry& g,
-                               const Seat<V>& seat, Domain domain, Finish finish) {
+                               const ThreadCoord<V>& coord, Task task, Finish finish) {
   auto* table = shared_at<Sums<Real>>(g.table_offset);
   sync_block();  // the table's last entries have been read
-  write_table(table, sums, g, seat);
+  write_table(table, sums, g, coord);
   sync_block();  // the channels' entries are written
 
-  const u32 first = domain.slab * g.slab_channels + seat.first_channel;
+  const u32 first = task.group_set * g.set_channels + coord.first_channel;
   const u32 count = smaller(g.columns * V::kChannels,
-                            smaller(g.slab_channels - seat.first_channel, g.channels - first));
-  const i64 start = (domain.sample * g.row_parts.value + seat.row_part) * g.channels + first;
+                            smaller(g.set_channels - coord.first_channel, g.channels - first));
+  const i64 start = (task.sample * g.row_parts.value + coord.row_part) * g.channels + first;
   reduce_segments<Sums<Real>>(
       count, g.table_rows, [&](u32 channel, u32 i) { return table[channel * g.table_rows + i]; },
       [&](u32 own, const Sums<Real>& total) { finish(first + own, start + own, total); });
@@ -74,8 +74,8 @@ FG_DEVICE void sum_rows_of(const GradientPair<T>& pair, const Parameters& parame
   const u32 block = block_index() - pair.rows.first_block, columns = pair.rows.columns;
   if (block >= pair.rows.blocks) return;
   const int shift = ceil_log2(columns);
-  const u32 column = thread_index() & (columns - 1), lane = thread_index() >> shift;
-  const u32 lanes = block_threads() >> shift;
+  const u32 column = thread_index() & (columns - 1), column_thread = thread_index() >> shift;
+  const u32 column_threads = block_threads() >> shift;
   const u32 blocks_per_sample = (g.channels + columns - 1) >> shift;
   const i64 sample = block / blocks_per_sample;
   const u32 first = block % blocks_per_sample * columns, channel = first + column;
@@ -88,11 +88,12 @@ FG_DEVICE void sum_rows_of(const GradientPair<T>& pair, const Parameters& parame
   wait_for_previous_kernel();
   Sums<Real> total = {};
 #pragma unroll 1
-  for (i64 row = lane; channel < g.channels && row < row_count; row += kBatch * lanes) {
+  for (i64 row = column_thread; channel < g.channels && row < row_count;
+       row += kBatch * column_threads) {
     Sums<Real> batch[kBatch], batch_total = {};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const i64 own = row + i * lanes;
+      const i64 own = row + i * column_threads;
       batch[i] = own < row_count ? load_partial(rows + own * g.channels) : Sums<Real>{};
     }
 #pragma unroll
@@ -100,16 +101,16 @@ FG_DEVICE void sum_rows_of(const GradientPair<T>& pair, const Parameters& parame
     total = merge(total, batch_total);
   }
 
-  if (lanes == 1) {
+  if (column_threads == 1) {
     if (channel < g.channels) pair.store(start + column, total);
     return;
   }
   auto* table = shared_at<Sums<Real>>(0);
-  table[column * lanes + lane] = total;
-  sync_block();  // every lane's total is written
+  table[column * column_threads + column_thread] = total;
+  sync_block();  // every column_thread's total is written
   reduce_segments<Sums<Real>>(
-      smaller(columns, g.channels - first), lanes,
-      [&](u32 own, u32 i) { return table[own * lanes + i]; },
+      smaller(columns, g.channels - first), column_threads,
+      [&](u32 own, u32 i) { return table[own * column_threads + i]; },
       [&](u32 own, const Sums<Real>& sums) { pair.store(start + own, sums); });
 }
 

@@ -8,8 +8,8 @@ template <class V>
 class Forward : public Pass<V> {
   using Base = Pass<V>;
   using Real = typename V::Real;
-  using Base::centre;
   using Base::g;
+  using Base::mean_hi;
   using Base::tensors;
 
  public:
@@ -23,45 +23,45 @@ class Forward : public Pass<V> {
   FG_DEVICE bool has_output() const { return true; }
   FG_DEVICE Output* output() const { return static_cast<Output*>(tensors.output); }
 
-  // ---- For tiles in registers, which can be looked at again for free.
+  // ---- For fragments in registers, which can be looked at again for free.
 
   template <int kCount>
-  using Digest = Operands<V, kCount, false>;
+  using Kept = Inputs<V, kCount, false>;
 
   template <class Item>
-  FG_DEVICE Item digest(const Item& item) const {
+  FG_DEVICE Item keep(const Item& item) const {
     return item;
   }
 
   // Sums deviations from a pivot, zero at first. If the mean turns out to be more than a standard
-  // deviation away, the variance has cancelled, and the mean becomes the pivot of another turn. The
-  // third turn is for groups whose spread is below the rounding of the first mean.
+  // deviation away, the variance has cancelled, and the mean becomes the pivot of another attempt.
+  // The third attempt is for groups whose spread is below the rounding of the first mean.
   //
-  // The result is for this lane's group, of which the team has `count` elements.
+  // The result is for this column_thread's group, of which the team has `count` elements.
   template <class Held, class Team>
   FG_DEVICE Partial reduce_held(Held& held, const Team& team, Real count) {
     Real pivot = 0;
     Partial result;
     bool is_sound;
-    const auto all_are_sound_after = [&](u32 turn) {
+    const auto all_are_sound_after = [&](u32 attempt) {
       Sums<Real> sums[V::kBundles] = {};
       held.for_each([&](const auto& item) { add_deviations(sums, item); });
-      const Sums<Real> total = team_sum(team, sums, turn);
+      const Sums<Real> total = team_sum(team, sums, attempt);
       result = moments_about(pivot, count, total);
       is_sound = result.m2 - Real(0.5) * total.product >= 0;  // false on overflow too
       return V::kMostGroups == 1 ? is_sound : all_in_warp(is_sound);
     };
 
 #pragma unroll
-    for (int b = 0; b < V::kBundles; ++b) centre[b] = 0;
-    // Apart from the loop, so that the compiler drops this turn's subtraction.
+    for (int b = 0; b < V::kBundles; ++b) mean_hi[b] = 0;
+    // Apart from the loop, so that the compiler drops this attempt's subtraction.
     if (__builtin_expect(all_are_sound_after(0), true)) return result;
 #pragma unroll 1
-    for (u32 turn = 1; turn < kMostTurns; ++turn) {
-      if (!is_sound) pivot += result.residual;  // the others' bits must not depend on this group
+    for (u32 attempt = 1; attempt < kMostAttempts; ++attempt) {
+      if (!is_sound) pivot += result.mean_lo;  // the others' bits must not depend on this group
 #pragma unroll
-      for (int b = 0; b < V::kBundles; ++b) centre[b] = team.for_bundle(b, pivot);
-      if (all_are_sound_after(turn)) break;
+      for (int b = 0; b < V::kBundles; ++b) mean_hi[b] = team.for_bundle(b, pivot);
+      if (all_are_sound_after(attempt)) break;
     }
     if (result.m2 < 0) result.m2 = 0;
     return result;
@@ -75,11 +75,11 @@ class Forward : public Pass<V> {
   FG_DEVICE void accumulate(const Item& first, int items, ForEachItem for_each_item) {
     constexpr int kPerBundle = Item::kElements / V::kBundles;
 #pragma unroll
-    for (int b = 0; b < V::kBundles; ++b) centre[b] = moments[b].centre;
+    for (int b = 0; b < V::kBundles; ++b) mean_hi[b] = moments[b].mean_hi;
     if (count == 0) {
 #pragma unroll
       for (int b = 0; b < V::kBundles; ++b)
-        centre[b] = mean_of<kPerBundle>(first.x, b * kPerBundle);
+        mean_hi[b] = mean_of<kPerBundle>(first.x, b * kPerBundle);
     }
 
     Sums<Real> sums[V::kBundles] = {};
@@ -89,7 +89,7 @@ class Forward : public Pass<V> {
 #pragma unroll
     for (int b = 0; b < V::kBundles; ++b) {
       moments[b].count = count;  // lets the compiler see that all bundles share it
-      moments[b] = merge(moments[b], moments_about(centre[b], added, sums[b]));
+      moments[b] = merge(moments[b], moments_about(mean_hi[b], added, sums[b]));
     }
     count += added;
   }
@@ -106,16 +106,16 @@ class Forward : public Pass<V> {
 
   FG_DEVICE Total conclude(const Partial& total) const {
     const Real variance = total.m2 * reciprocal(total.count);
-    return {total.centre, total.residual, inverse_sqrt(variance + Real(tensors.eps))};
+    return {total.mean_hi, total.mean_lo, inverse_sqrt(variance + Real(tensors.eps))};
   }
 
   // From one thread of each block.
   FG_DEVICE void save(u32 group, const Total& statistics) const {
-    if (tensors.statistics == nullptr || this->seat.member != 0) return;
-    if (group >= g.slab_groups || this->domain.slab * g.slab_groups + group >= g.groups) return;
+    if (tensors.statistics == nullptr || this->coord.member != 0) return;
+    if (group >= g.set_groups || this->task.group_set * g.set_groups + group >= g.groups) return;
     Real* saved = this->saved_statistics(group);
-    store_rounded<Real>(saved, 0, statistics.centre);
-    store_rounded<Real>(saved, 1, statistics.residual);
+    store_rounded<Real>(saved, 0, statistics.mean_hi);
+    store_rounded<Real>(saved, 1, statistics.mean_lo);
     store_rounded<Real>(saved, 2, statistics.inverse_deviation);
   }
 

@@ -1,9 +1,9 @@
-// What the forward and backward passes share: a thread's view of one domain, and its coefficients.
+// What the forward and backward passes share: a thread's view of one task, and its coefficients.
 #pragma once
 
-#include "passes/activation.cuh"
 #include "common/moments.cuh"
-#include "memory/operands.cuh"
+#include "memory/inputs.cuh"
+#include "passes/activation.cuh"
 
 // A small operand's values at a thread's channels, still packed.
 template <class V, class T, int kIfAbsent>
@@ -12,17 +12,18 @@ class ChannelValues {
   Vector<T, V::kChannels> vector;
 
  public:
-  FG_DEVICE ChannelValues(Term term, const Geometry& g, const Tile<V>& tile, Domain domain) {
+  FG_DEVICE ChannelValues(Term term, const Geometry& g, const Fragment<V>& fragment, Task task) {
     Real absent[V::kChannels];
 #pragma unroll
     for (int c = 0; c < V::kChannels; ++c) absent[c] = kIfAbsent;
     vector = vector.rounded(absent);
-    if (term.values == nullptr || !tile.has_channels) return;
-    const T* row = static_cast<const T*>(term.values) + domain.sample * term.sample_stride;
-    if constexpr (V::kIsFolded) {
-      vector = vector.gather(row, [&](int c) { return g.operand_channels.rest(tile.channel + c); });
+    if (term.values == nullptr || !fragment.has_channels) return;
+    const T* row = static_cast<const T*>(term.values) + task.sample * term.sample_stride;
+    if constexpr (V::kHasPackedRows) {
+      vector =
+          vector.gather(row, [&](int c) { return g.operand_channels.rest(fragment.channel + c); });
     } else {
-      vector = vector.load_unaligned(row + tile.channel);
+      vector = vector.load_unaligned(row + fragment.channel);
     }
   }
 
@@ -31,7 +32,7 @@ class ChannelValues {
 
 template <class V, int kIfAbsent>
 struct ChannelValues<V, Absent, kIfAbsent> {
-  FG_DEVICE ChannelValues(Term, const Geometry&, const Tile<V>&, Domain) {}
+  FG_DEVICE ChannelValues(Term, const Geometry&, const Fragment<V>&, Task) {}
 };
 
 template <class V>
@@ -39,35 +40,35 @@ class Pass {
  public:
   using Real = typename V::Real;
 
-  // Only starts the loads: they are first used once the tile's own loads are under way.
-  FG_DEVICE Pass(const Parameters& parameters, const Seat<V>& seat, const Tile<V>& tile,
-                 Domain domain)
+  // Only starts the loads: they are first used once the fragment's own loads are under way.
+  FG_DEVICE Pass(const Parameters& parameters, const ThreadCoord<V>& coord,
+                 const Fragment<V>& fragment, Task task)
       : tensors(parameters.tensors),
         g(parameters.geometry),
-        seat(seat),
-        tile(tile),
-        domain(domain),
-        add(tensors.add, g, tile, domain),
-        weight({tensors.weight, 0}, g, tile, domain),
-        bias({tensors.bias, 0}, g, tile, domain),
-        scale(tensors.scale, g, tile, domain),
-        shift(tensors.shift, g, tile, domain) {}
+        coord(coord),
+        fragment(fragment),
+        task(task),
+        add(tensors.add, g, fragment, task),
+        weight({tensors.weight, 0}, g, fragment, task),
+        bias({tensors.bias, 0}, g, fragment, task),
+        scale(tensors.scale, g, fragment, task),
+        shift(tensors.shift, g, fragment, task) {}
 
  protected:
   static constexpr bool kAdds = kPresent<typename V::Add>;
   static constexpr bool kModulates = kPresent<typename V::Modulation>;
   const Tensors& tensors;
   const Geometry& g;
-  const Seat<V>& seat;
-  const Tile<V>& tile;
-  const Domain domain;
+  const ThreadCoord<V>& coord;
+  const Fragment<V>& fragment;
+  const Task task;
   const ChannelValues<V, typename V::Add, 0> add;
   const ChannelValues<V, typename V::Affine, 1> weight;
   const ChannelValues<V, typename V::Affine, 0> bias;
   const ChannelValues<V, typename V::Modulation, 0> scale, shift;
 
-  // The activation's argument is (x + add - centre) * gain + offset.
-  Real centre[V::kBundles], gain[V::kChannels], offset[V::kChannels];
+  // The activation's argument is (x + add - mean_hi) * gain + offset.
+  Real mean_hi[V::kBundles], gain[V::kChannels], offset[V::kChannels];
 
   FG_DEVICE Real scaled(Real value, int channel) const {
     if constexpr (kModulates) value += value * scale[channel];
@@ -75,11 +76,11 @@ class Pass {
   }
 
   FG_DEVICE void set_coefficients(int bundle, const Statistics<Real>& statistics) {
-    centre[bundle] = statistics.centre;
+    mean_hi[bundle] = statistics.mean_hi;
 #pragma unroll
     for (int c = bundle * V::kBundleChannels; c < (bundle + 1) * V::kBundleChannels; ++c) {
       gain[c] = statistics.inverse_deviation * scaled(weight[c], c);
-      offset[c] = scaled(bias[c], c) - statistics.residual * gain[c];
+      offset[c] = scaled(bias[c], c) - statistics.mean_lo * gain[c];
       if constexpr (kModulates) offset[c] += shift[c];
     }
   }
@@ -96,7 +97,7 @@ class Pass {
 
   template <class X>
   FG_DEVICE Real centred(const X& x, int i) const {
-    return value(x, i) - centre[V::bundle_of(i)];
+    return value(x, i) - mean_hi[V::bundle_of(i)];
   }
 
   template <class X>
@@ -104,16 +105,16 @@ class Pass {
     return centred(x, i) * gain[V::channel_of(i)] + offset[V::channel_of(i)];
   }
 
-  // The three saved Reals of a group of this slab.
+  // The three saved Reals of a group of this group_set.
   FG_DEVICE Real* saved_statistics(u32 group) const {
-    const i64 index = domain.sample * g.groups + (domain.slab * g.slab_groups + group);
+    const i64 index = task.sample * g.groups + (task.group_set * g.set_groups + group);
     return static_cast<Real*>(tensors.statistics) + 3 * index;
   }
 
   template <class T, int kCount>
   FG_DEVICE void store_output(T* target, const Real (&values)[kCount]) const {
     const auto bits = Vector<T, kCount>::rounded(values).bits;
-    if (V::kStreams || (V::kRegisterSteps == 0 && g.stream_output)) {
+    if (V::kIsLagged || (V::kRegisterSteps == 0 && g.evicts_output_first)) {
       store_streaming(target, bits);
     } else {
       store(target, bits);

@@ -14,18 +14,18 @@ FG_DEVICE void send(u32 rank, T* target, const T& value, u64* mailbox) {
     send_to_block(rank, reinterpret_cast<u32*>(target) + i, bits.word[i], mailbox);
 }
 
-// Through scratch memory. A value is its own signal: readers poll until it is no longer blank,
+// Through scratch memory. A value is its own signal: readers poll until it is no longer clear,
 // which saves two trips to L2 against a counter. Scratch arrives dirty, so the blocks of a
-// cooperative launch first blank it and meet at the driver's barrier, while their input is on its
+// cooperative launch first clear it and meet at the driver's barrier, while their input is on its
 // way.
-class Boards {
+class GlobalPartials {
  public:
-  FG_DEVICE explicit Boards(const Parameters& parameters) {
+  FG_DEVICE explicit GlobalPartials(const Parameters& parameters) {
     if (thread_index() >= kWarpSize) return;
-    const u32 words = parameters.geometry.board_words;
+    const u32 words = parameters.geometry.slot_words;
     u32* share = reinterpret_cast<u32*>(parameters.tensors.scratch) + i64(block_index()) * words;
 #pragma unroll 1
-    for (u32 i = thread_index(); i < words; i += kWarpSize) store_partial<u32>(share + i, kBlank);
+    for (u32 i = thread_index(); i < words; i += kWarpSize) store_partial<u32>(share + i, kEmpty);
     sync_warp();  // the release below then covers the whole share
     if (thread_index() != 0) return;
     // The arrivals add up to 2^31: the last flips the top bit and clears the others.
@@ -34,7 +34,7 @@ class Boards {
   }
 
   // The block may post and read after this and a barrier.
-  FG_DEVICE void await_blank() const {
+  FG_DEVICE void await_cleared() const {
     if (thread_index() >= kWarpSize) return;
     poll_as_warp([&] {
       return ((poll_and_acquire(grid_barrier_word()) ^ on_arrival) & kTopBit) ||
@@ -42,25 +42,25 @@ class Boards {
     });
   }
 
-  // A word that looks blank is a NaN, and stays one, or the low half of a double, which moves 1
+  // A word that looks clear is a NaN, and stays one, or the low half of a double, which moves 1
   // ulp.
   template <class T>
   FG_DEVICE static void post(T* target, const T& value) {
     store_partial(target,
-                  word_by_word(value, [](u32 word) { return smaller<u32>(word, kBlank - 1); }));
+                  word_by_word(value, [](u32 word) { return smaller<u32>(word, kEmpty - 1); }));
   }
 
   template <class T>
-  FG_DEVICE static void blank(T* target) {
-    store_partial(target, word_by_word(T{}, [](u32) { return u32(kBlank); }));
+  FG_DEVICE static void clear(T* target) {
+    store_partial(target, word_by_word(T{}, [](u32) { return u32(kEmpty); }));
   }
 
   // For a place that all have read. The fences order this after what told the caller so, and before
   // its block's next post.
   template <class T>
-  FG_DEVICE static void blank_again(T* target) {
+  FG_DEVICE static void clear_for_reuse(T* target) {
     fence_device();
-    blank(target);
+    clear(target);
     fence_device();
   }
 
@@ -70,11 +70,11 @@ class Boards {
     const auto bits = bit_cast<Bits<sizeof(T)>>(value);
     bool posted = true;
 #pragma unroll
-    for (const u32 word : bits.word) posted &= word != kBlank;
+    for (const u32 word : bits.word) posted &= word != kEmpty;
     return posted;
   }
 
  private:
-  enum : u32 { kBlank = 0xffffffffu, kTopBit = 1u << 31 };
+  enum : u32 { kEmpty = 0xffffffffu, kTopBit = 1u << 31 };
   u32 on_arrival = 0;
 };

@@ -8,16 +8,16 @@
 template <class Partial>
 FG_DEVICE void export_totals(const Parameters& parameters) {
   const Geometry& g = parameters.geometry;
-  const u32 sample = g.slabs.divide(block_index());
-  const u32 first = (block_index() - sample * g.slabs.value) * g.slab_groups;
-  const auto* board = reinterpret_cast<const Partial*>(parameters.tensors.scratch) +
-                      i64(block_index()) * (g.slab_groups * g.team_size.value);
+  const u32 sample = g.group_sets.divide(block_index());
+  const u32 first = (block_index() - sample * g.group_sets.value) * g.set_groups;
+  const auto* slots = reinterpret_cast<const Partial*>(parameters.tensors.scratch) +
+                      i64(block_index()) * (g.set_groups * g.team_size.value);
   auto* totals = static_cast<Partial*>(parameters.tensors.totals) + i64(sample) * g.groups + first;
   wait_for_previous_kernel();
   reduce_segments<Partial>(
-      smaller(g.slab_groups, g.groups - first), g.team_size.value,
+      smaller(g.set_groups, g.groups - first), g.team_size.value,
       [&](u32 group, u32 member) {
-        return load_partial(board + group * g.team_size.value + member);
+        return load_partial(slots + group * g.team_size.value + member);
       },
       [&](u32 group, const Partial& total) { store_partial(totals + group, total); });
 }
@@ -41,16 +41,16 @@ struct ImportTotals : Exchange<V, Partial> {
   static constexpr bool kReduces = false;
 
   template <class Conclude>
-  FG_DEVICE void gather(Domain domain, Conclude conclude) {
+  FG_DEVICE void gather(Task task, Conclude conclude) {
     const Geometry& g = this->g;
     const Tensors& tensors = this->parameters.tensors;
-    const u32 first = domain.slab * g.slab_groups;
+    const u32 first = task.group_set * g.set_groups;
     const auto* totals = static_cast<const Partial*>(tensors.totals) + first;
     const auto read = [&](u32 group, u32 shard) {
-      return load_partial(totals + (shard * g.samples + domain.sample) * g.groups + group);
+      return load_partial(totals + (shard * g.samples + task.sample) * g.groups + group);
     };
     // In one order, whatever the block's size: every rank must arrive at the same bits.
-    const u32 groups = smaller(g.slab_groups, g.groups - first);
+    const u32 groups = smaller(g.set_groups, g.groups - first);
 #pragma unroll 1
     for (u32 group = thread_index(); group < groups; group += block_threads()) {
       Partial total = read(group, 0);

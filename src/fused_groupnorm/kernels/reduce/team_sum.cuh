@@ -1,16 +1,16 @@
-// For tiles in registers: how every thread of a team gets its groups' Sums.
+// For fragments in registers: how every thread of a team gets its groups' Sums.
 //
-// A slab has at most V::kMostGroups groups here, so its sums are a few numbers, kValues. Lane i of
-// every warp ends up with the total of number i % kValues. The order of the additions is fixed, and
-// all copies of a total have the same bits, so the whole team may branch on them.
+// A group_set has at most V::kMostGroups groups here, so its sums are a few numbers, kValues. Lane
+// i of every warp ends up with the total of number i % kValues. The order of the additions is
+// fixed, and all copies of a total have the same bits, so the whole team may branch on them.
 #pragma once
 
-#include "reduce/messages.cuh"
 #include "common/moments.cuh"
-#include "memory/tile.cuh"
+#include "memory/fragment.cuh"
+#include "reduce/messages.cuh"
 
 // How often a kernel may sum. Each time has its own memory, so that none needs a second barrier.
-constexpr u32 kMostTurns = 3;
+constexpr u32 kMostAttempts = 3;
 
 template <class V>
 class BlockSum {
@@ -18,8 +18,8 @@ class BlockSum {
   using Real = typename V::Real;
   static constexpr bool kAlone = true;
 
-  FG_DEVICE BlockSum(const Parameters& parameters, const Seat<V>& seat)
-      : g(parameters.geometry), seat(seat) {}
+  FG_DEVICE BlockSum(const Parameters& parameters, const ThreadCoord<V>& coord)
+      : g(parameters.geometry), coord(coord) {}
 
   FG_DEVICE void prepare() {}
   FG_DEVICE Real across_blocks(Real value, u32) const { return value; }
@@ -28,14 +28,14 @@ class BlockSum {
   FG_DEVICE static u32 lane_group() { return thread_index() % kValues / 2; }
   FG_DEVICE static bool speaks_for_group() { return thread_index() == 2 * lane_group(); }
 
-  // What the lanes of this bundle's group have made of its totals.
+  // What the column_threads of this bundle's group have made of its totals.
   template <class T>
   FG_DEVICE T for_bundle(int bundle, const T& of_lane_group) const {
     if (V::kMostGroups == 1) return of_lane_group;
-    return shuffle_from(of_lane_group, 2 * seat.group(g, bundle) % kValues);
+    return shuffle_from(of_lane_group, 2 * coord.group(g, bundle) % kValues);
   }
 
-  FG_DEVICE Real within_block(const Sums<Real> (&sums)[V::kBundles], u32 turn) const {
+  FG_DEVICE Real within_block(const Sums<Real> (&sums)[V::kBundles], u32 attempt) const {
     // A thread starts with numbers for every group or, if its bundles are groups, just for those.
     constexpr u32 kOwn = V::kBundlesAreGroups ? 2 * V::kBundles : kValues,
                   kColumns = kValues / kOwn;
@@ -46,7 +46,7 @@ class BlockSum {
         values[2 * b] = sums[b].plain;
         values[2 * b + 1] = sums[b].product;
       } else {
-        const u32 own_group = seat.group(g, b);
+        const u32 own_group = coord.group(g, b);
 #pragma unroll
         for (u32 group = 0; group < V::kMostGroups; ++group) {
           const Sums<Real> own = own_group == group ? sums[b] : Sums<Real>{};
@@ -55,26 +55,27 @@ class BlockSum {
         }
       }
     }
-    fold<kOwn / 2, kColumns>(values);
+    halve_by_butterfly<kOwn / 2, kColumns>(values);
     const u32 number = thread_index() % kColumns * kOwn + thread_index() / kColumns % kOwn;
-    return across_threads(values[0], number, V::kStreams ? inboxes() : shared_at<Real>(0), turn);
+    return across_threads(values[0], number, V::kIsLagged ? inboxes() : shared_at<Real>(0),
+                          attempt);
   }
 
  protected:
   static constexpr u32 kValues = 2 * V::kMostGroups;
   const Geometry& g;
-  const Seat<V>& seat;
+  const ThreadCoord<V>& coord;
 
   // The team's blocks have kValues entries each.
   FG_DEVICE u32 team_entries() const { return g.team_size.value * kValues; }
-  FG_DEVICE u32 own_entry() const { return seat.member * kValues + thread_index() % kValues; }
+  FG_DEVICE u32 own_entry() const { return coord.member * kValues + thread_index() % kValues; }
   FG_DEVICE Real* inboxes() const { return shared_at<Real>(g.inbox_offset + 32); }
 
-  // Takes a term of one number from each thread: the same number from lanes kValues apart.
-  FG_DEVICE static Real across_threads(Real value, u32 number, Real* memory, u32 turn) {
+  // Takes a term of one number from each thread: the same number from column_threads kValues apart.
+  FG_DEVICE static Real across_threads(Real value, u32 number, Real* memory, u32 attempt) {
     const Real of_warp = across_lanes(value);
     const u32 entries = block_threads() / kWarpSize * kValues;
-    Real* of_warps = memory + turn * entries;
+    Real* of_warps = memory + attempt * entries;
     if (thread_index() % kWarpSize < kValues)
       of_warps[thread_index() / kWarpSize * kValues + number] = of_warp;
     sync_block();  // every warp's sums are written
@@ -97,7 +98,7 @@ class BlockSum {
 
   // Partners each keep half of the numbers, so all of them take hardly more shuffles than one.
   template <u32 kHalf, u32 kSpacing, u32 kCount>
-  FG_DEVICE static void fold(Real (&values)[kCount]) {
+  FG_DEVICE static void halve_by_butterfly(Real (&values)[kCount]) {
     const bool keeps_upper = thread_index() & kHalf * kSpacing;
 #pragma unroll
     for (u32 i = 0; i < kHalf; ++i) {
@@ -105,7 +106,7 @@ class BlockSum {
       values[i] = (keeps_upper ? upper : lower) +
                   shuffle_xor(keeps_upper ? lower : upper, kHalf * kSpacing);
     }
-    if constexpr (kHalf > 1) fold<kHalf / 2, kSpacing>(values);
+    if constexpr (kHalf > 1) halve_by_butterfly<kHalf / 2, kSpacing>(values);
   }
 
   FG_DEVICE static Real across_lanes(Real value) {
@@ -124,36 +125,38 @@ class ClusterSum : public BlockSum<V> {
  public:
   static constexpr bool kAlone = false;
 
-  FG_DEVICE ClusterSum(const Parameters& parameters, const Seat<V>& seat)
-      : Base(parameters, seat) {}
+  FG_DEVICE ClusterSum(const Parameters& parameters, const ThreadCoord<V>& coord)
+      : Base(parameters, coord) {}
 
   FG_DEVICE void prepare() {
     if (thread_index() == 0) {
 #pragma unroll
-      for (u32 turn = 0; turn < kMostTurns; ++turn)
-        open_mailbox(mailbox(turn), this->team_entries() * sizeof(Real));
+      for (u32 attempt = 0; attempt < kMostAttempts; ++attempt)
+        open_mailbox(mailbox(attempt), this->team_entries() * sizeof(Real));
     }
     arrive_at_cluster();
     wait_for_cluster();  // every mailbox is open
   }
 
-  FG_DEVICE Real across_blocks(Real value, u32 turn) const {
+  FG_DEVICE Real across_blocks(Real value, u32 attempt) const {
     const u32 entries = this->team_entries();
-    Real* inbox = this->inboxes() + turn * entries;
+    Real* inbox = this->inboxes() + attempt * entries;
 #pragma unroll 1
     for (u32 i = thread_index(); i < entries; i += block_threads())
-      send(i / Base::kValues, inbox + this->own_entry(), value, mailbox(turn));
-    wait_for_mailbox(mailbox(turn));
+      send(i / Base::kValues, inbox + this->own_entry(), value, mailbox(attempt));
+    wait_for_mailbox(mailbox(attempt));
     return Base::template sum_rows_of_values<kLargestCluster>(inbox, entries);
   }
 
  private:
   static constexpr u32 kLargestCluster = 16;
 
-  FG_DEVICE u64* mailbox(u32 turn) const { return shared_at<u64>(this->g.inbox_offset) + turn; }
+  FG_DEVICE u64* mailbox(u32 attempt) const {
+    return shared_at<u64>(this->g.inbox_offset) + attempt;
+  }
 };
 
-// A cooperative launch with a team for every domain.
+// A cooperative launch with a team for every task.
 template <class V>
 class GridSum : public BlockSum<V> {
   using Base = BlockSum<V>;
@@ -162,16 +165,16 @@ class GridSum : public BlockSum<V> {
  public:
   static constexpr bool kAlone = false;
 
-  FG_DEVICE GridSum(const Parameters& parameters, const Seat<V>& seat)
-      : Base(parameters, seat), boards(parameters), scratch(parameters.tensors.scratch) {}
+  FG_DEVICE GridSum(const Parameters& parameters, const ThreadCoord<V>& coord)
+      : Base(parameters, coord), global_partials(parameters), scratch(parameters.tensors.scratch) {}
 
-  FG_DEVICE void prepare() { boards.await_blank(); }
+  FG_DEVICE void prepare() { global_partials.await_cleared(); }
 
-  FG_DEVICE Real across_blocks(Real value, u32 turn) const {
+  FG_DEVICE Real across_blocks(Real value, u32 attempt) const {
     const u32 entries = this->team_entries();
-    Real* board =
-        reinterpret_cast<Real*>(scratch) + (this->seat.team * kMostTurns + turn) * entries;
-    if (thread_index() < Base::kValues) Boards::post(board + this->own_entry(), value);
+    Real* slots =
+        reinterpret_cast<Real*>(scratch) + (this->coord.team * kMostAttempts + attempt) * entries;
+    if (thread_index() < Base::kValues) GlobalPartials::post(slots + this->own_entry(), value);
     Real total = 0;
 #pragma unroll 1
     for (u32 first = thread_index(); first / kWarpSize * kWarpSize < entries;
@@ -180,26 +183,27 @@ class GridSum : public BlockSum<V> {
       poll_as_warp([&] {
 #pragma unroll
         for (u32 i = 0, at = first; i < kBatch; ++i, at += block_threads())
-          batch[i] = at < entries ? load_partial(board + at) : 0;
-        return Boards::is_posted(batch);
+          batch[i] = at < entries ? load_partial(slots + at) : 0;
+        return GlobalPartials::is_posted(batch);
       });
 #pragma unroll
       for (const Real entry : batch) total += entry;
     }
-    return Base::across_threads(total, thread_index() % Base::kValues, this->inboxes(), turn);
+    return Base::across_threads(total, thread_index() % Base::kValues, this->inboxes(), attempt);
   }
 
  private:
-  // Polls in flight: each is a trip to L2. Contiguous slabs have few groups, and so few entries.
+  // Polls in flight: each is a trip to L2. Contiguous group_sets have few groups, and so few
+  // entries.
   static constexpr u32 kBatch = V::kChannelsLast ? 4 : 2;
-  Boards boards;
+  GlobalPartials global_partials;
   char* scratch;
 };
 
-// The team's totals for this lane's group. `turn` counts the calls so far.
+// The team's totals for this lane's group. `attempt` counts the calls so far.
 template <class Team, class Real, int kBundles>
-FG_DEVICE Sums<Real> team_sum(const Team& team, const Sums<Real> (&sums)[kBundles], u32 turn) {
-  const Real own = team.across_blocks(team.within_block(sums, turn), turn);
+FG_DEVICE Sums<Real> team_sum(const Team& team, const Sums<Real> (&sums)[kBundles], u32 attempt) {
+  const Real own = team.across_blocks(team.within_block(sums, attempt), attempt);
   const Real other = shuffle_xor(own, 1);
   return thread_index() % 2 ? Sums<Real>{other, own} : Sums<Real>{own, other};
 }

@@ -3,16 +3,16 @@
 
 #include "common/moments.cuh"
 #include "common/shuffle.cuh"
-#include "memory/tile.cuh"
+#include "memory/fragment.cuh"
 
 FG_DEVICE int ceil_log2(u32 value) { return 32 - leading_zeros(value - 1); }
 
-// The place of a slab's bundle once those of each group are brought together.
+// The place of a group_set's bundle once those of each group are brought together.
 template <class V>
 FG_DEVICE u32 in_order_of_groups(u32 bundle, const Geometry& g) {
-  if (!V::kGroupsRecur) return bundle;
+  if (!V::kGroupsInterleave) return bundle;
   const u32 channel = bundle * V::kBundleChannels;
-  return g.operand_channels.rest(channel) / V::kBundleChannels * g.folded_rows +
+  return g.operand_channels.rest(channel) / V::kBundleChannels * g.packed_rows +
          g.operand_channels.divide(channel);
 }
 
@@ -20,28 +20,30 @@ FG_DEVICE u32 in_order_of_groups(u32 bundle, const Geometry& g) {
 // table[(column * kCount + i) * g.table_rows + row]. So a channel's entries, and a group's, are
 // adjacent. The caller synchronises.
 template <class V, class T, int kCount>
-FG_DEVICE void write_table(T* table, T (&values)[kCount], const Geometry& g, const Seat<V>& seat) {
-  const u32 warp_lane = thread_index() % kWarpSize;
-  // Tiles in registers leave shared memory to spare, and a row for each lane beats the shuffles.
-  const bool row_per_lane = V::kChannelsLast && (V::kRegisterSteps > 0 || g.columns > kWarpSize);
-  const u32 nearest = row_per_lane ? kWarpSize : V::kChannelsLast ? g.columns : 1;
-  const u32 reach = V::kChannelsLast ? kWarpSize : smaller(g.lanes, kWarpSize);
+FG_DEVICE void write_table(T* table, T (&values)[kCount], const Geometry& g,
+                           const ThreadCoord<V>& coord) {
+  const u32 lane = thread_index() % kWarpSize;
+  // Tiles in registers leave shared memory to spare, and a row for each column_thread beats the
+  // shuffles.
+  const bool row_per_thread = V::kChannelsLast && (V::kRegisterSteps > 0 || g.columns > kWarpSize);
+  const u32 nearest = row_per_thread ? kWarpSize : V::kChannelsLast ? g.columns : 1;
+  const u32 reach = V::kChannelsLast ? kWarpSize : smaller(g.column_threads, kWarpSize);
 #pragma unroll 1
   for (u32 distance = nearest; distance < reach; distance *= 2) {
 #pragma unroll
     for (T& value : values) {
       const T other = shuffle_down(value, distance);
-      if (!V::kChannelsLast || warp_lane + distance < kWarpSize) value = merge(value, other);
+      if (!V::kChannelsLast || lane + distance < kWarpSize) value = merge(value, other);
     }
   }
 
   if constexpr (V::kChannelsLast) {
-    const u32 row = row_per_lane ? seat.lane : thread_index() / kWarpSize;
-    if (warp_lane >= nearest || row >= g.table_rows) return;
+    const u32 row = row_per_thread ? coord.column_thread : thread_index() / kWarpSize;
+    if (lane >= nearest || row >= g.table_rows) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      table[in_order_of_groups<V>(seat.column * kCount + i, g) * g.table_rows + row] = values[i];
-  } else if ((warp_lane & (reach - 1)) == 0 && thread_index() < g.columns * g.lanes) {
+      table[in_order_of_groups<V>(coord.column * kCount + i, g) * g.table_rows + row] = values[i];
+  } else if ((lane & (reach - 1)) == 0 && thread_index() < g.columns * g.column_threads) {
     table[thread_index() >> ceil_log2(reach)] = values[0];
   }
 }

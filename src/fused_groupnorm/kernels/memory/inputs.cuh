@@ -1,8 +1,8 @@
 // The full-size tensors that a pass reads.
 #pragma once
 
-#include "memory/tile.cuh"
 #include "common/vector.cuh"
+#include "memory/fragment.cuh"
 
 // The same place in each of them.
 template <class V, bool kWithGradient>
@@ -22,36 +22,37 @@ struct Source {
 
 // The elements of x at one place, and in backward those of y's gradient.
 template <class V, int kCount, bool kWithGradient>
-struct Operands {
+struct Inputs {
   using X = Vector<typename V::Input, kCount>;
   using Gradient = Vector<typename V::Result, kCount>;
   static constexpr int kElements = kCount;
   X x;
   Gradient gradient;
 
-  FG_DEVICE static Operands load(Source<V, kWithGradient> source) {
-    Operands operands;
+  FG_DEVICE static Inputs load(Source<V, kWithGradient> source) {
+    Inputs operands;
     operands.x = X::load(source.x, 0);
     if constexpr (kWithGradient) operands.gradient = Gradient::load(source.gradient, 0);
     return operands;
   }
 
-  FG_DEVICE static Operands load(const Tensors& tensors, i64 offset) {
+  FG_DEVICE static Inputs load(const Tensors& tensors, i64 offset) {
     return load(Source<V, kWithGradient>::start(tensors) + offset);
   }
 };
 
-// Keeps memory busy while this block reduces and waits, with the start of a later domain.
+// Keeps memory busy while this block reduces and waits, with the start of a later task.
 template <class V, bool kWithGradient>
-FG_DEVICE void prefetch_ahead(const Parameters& parameters, const Seat<V>& seat, Domain domain) {
+FG_DEVICE void prefetch_ahead(const Parameters& parameters, const ThreadCoord<V>& coord,
+                              Task task) {
   const Geometry& g = parameters.geometry;
   if (g.prefetch_steps == 0) return;
-  const Domain later = advance(domain, g.prefetch_distance, g);
+  const Task later = advance(task, g.prefetch_distance, g);
   if (later.sample >= g.samples) return;
-  const Tile<V> tile(g, seat, later);
-  const int steps = smaller(tile.steps - int(g.prefetch_first), int(g.prefetch_steps));
+  const Fragment<V> fragment(g, coord, later);
+  const int steps = smaller(fragment.steps - int(g.prefetch_first), int(g.prefetch_steps));
   auto source = Source<V, kWithGradient>::start(parameters.tensors) +
-                (tile.offset + g.prefetch_first * g.step_stride);
+                (fragment.offset + g.prefetch_first * g.step_stride);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, source = source + g.step_stride) {
     prefetch_to_l2(source.x);

@@ -1,0 +1,137 @@
+// The kernel for groups that are too large for a cluster and small against L2, and either pass.
+// Each block reduces one fragment, and applies the totals to the fragment `lag` places earlier,
+// which it reads again from L2. So reads and writes never pause for an exchange. The first fragment
+// waits in registers and the second in a ring of one chunk.
+//
+// A block's place is the ticket that it draws. It waits only for lower tickets, whose blocks have
+// started, so the grid need not fit on the GPU.
+#pragma once
+
+#include "memory/register_fragment.cuh"
+#include "memory/ring.cuh"
+#include "passes/backward.cuh"
+#include "passes/forward.cuh"
+
+// Runs first, over the counter of tickets and the global_partials.
+FG_DEVICE void clear_scratch(const Parameters& parameters) {
+  let_dependent_kernel_start();
+  auto* scratch = reinterpret_cast<Bits<16>*>(parameters.tensors.scratch);
+  GlobalPartials::clear(scratch + (i64(block_index()) * block_threads() + thread_index()));
+}
+
+FG_DEVICE u32 draw_ticket(const Parameters& parameters) {
+  u32* ticket = shared_at<u32>(parameters.geometry.inbox_offset);
+  wait_for_previous_kernel();
+  if (thread_index() == 0)  // a clear counter is -1
+    *ticket = increment(reinterpret_cast<u32*>(parameters.tensors.scratch)) + 1;
+  sync_block();                     // the ticket is drawn
+  return shuffle_from(*ticket, 0);  // shows the compiler that a warp needs just one register for it
+}
+
+// A team's last coord has no fragment. Its block merges the others' partials, and posts the totals.
+template <class V, class Partial>
+class LaggedPartials {
+ public:
+  FG_DEVICE LaggedPartials(const Parameters& parameters, const ThreadCoord<V>& coord)
+      : g(parameters.geometry),
+        fragments(g.team_size.value - 1),
+        entries(reinterpret_cast<Partial*>(parameters.tensors.scratch + kCounterBytes) +
+                i64(coord.team) * g.team_size.value * g.set_groups) {}
+
+  FG_DEVICE void post(u32 member, u32 group, const Partial& partial) const {
+    GlobalPartials::post(entry(member, group), partial);
+  }
+
+  // From a whole warp.
+  FG_DEVICE Partial await_total(u32 group) const {
+    Partial merged;
+    poll_as_warp([&] { return GlobalPartials::is_posted(merged = load_partial(total(group))); });
+    return merged;
+  }
+
+  // In parts, so that a single group keeps the whole block busy.
+  FG_DEVICE void merge_partials() const {
+    auto* table = shared_at<Partial>(g.table_offset);
+    const u32 length = (fragments + kParts - 1) / kParts;
+    const auto read = [&](u32 segment, u32 i) {
+      const u32 member = segment % kParts * length + i;
+      return member < fragments ? load_partial(entry(member, segment / kParts)) : Partial{};
+    };
+    reduce_segments<Partial>(
+        g.set_groups * kParts, length, read,
+        [&](u32 segment, const Partial& part) { table[segment] = part; },
+        [](const auto& batch) { return GlobalPartials::is_posted(batch); });
+    sync_block();  // the parts are merged
+    reduce_segments<Partial>(
+        g.set_groups, kParts, [&](u32 group, u32 i) { return table[group * kParts + i]; },
+        [&](u32 group, const Partial& merged) { GlobalPartials::post(total(group), merged); });
+  }
+
+ private:
+  static constexpr u32 kCounterBytes = 128, kParts = 8;  // as in cuda/geometry.py
+  const Geometry& g;
+  const u32 fragments;
+  Partial* const entries;
+
+  FG_DEVICE Partial* entry(u32 member, u32 group) const {
+    return entries + (i64(group) * fragments + member);
+  }
+  FG_DEVICE Partial* total(u32 group) const { return entry(group, g.set_groups); }
+};
+
+template <class V, template <class> class PassTemplate, template <class> class Team>
+FG_DEVICE void lagged_kernel(const Parameters& parameters) {
+  using P = PassTemplate<V>;
+  using Partial = typename P::Partial;
+  using Partials = LaggedPartials<V, Partial>;
+  const Geometry& g = parameters.geometry;
+  const u32 ticket = draw_ticket(parameters);
+
+  // Places past the last fragment are empty, which serves for those before the first too.
+  const ThreadCoord<V> lead_coord(g, ticket),
+      coord(g, ticket < g.lag ? grid_blocks() : ticket - g.lag);
+  const Task lead_task = lead_coord.first_task(g), task = coord.first_task(g);
+  const Fragment<V> lead_fragment(g, lead_coord, lead_task), fragment(g, coord, task);
+  RegisterFragment<V, P> lead_held(parameters, lead_fragment);
+  Ring<V, P::kReadsGradient> ring(parameters);
+  ring.load_for_last_time(fragment);
+  P lead_pass(parameters, lead_coord, lead_fragment, lead_task);
+
+  if (lead_task.sample < g.samples) {
+    const Partials slots(parameters, lead_coord);
+    if (lead_coord.member + 1 == g.team_size.value) {
+      slots.merge_partials();
+    } else {
+      const Team<V> block(parameters, lead_coord);
+      const auto count = typename V::Real(lead_fragment.block_group_elements(g, lead_coord));
+      lead_pass.prepare();
+      lead_held.keep(lead_pass);
+      const Partial partial = lead_pass.reduce_held(lead_held, block, count);
+      if (block.speaks_for_group() && block.lane_group() < g.set_groups)
+        slots.post(lead_coord.member, block.lane_group(), partial);
+      lead_pass.write_first_sweep_gradients();
+    }
+  }
+  P pass(parameters, coord, fragment, task);  // only now, to spare registers
+  Edges<V, P::kReadsGradient> edges(g, fragment);
+  edges.load(parameters.tensors);
+  ring.await_all_but(0);
+  if (task.sample >= g.samples || coord.member + 1 == g.team_size.value || !pass.has_output())
+    return;
+
+  auto* totals = shared_at<typename P::Total>(g.totals_offset);
+  if (const u32 group = thread_index(); group < kWarpSize) {
+    const Partial total = Partials(parameters, coord).await_total(smaller(group, g.set_groups - 1));
+    if (group < g.set_groups) pass.save(group, totals[group] = pass.conclude(total));
+  }
+  sync_block();  // the totals have arrived
+  pass.prepare();
+  if (fragment.has_channels) {
+#pragma unroll
+    for (int b = 0; b < V::kBundles; ++b) pass.receive(b, totals[coord.group(g, b)]);
+  }
+  const auto apply = [&](const auto& item, i64 at) { pass.apply(item, pass.output() + at); };
+  ring.template for_each_item<!P::kReadsGradient>(fragment, apply);
+  edges.for_each([&](int i) { apply(edges.item(i), edges.offset(i)); });
+  pass.write_second_sweep_gradients();
+}
