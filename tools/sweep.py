@@ -19,7 +19,9 @@ from fused_groupnorm.cli.bench.sweep import draw_sweep
 from fused_groupnorm.planner.plan import Strategy, chunk_steps, wave_teams
 from fused_groupnorm.planner.ranking import candidates
 from fused_groupnorm.runtime import compiler, devices
+from fused_groupnorm.runtime.arguments import packer
 from fused_groupnorm.runtime.launch import Launcher, kernel_launches
+from fused_groupnorm.runtime.parameters import Tensors
 
 CUDA = torch.device("cuda", 0)
 
@@ -68,13 +70,18 @@ class Bench:
         self.expected = torch.empty_like(x).copy_(expected.detach())
 
     def run(self, launcher, scratch, x, output, dy=None):
-        tensors = [x, output, self.weight, self.bias]
-        tensors += [self.statistics, scratch, dy, *self.grads] if self.backward else [None, scratch]
-        addresses = [0 if t is None else t.data_ptr() for t in tensors]
-        return lambda: launcher.run(1e-5, addresses)
+        tensors = {"scratch": scratch, "input": x, "weight": self.weight, "bias": self.bias}
+        if self.backward:
+            tensors |= {"statistics": self.statistics, "grad_output": dy, "grad_input": output}
+            tensors["grad_weight"], tensors["grad_bias"] = self.grads
+        else:
+            tensors["output"] = output
+        names = [name for name in Tensors.fields if name in tensors]
+        pack, addresses = packer("eps", *names), [tensors[name].data_ptr() for name in names]
+        return lambda: launcher.run(pack, 1e-5, *addresses)
 
     def time_plan(self, plan, device):
-        launcher = Launcher(plan, device)
+        launcher = Launcher(plan, device, {})
         scratch = torch.full((launcher.scratch_bytes,), 255, dtype=torch.uint8, device=CUDA)
         calls = [self.run(launcher, scratch, *tensors) for tensors in self.sets]
         output = self.sets[0][1].fill_(math.nan)

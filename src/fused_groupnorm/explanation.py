@@ -1,20 +1,28 @@
 """Says how a call would run, without running it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor
 
 from .execution import context
-from .execution.dispatch import look_up
+from .execution.dispatch import look_up_part
 from .planner.plan import Plan, Strategy
+from .planner.problem import Stage
 from .runtime import devices
 from .runtime.call import KernelCall
 from .runtime.errors import KernelError
 from .runtime.launch import kernel_launches
-from .spec.operands import NAMES, Operands, is_per_channel
+from .sharding import distributed
+from .spec.activations import DEFAULT_NEGATIVE_SLOPE, checked_activation
+from .spec.layout import spatial_terms
+from .spec.operands import BEFORE_NORM, Needs, Operands, given
 from .spec.validation import checked_out_dtype, plain_numbers
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 @dataclass(frozen=True)
@@ -38,19 +46,33 @@ def explain(
     eps: float = 1e-5,
     *,
     activation: str | None = "silu",
+    negative_slope: float = DEFAULT_NEGATIVE_SLOPE,
     add: Tensor | None = None,
     scale: Tensor | None = None,
     shift: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    process_group: "ProcessGroup | None" = None,
 ) -> Explanation:
     """Which path and launch ``group_norm`` would take with these arguments, or why no kernel.
 
-    Raises what that call would for bad arguments. Compiles the kernels, but launches nothing.
+    Raises what that call would for bad arguments. Compiles the kernels, but launches nothing, and
+    does not talk to other ranks.
     """
-    operands = input, weight, bias, add, scale, shift
+    operands = Operands(input, weight, bias, add, scale, shift)
+    process_groups: Sequence[ProcessGroup] = []
+    if process_group is not None:
+        distributed.check_process_group_of(operands, process_group)
+        process_groups = [process_group]
     num_groups, eps = plain_numbers(num_groups, eps)
-    autocast = context.is_autocast(input)
-    checked_out_dtype(operands, num_groups, activation, out_dtype, autocast)
+    asked, autocast = checked_activation(activation, negative_slope), context.is_autocast(input)
+    is_shard = process_group is not None
+    out_dtype = checked_out_dtype(operands, num_groups, out_dtype, autocast, is_shard=is_shard)
+    if distributed.has_dtensor(operands):
+        from .sharding import dtensor
+
+        operands, process_groups = dtensor.local_stand_ins(operands)
+        input = operands.input
+
     if not devices.has_kernels(input.device):
         return _pytorch(f"the input is on {input.device}, which is not an NVIDIA GPU")
     if input.numel() == 0:
@@ -58,17 +80,16 @@ def explain(
     if context.is_transforming():
         return _pytorch("torch.func and forward-mode differentiation use PyTorch's ops")
 
-    call = look_up(operands, num_groups, activation, out_dtype, autocast)
-    if not call.has_per_channel_terms:
-        pairs = zip(NAMES[3:], operands[3:], strict=True)
-        names = " and ".join(name for name, term in pairs if not is_per_channel(term, input))
+    if names := " and ".join(spatial_terms(operands)):
         return Explanation(
             "kernel", f"extra passes: PyTorch's ops apply {names}, not being per sample and channel"
         )
+    call = look_up_part(operands, num_groups, asked, out_dtype)
     if call.kernels is None:
         return _pytorch(str(call.failure))
     try:
-        return Explanation("kernel", "\n".join(_kernel_lines(call.kernels, operands)))
+        ranks = [group.size() for group in process_groups]
+        return Explanation("kernel", "\n".join(_kernel_lines(call.kernels, operands, ranks)))
     except KernelError as error:
         return _pytorch(str(error))
 
@@ -77,17 +98,33 @@ def _pytorch(reason: str) -> Explanation:
     return Explanation("pytorch", f"reason: {reason}")
 
 
-def _kernel_lines(kernels: KernelCall, operands: Operands) -> list[str]:
+def _kernel_lines(kernels: KernelCall, operands: Operands, ranks: list[int]) -> list[str]:
+    """``ranks`` has the size of each process group that the statistics span."""
     layout = "contiguous" if kernels.memory_format == torch.contiguous_format else "channels-last"
     lines = [f"output: {layout}, {kernels.out_dtype}"]
     if kernels.copies_input:
         lines.append("copy: the input is not dense in that layout, and is copied first")
     in_place = not kernels.copies_input and context.are_plain(operands)
-    address = operands[0].data_ptr() if in_place else 0
-    lines.append(f"forward: {_describe(kernels.launcher(address).plan)}")
-    needs = [operand is not None and operand.requires_grad for operand in operands]
-    if torch.is_grad_enabled() and any(needs):
-        lines.append(f"backward: {_describe(kernels.launcher(address, needs).plan)}")
+    address = operands.input.data_ptr() if in_place else 0
+    needs = frozenset(name for name, tensor in given(operands).items() if tensor.requires_grad)
+    has_backward = context.needs_graph(operands)
+
+    def add_line(title: str, needs: Needs | None, stage: Stage) -> None:
+        lines.append(f"{title}: {_describe(kernels.launcher(address, needs, stage).plan)}")
+
+    if not ranks:
+        add_line("forward", None, Stage.WHOLE)
+        if has_backward:
+            add_line("backward", needs, Stage.WHOLE)
+        return lines
+    sizes = " and then ".join(map(str, ranks))
+    lines.append(f"ranks: each pass has two stages, with an all-gather over {sizes} between them")
+    add_line("forward, first stage", None, Stage.REDUCE)
+    add_line("forward, second stage", None, Stage.APPLY)
+    if has_backward:
+        add_line("backward, first stage", needs - BEFORE_NORM, Stage.REDUCE)
+    if has_backward and needs & BEFORE_NORM:
+        add_line("backward, second stage", needs & BEFORE_NORM, Stage.APPLY)
     return lines
 
 

@@ -1,36 +1,39 @@
 """The public functions, and their choice of path."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.fx import Proxy
 
 from . import reference
+from .compat import is_exporting, may_autocast
 from .execution import ops
 from .execution.context import (
-    are_plain,
     is_autocast,
     is_compiling,
-    is_exporting,
     is_jit_tracing,
     is_plain_eager,
     is_transforming,
 )
-from .execution.dispatch import look_up
+from .execution.dispatch import look_up, plain_picker
 from .execution.spatial_terms import run_with_any_terms
 from .runtime import devices
 from .sharding import distributed
-from .spec.layout import output_format
-from .spec.operands import NAMES, Operands, is_per_channel
+from .spec.activations import DEFAULT_NEGATIVE_SLOPE, checked_activation
+from .spec.dtypes import default_out_dtype
+from .spec.layout import output_format, spatial_terms
+from .spec.operands import TERMS, InOrder, Operands, given
 from .spec.sizes import is_surely
-from .spec.validation import checked_out_dtype, default_out_dtype, plain_numbers
+from .spec.validation import checked_out_dtype, plain_numbers
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _is_grad_enabled = torch.is_grad_enabled
+_SILU = "silu", DEFAULT_NEGATIVE_SLOPE
+_NO_TERMS = (None,) * len(TERMS)
 
 
 def group_norm(
@@ -41,6 +44,7 @@ def group_norm(
     eps: float = 1e-5,
     *,
     activation: str | None = None,
+    negative_slope: float = DEFAULT_NEGATIVE_SLOPE,
     add: Tensor | None = None,
     scale: Tensor | None = None,
     shift: Tensor | None = None,
@@ -56,7 +60,8 @@ def group_norm(
         weight: ``[C]``, of the input's dtype, or float32 for 16-bit input.
         bias: Likewise.
         eps: Added to the variance.
-        activation: None, "silu", "relu", "gelu", "gelu_tanh" or "mish".
+        activation: None, "silu", "relu", "leaky_relu", "gelu", "gelu_tanh" or "mish".
+        negative_slope: The slope of "leaky_relu" below zero.
         add: Broadcasts against the input, and has any float dtype. It costs no pass over the input
             if it varies by sample and channel only, as ``[C, 1, 1]`` and ``[N, C, 1, 1]`` do.
         scale: Likewise.
@@ -68,10 +73,10 @@ def group_norm(
     Returns:
         A tensor that is channels-last if the input is, otherwise contiguous.
     """
-    operands = input, weight, bias, add, scale, shift
+    operands, asked = (input, weight, bias, add, scale, shift), (activation, negative_slope)
     if process_group is None:
-        return _run(operands, num_groups, eps, activation, out_dtype)
-    return _run_across_ranks(operands, num_groups, eps, activation, out_dtype, process_group)
+        return _run(operands, num_groups, eps, asked, out_dtype)
+    return _run_across_ranks(Operands(*operands), num_groups, eps, asked, out_dtype, process_group)
 
 
 def group_norm_silu(
@@ -85,10 +90,10 @@ def group_norm_silu(
     process_group: "ProcessGroup | None" = None,
 ) -> Tensor:
     """``F.silu(F.group_norm(input, num_groups, weight, bias, eps))``: see ``group_norm``."""
-    operands = input, weight, bias, None, None, None
+    operands: Any = (input, weight, bias) + _NO_TERMS  # noqa: RUF005 (faster than unpacking)
     if process_group is None:
-        return _run(operands, num_groups, eps, "silu", out_dtype)
-    return _run_across_ranks(operands, num_groups, eps, "silu", out_dtype, process_group)
+        return _run(operands, num_groups, eps, _SILU, out_dtype)
+    return _run_across_ranks(Operands(*operands), num_groups, eps, _SILU, out_dtype, process_group)
 
 
 group_norm.__prepare_scriptable__ = lambda: reference.standard_ops  # type: ignore[attr-defined]
@@ -96,26 +101,29 @@ group_norm_silu.__prepare_scriptable__ = lambda: reference.standard_silu_ops  # 
 
 
 def _run(
-    operands: Operands,
+    operands: InOrder,
     num_groups: int,
     eps: float,
-    activation: str | None,
+    activation: tuple[str | None, float],
     out_dtype: torch.dtype | None,
 ) -> Tensor:
-    if not (is_plain_eager() and are_plain(operands)):
-        return _run_observed(operands, num_groups, eps, activation, out_dtype)
+    """Each line here shows in the host time of a call, which can outlast a small kernel."""
+    if not (is_plain_eager() and (pick := plain_picker(*map(type, operands)))):
+        return _run_observed(Operands(*operands), num_groups, eps, activation, out_dtype)
 
     if type(num_groups) is not int or type(eps) is not float:
         num_groups, eps = plain_numbers(num_groups, eps)
-    call = look_up(operands, num_groups, activation, out_dtype, is_autocast(operands[0]))
+    autocast = may_autocast() and is_autocast(operands[0])
+    call = look_up(pick, operands, num_groups, activation, out_dtype, autocast)
     if not call.has_per_channel_terms:
-        return run_with_any_terms(_run, operands, num_groups, eps, activation, call.out_dtype)
+        options = num_groups, eps, call.activation, call.out_dtype
+        return run_with_any_terms(_run, Operands(*operands), *options)
     if call.on_cpu is not None:
-        return call.on_cpu.forward(operands, eps)
+        return call.on_cpu.forward(Operands(*operands), eps)
     if _is_grad_enabled() and call.is_for_kernels:
         for operand in operands:
             if operand is not None and operand.requires_grad:
-                return ops.apply_eagerly(*operands, eps, call)
+                return ops.apply_eagerly(call, eps, *operands)
     return call.forward(operands, eps)
 
 
@@ -123,48 +131,46 @@ def _run_observed(
     operands: Operands,
     num_groups: int,
     eps: float,
-    activation: str | None,
+    asked: tuple[str | None, float],
     out_dtype: torch.dtype | None,
 ) -> Tensor:
     """A call that a compiler, tracer, transform, mode or tensor subclass has to see."""
-    input, weight, bias, add, scale, shift = operands
-    for argument in (*operands, num_groups, eps, out_dtype):
+    input = operands.input
+    for argument in (*operands, num_groups, eps, *asked, out_dtype):
         if isinstance(argument, Proxy):  # torch.fx knows no shapes, and records the call whole
             record: Callable[..., Tensor] = argument.tracer.create_proxy
-            options = {"eps": eps, "activation": activation, "out_dtype": out_dtype}
-            keywords = dict(zip(NAMES[1:], operands[1:], strict=True), **options)
-            return record("call_function", group_norm, (input, num_groups), keywords)
+            keywords = dict(given(operands), eps=eps, out_dtype=out_dtype)
+            keywords["activation"], keywords["negative_slope"] = asked
+            return record(
+                "call_function", group_norm, (keywords.pop("input"), num_groups), keywords
+            )
 
-    if _has_dtensor(operands):
-        return _run_across_ranks(operands, num_groups, eps, activation, out_dtype, None)
+    if distributed.has_dtensor(operands):
+        return _run_across_ranks(operands, num_groups, eps, asked, out_dtype, None)
 
     num_groups, eps = plain_numbers(num_groups, eps)
-    arguments = input, num_groups, weight, bias, eps, activation, add, scale, shift
+    activation = checked_activation(*asked)
     if is_jit_tracing():  # sizes are tensors here, so the checks are left to PyTorch
         out_dtype = out_dtype or default_out_dtype(input, is_autocast(input))
-        return reference.standard_ops(*arguments, out_dtype)
+        return reference.in_standard_ops(operands, num_groups, eps, activation, out_dtype)
 
-    out_dtype = checked_out_dtype(operands, num_groups, activation, out_dtype, is_autocast(input))
-    if not all(is_per_channel(term, input) for term in (add, scale, shift)):
-        return run_with_any_terms(_run, operands, num_groups, eps, activation, out_dtype)
+    out_dtype = checked_out_dtype(operands, num_groups, out_dtype, is_autocast(input))
+    options = num_groups, eps, activation, out_dtype
+    if spatial_terms(operands):
+        return run_with_any_terms(_run, operands, *options)
     if is_exporting():
-        output = reference.standard_ops(*arguments, out_dtype)
+        output = reference.in_standard_ops(operands, *options)
         return reference.in_format(output, output_format(input))
     if is_transforming() or not devices.has_kernels(input.device) or is_surely(input.numel() == 0):
-        return reference.forward(operands, num_groups, eps, activation, out_dtype)
-    return ops.apply_registered(operands, num_groups, eps, activation, out_dtype)
-
-
-def _has_dtensor(operands: Operands) -> bool:
-    """Without naming the class, which is slow to import."""
-    return any(hasattr(operand, "device_mesh") for operand in operands if operand is not None)
+        return reference.forward(operands, *options)
+    return ops.apply_registered(operands, *options)
 
 
 def _run_across_ranks(
     operands: Operands,
     num_groups: int,
     eps: float,
-    activation: str | None,
+    asked: tuple[str | None, float],
     out_dtype: torch.dtype | None,
     process_group: "ProcessGroup | None",
 ) -> Tensor:
@@ -172,29 +178,25 @@ def _run_across_ranks(
     distributed.refuse_tracing(operands)
     if is_compiling():  # breaks the graph, and comes back here
         uncompiled: Callable[..., Tensor] = torch.compiler.disable(_run_across_ranks)
-        return uncompiled(operands, num_groups, eps, activation, out_dtype, process_group)
+        return uncompiled(operands, num_groups, eps, asked, out_dtype, process_group)
 
     if process_group is not None:
-        distributed.check_process_group(process_group)
-        if _has_dtensor(operands):
-            raise ValueError("process_group must be None for a DTensor, whose mesh names the ranks")
+        distributed.check_process_group_of(operands, process_group)
     try:
         num_groups, eps = plain_numbers(num_groups, eps)
-        autocast, is_shard = is_autocast(operands[0]), process_group is not None
-        dtype = checked_out_dtype(
-            operands, num_groups, activation, out_dtype, autocast, is_shard=is_shard
-        )
+        activation = checked_activation(*asked)
+        autocast, is_shard = is_autocast(operands.input), process_group is not None
+        dtype = checked_out_dtype(operands, num_groups, out_dtype, autocast, is_shard=is_shard)
     except (RuntimeError, TypeError, ValueError):
         if process_group is not None:
-            distributed.report_bad_arguments(operands[0], process_group)
+            distributed.report_bad_arguments(operands.input, process_group)
         raise
 
     def run(local: Operands, process_groups: Sequence["ProcessGroup"]) -> Tensor:
-        if process_groups or local[0].numel() <= num_groups:  # _run refuses a tensor this small
-            return distributed.run_on_slice(
-                local, num_groups, eps, activation, dtype, process_groups
-            )
-        return _run(local, num_groups, eps, activation, dtype)
+        options = num_groups, eps, activation, dtype
+        if process_groups or local.input.numel() <= num_groups:  # _run refuses a tensor this small
+            return distributed.run_on_slice(local, *options, process_groups)
+        return _run(local, *options)
 
     if process_group is None:
         from .sharding import dtensor

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .functional import group_norm
 from .sharding.distributed import check_stored_process_group
-from .spec.activations import check_activation
+from .spec.activations import DEFAULT_NEGATIVE_SLOPE, DEFINITIONS, checked_activation
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -32,9 +32,14 @@ class _GroupInState:
 class GroupNorm(nn.GroupNorm):
     """``nn.GroupNorm``, with its arguments and state dict, followed by an optional activation."""
 
-    __constants__ = [*nn.GroupNorm.__constants__, "activation", "process_group"]  # noqa: RUF012
+    __constants__ = [  # noqa: RUF012
+        *nn.GroupNorm.__constants__,
+        *("activation", "negative_slope", "process_group"),
+    ]
+    # The values of a module whose pickle has none of its own.
     activation: str | None = None
-    process_group: "ProcessGroup | None" = None  # for pickles that have none of their own
+    negative_slope: float = DEFAULT_NEGATIVE_SLOPE
+    process_group: "ProcessGroup | None" = None
 
     def __init__(
         self,
@@ -47,12 +52,13 @@ class GroupNorm(nn.GroupNorm):
         *,
         bias: bool = True,
         activation: str | None = None,
+        negative_slope: float = DEFAULT_NEGATIVE_SLOPE,
         process_group: "ProcessGroup | None" = None,
     ) -> None:
-        check_activation(activation)
+        asked = checked_activation(activation, negative_slope)
         check_stored_process_group(process_group)
         super().__init__(num_groups, num_channels, eps, affine, device, dtype)
-        self.activation = activation
+        self.activation, self.negative_slope = asked
         self.process_group = process_group
         if not bias:  # nn.GroupNorm lacks this argument in the older releases that we support
             self.register_parameter("bias", None)
@@ -80,6 +86,7 @@ class GroupNorm(nn.GroupNorm):
             self.bias,
             self.eps,
             activation=self.activation,
+            negative_slope=self.negative_slope,
             add=add,
             scale=scale,
             shift=shift,
@@ -104,10 +111,11 @@ class GroupNorm(nn.GroupNorm):
         return self
 
     def extra_repr(self) -> str:
+        has_slope = DEFINITIONS[self.activation].has_negative_slope
         return (
             f"{self.num_groups}, {self.num_channels}, eps={self.eps}, affine={self.affine}, "
             f"bias={self.bias is not None}, activation={self.activation!r}"
-        )
+        ) + (f", negative_slope={self.negative_slope}" if has_slope else "")
 
 
 class GroupNormSiLU(GroupNorm):
@@ -142,5 +150,6 @@ class GroupNormSiLU(GroupNorm):
             self.bias,
             self.eps,
             activation=self.activation,
+            negative_slope=self.negative_slope,
             process_group=self.process_group,
         )

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from .execution import context
 from .execution.spatial_terms import run_with_any_terms, with_per_channel_add
-from .reference import shards as shard_reference
+from .reference import shards
 from .sharding.shard import ShardCall
-from .spec.operands import Operands, real_dtype
+from .spec.activations import DEFAULT_NEGATIVE_SLOPE, Activation, checked_activation
+from .spec.dtypes import real_dtype
+from .spec.operands import Operands
 from .spec.validation import checked_out_dtype, plain_numbers
 
 
@@ -24,13 +26,13 @@ def tile_moments(tile: Tensor, num_groups: int, *, add: Tensor | None = None) ->
     Returns:
         A small tensor on the tile's device. It may be moved, but its contents are private.
     """
-    operands: Operands = tile, None, None, add, None, None
+    operands = Operands(tile, add=add)
     num_groups, _ = plain_numbers(num_groups, 0.0)
-    checked_out_dtype(operands, num_groups, None, None, False, is_shard=True)
+    checked_out_dtype(operands, num_groups, None, False, is_shard=True)
     _refuse_gradients(operands)
     operands = with_per_channel_add(operands)
-    moments = ShardCall(operands, num_groups, None, operands[0].dtype).moments()
-    return _for_each_channel(moments, operands[0].shape[1] // num_groups)
+    moments = ShardCall(operands, num_groups, Activation(), operands.input.dtype).moments()
+    return _for_each_channel(moments, operands.input.shape[1] // num_groups)
 
 
 def merge_moments(moments: Iterable[Tensor]) -> Tensor:
@@ -42,7 +44,7 @@ def merge_moments(moments: Iterable[Tensor]) -> Tensor:
         _check_moments(part)
     if len(kinds := {_kind(part) for part in parts}) > 1:
         raise RuntimeError(f"Expected moments of tiles of one tensor, but got {sorted(kinds)}")
-    merged = shard_reference.merged(torch.stack(parts)[:, :, :, 0])
+    merged = shards.merged(torch.stack(parts)[:, :, :, 0])
     return _for_each_channel(merged, parts[0].shape[2])
 
 
@@ -54,6 +56,7 @@ def normalize_tile(
     eps: float = 1e-5,
     *,
     activation: str | None = None,
+    negative_slope: float = DEFAULT_NEGATIVE_SLOPE,
     add: Tensor | None = None,
     scale: Tensor | None = None,
     shift: Tensor | None = None,
@@ -63,19 +66,18 @@ def normalize_tile(
 
     The other arguments are those of ``group_norm``.
     """
-    operands = tile, weight, bias, add, scale, shift
+    operands = Operands(tile, weight, bias, add, scale, shift)
+    asked = checked_activation(activation, negative_slope)
     _check_moments(moments)
     num_groups, eps = plain_numbers(moments.shape[1], eps)
     autocast = context.is_autocast(tile)
-    out_dtype = checked_out_dtype(
-        operands, num_groups, activation, out_dtype, autocast, is_shard=True
-    )
+    out_dtype = checked_out_dtype(operands, num_groups, out_dtype, autocast, is_shard=True)
     _refuse_gradients(operands)
 
     def run(
-        fused: Operands, num_groups: int, eps: float, activation: str | None, dtype: torch.dtype
+        fused: Operands, num_groups: int, eps: float, activation: Activation, dtype: torch.dtype
     ) -> Tensor:
-        input = fused[0]
+        input = fused.input
         shape = input.shape[0], num_groups, max(input.shape[1] // num_groups, 1), 4
         if (moments.shape, moments.dtype, moments.device) != (
             shape,
@@ -89,7 +91,7 @@ def normalize_tile(
         stack = moments[None, :, :, 0].clone(memory_format=torch.contiguous_format)  # so aligned
         return ShardCall(fused, num_groups, activation, dtype).forward(stack, eps)[0]
 
-    return run_with_any_terms(run, operands, num_groups, eps, activation, out_dtype)
+    return run_with_any_terms(run, operands, num_groups, eps, asked, out_dtype)
 
 
 def _for_each_channel(moments: Tensor, group_channels: int) -> Tensor:
@@ -114,7 +116,7 @@ def _check_moments(moments: object) -> None:
 
 
 def _refuse_gradients(operands: Operands) -> None:
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands):
+    if context.needs_graph(operands):
         raise RuntimeError(
             "A tile's gradient depends on the other tiles, so the tile functions are for "
             "inference. Call them under torch.no_grad()"

@@ -100,12 +100,12 @@ def test_opcheck(device, layout, affine):
     input, weight, bias = make(SHAPE, device, layout=layout)
     scale, shift = torch.randn(3, 16, 1, 1, device=device).chunk(2, 1)
     tensors = (input, weight, bias, bias.view(8, 1, 1).cos(), scale, shift)
-    tensors, options = tensors if affine else (input, *[None] * 5), (2, 1e-5, "silu")
-    forward = torch.library.opcheck(forward_op, (*trainable(*tensors), *options, torch.float32))
-    output, statistics = forward_op(*tensors, *options, torch.float32)
+    tensors, options = tensors if affine else (input, *[None] * 5), (2, 1e-5, "leaky_relu", 0.2)
+    forward = torch.library.opcheck(forward_op, (*options, torch.float32, *trainable(*tensors)))
+    output, statistics = forward_op(*options, torch.float32, *tensors)
     needs = [True, affine, False, affine, affine, False]
-    backward = torch.library.opcheck(backward_op, (*tensors, *options, output, statistics, needs))
-    infer = torch.library.opcheck(infer_op, (*tensors, *options, torch.float32))
+    backward = torch.library.opcheck(backward_op, (*options, output, statistics, needs, *tensors))
+    infer = torch.library.opcheck(infer_op, (*options, torch.float32, *tensors))
     assert {*infer.values(), *forward.values(), *backward.values()} == {"SUCCESS"}
 
 

@@ -20,13 +20,14 @@ from fused_groupnorm.planner.problem import (
     HALF,
     Gradient,
     Problem,
+    SmallGradients,
     Stage,
 )
 from fused_groupnorm.planner.ranking import candidates
 from fused_groupnorm.runtime import compiler
 from fused_groupnorm.runtime.errors import KernelError
 from fused_groupnorm.runtime.launch import kernel_launches
-from fused_groupnorm.spec.activations import KERNEL_STRUCTS
+from fused_groupnorm.spec.activations import DEFINITIONS
 
 from hardware import BY_ARCHITECTURE
 from ways import WAYS, way_of
@@ -53,7 +54,7 @@ def spilled_bytes(variant, architecture):
 @every_architecture
 def test_every_strategy_compiles(architecture):
     limits = BY_ARCHITECTURE[architecture]
-    scalars, activations = [HALF, BFLOAT16, FLOAT, DOUBLE], list(KERNEL_STRUCTS.values())
+    scalars, activations = [HALF, BFLOAT16, FLOAT, DOUBLE], [d.struct for d in DEFINITIONS.values()]
     variants = set()
     for number, (way, backward) in enumerate(itertools.product(WAYS.values(), (False, True))):
         if way.strategy is Strategy.CLUSTER and limits.cluster_size == 1:
@@ -61,7 +62,7 @@ def test_every_strategy_compiles(architecture):
         number += architecture
         scalar, last = scalars[number % 4], number // 2 % 2 == 0
         problem = Problem(2, 64, 121, 8, last, scalar, scalar, scalar, 16, backward)._replace(
-            gradients=(Gradient(backward), Gradient.NONE, Gradient.NONE),
+            gradients=SmallGradients(affine=Gradient(backward)),
             activation=activations[number % len(activations)],
             add=scalar if number % 3 else ABSENT,
             modulation=ABSENT if number % 3 else scalar,
@@ -118,7 +119,7 @@ def test_copies_with_a_cache_policy_are_legal(architecture, tmp_path):
     if compiler.target_for(architecture) != f"sm_{architecture}":
         pytest.skip("this NVRTC is older than the architecture")
     problem = Problem(1, 512, 65536, 32, False, BFLOAT16, BFLOAT16, BFLOAT16, backward=True)
-    problem = problem._replace(gradients=(Gradient.SHARED, Gradient.NONE, Gradient.NONE))
+    problem = problem._replace(gradients=SmallGradients(affine=Gradient.SHARED))
     plans = candidates(problem, BY_ARCHITECTURE[architecture])
     plan = next(plan for plan in plans if plan.strategy is Strategy.LAGGED)
     source = kernel_launches(plan)[1].variant.source()

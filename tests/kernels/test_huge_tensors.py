@@ -9,6 +9,7 @@ from fused_groupnorm import group_norm_silu
 from fused_groupnorm.planner.plan import Strategy
 from fused_groupnorm.planner.problem import FLOAT, Problem
 from fused_groupnorm.planner.ranking import candidates
+from fused_groupnorm.runtime.arguments import packer
 from fused_groupnorm.runtime.launch import Launcher
 
 from checks import in_layout, make, results, unfused
@@ -61,6 +62,7 @@ def test_last_sample_past_32_bit_offsets(layout):
         return flat.as_strided(sample.shape, strides, problem.elements - sample.numel())
 
     last_sample(input).copy_(sample)
-    addresses = [tensor.data_ptr() for tensor in (input, output, weight, bias)]
-    Launcher(plan, Simulator(GPUS["H100"], last_blocks=plan.group_sets)).run(1e-5, addresses)
+    addresses = [tensor.data_ptr() for tensor in (output, input, weight, bias)]
+    launcher = Launcher(plan, Simulator(GPUS["H100"], last_blocks=plan.group_sets), {})
+    launcher.run(packer("eps", "output", "input", "weight", "bias"), 1e-5, *addresses)
     torch.testing.assert_close(last_sample(output), unfused(sample, 2, weight, bias))

@@ -102,7 +102,7 @@ def test_compiles_again_only_when_an_ingredient_changes(folder, monkeypatch):
     monkeypatch.setattr(
         compiler, "compile_source", lambda *a: compilations.append(a) or compile_source(*a)
     )
-    variant = SumRowsVariant(FLOAT, FLOAT, ABSENT, ABSENT)
+    variant = SumRowsVariant(FLOAT, (FLOAT, ABSENT, ABSENT))
     assert compiler.binary_for(variant, 80) == compiler.binary_for(variant, 80)
     assert len(compilations) == 1
 

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(
     torch.version.cuda is None, reason="a CPU build of PyTorch brings no NVRTC"
 )
 
-VARIANT = SumRowsVariant(FLOAT, FLOAT, ABSENT, ABSENT)
+VARIANT = SumRowsVariant(FLOAT, (FLOAT, ABSENT, ABSENT))
 PART_OF_AN_ENTRY = 1000  # bytes
 
 # Its children start with PyTorch imported, and with no CUDA state.

@@ -112,6 +112,7 @@ ACTIVATIONS = {
     None: lambda z: z,
     "silu": F.silu,
     "relu": F.relu,
+    "leaky_relu": F.leaky_relu,
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "mish": F.mish,
@@ -135,7 +136,7 @@ def check_general(
     exact_tensors = {name: tensor.double() for name, tensor in tensors.items()}
     z = unfused_general(num_groups=num_groups, **exact_tensors)
     grad_output = torch.randn_like(z).to(out_dtype or tensors["input"].dtype)
-    if activation == "relu":
+    if activation in ("relu", "leaky_relu"):
         grad_output[z.abs() < 1e-3] = 0  # where a rounding decides the slope
 
     def run(function, dtype=None):

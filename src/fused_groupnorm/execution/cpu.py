@@ -1,6 +1,6 @@
 """The function on the CPU, in about as many passes over memory as stock GroupNorm takes.
 
-reference.py centres each group first, which costs passes and only matters when the mean is large
+The reference centres each group first, which costs passes and only matters when the mean is large
 against the deviation. The CPU can look at the statistics without waiting for a device, so this
 module normalises directly, and leaves the rare input with such a group to the reference.
 
@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from ..spec.activations import activate, activate_in_place
+from ..spec.activations import Activation, activate
+from ..spec.dtypes import real_dtype
 from ..spec.layout import output_format
-from ..spec.operands import Operands, real_dtype
+from ..spec.operands import Gradients, Operands, for_autograd, needs_from
 from . import context
 
 # In deviations. Rounding errors grow with its square, and are a third of their limit here.
@@ -29,7 +30,7 @@ class CpuCall:
     """Takes checked, plain and non-empty operands, whose input is like the one it was made from."""
 
     def __init__(
-        self, input: Tensor, num_groups: int, activation: str | None, out_dtype: torch.dtype
+        self, input: Tensor, num_groups: int, activation: Activation, out_dtype: torch.dtype
     ) -> None:
         self._num_groups, self._activation, self._out_dtype = num_groups, activation, out_dtype
         self._real, self._format = real_dtype(input), output_format(input)
@@ -37,16 +38,15 @@ class CpuCall:
         self._spatial = math.prod(input.shape[2:])
         self._group_channels = input.shape[1] // num_groups
         self._last = _ChannelsLastNorm(input, num_groups)
-        self._pieces = self._cut(input.shape[0]) if input.dtype != self._real else []
+        self._pieces = self._cut_into_pieces(input.shape[0]) if input.dtype != self._real else []
 
     def forward(self, operands: Operands, eps: float) -> Tensor:
         """Autograd can differentiate the result."""
-        input, weight, bias, add, scale, shift = operands
+        input, weight, bias = operands.input, operands.weight, operands.bias
+        add, scale, shift = operands.add, operands.scale, operands.shift
         weight = self._widened(input.new_ones(input.shape[1]) if weight is None else weight)
         bias = torch.zeros_like(weight) if bias is None else self._widened(bias)
-        has_graph = torch.is_grad_enabled() and any(
-            operand is not None and operand.requires_grad for operand in operands
-        )
+        has_graph = context.needs_graph(operands)
         has_terms = add is not None or scale is not None or shift is not None
         if len(self._pieces) > 1 and not (has_graph or has_terms):
             output = self._in_pieces(input, weight, bias, eps)
@@ -55,13 +55,13 @@ class CpuCall:
             output = self._normalised(values, weight, bias, eps, has_graph)
             if output is not None:
                 output = reference.modulated(output, scale, shift)
-                output = (activate if has_graph else activate_in_place)(output, self._activation)
+                output = activate(output, *self._activation, in_place=not has_graph)
         if output is None:
             options = self._activation, self._out_dtype
             return reference.forward(operands, self._num_groups, eps, *options)
         return output if output.dtype == self._out_dtype else output.to(self._out_dtype)
 
-    def _cut(self, samples: int) -> list[tuple[slice, slice]]:
+    def _cut_into_pieces(self, samples: int) -> list[tuple[slice, slice]]:
         """Samples and channels of whole groups. In channels-last a sample's are interleaved."""
         groups = max(_PIECE_ELEMENTS // (self._group_channels * self._spatial), 1)
         sample_step = max(groups // self._num_groups, 1)
@@ -79,7 +79,7 @@ class CpuCall:
             z = self._normalised(piece, weight[channels], bias[channels], eps, False)
             if z is None:
                 return None
-            output[samples, channels] = activate_in_place(z, self._activation)
+            output[samples, channels] = activate(z, *self._activation, in_place=True)
             del z  # the next piece can then have its memory
         return output
 
@@ -92,7 +92,7 @@ class CpuCall:
         values = self._widened(input, self._format)
         if self._is_last:
             output: Tensor | None = _ChannelsLastFunction.apply(
-                values, weight, bias, eps, self._last
+                self._last, eps, *Operands(values, weight, bias)
             )
             return output
         samples, channels = values.shape[:2]
@@ -162,8 +162,8 @@ class _ChannelsLastNorm:
 
     def backward(
         self, grad_output: Tensor, input: Tensor, weight: Tensor, sums: Tensor, inverse: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of the input, weight and bias. ``inverse`` is the inverse deviation."""
+    ) -> Gradients:
+        """``inverse`` is the inverse deviation."""
         by_group, by_channel, share = self._by_group, self._by_channel, -1 / self._count
         products = input * grad_output
         of_bias = grad_output.sum(self._spatial_dims).view(by_group)
@@ -177,14 +177,14 @@ class _ChannelsLastNorm:
         grad_input = torch.mul(input, slope.view(by_channel), out=products)
         grad_input.add_(offset.view(by_channel), alpha=share)
         grad_input.addcmul_(grad_output, gain.view(by_channel))
-        return grad_input, of_weight.sum(0).view(-1), of_bias.sum(0).view(-1)
+        of_weight, of_bias = of_weight.sum(0).view(-1), of_bias.sum(0).view(-1)
+        return {"input": grad_input, "weight": of_weight, "bias": of_bias}
 
 
 class _ChannelsLastFunction(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor, eps: float, norm: _ChannelsLastNorm
-    ) -> Tensor | None:
+    def forward(ctx: Any, norm: _ChannelsLastNorm, eps: float, *tensors: Any) -> Tensor | None:
+        input, weight, bias, *_ = tensors
         output, *statistics = norm.forward(input, weight, bias, eps)
         ctx.save_for_backward(input, weight, bias, *statistics)
         ctx.eps, ctx.norm = eps, norm
@@ -193,9 +193,9 @@ class _ChannelsLastFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         input, weight, bias, sums, inverse = ctx.saved_tensors
-        if not context.needs_differentiable_backward(grad_output):
-            return *ctx.norm.backward(grad_output, input, weight, sums, inverse), None, None
-        operands = input, weight, bias, None, None, None
-        needs = *ctx.needs_input_grad[:3], False, False, False
-        gradients = reference.backward(grad_output, operands, sums.shape[1], ctx.eps, None, needs)
-        return *gradients[:3], None, None
+        if context.needs_differentiable_backward(grad_output):
+            options = sums.shape[1], ctx.eps, Activation(), needs_from(ctx.needs_input_grad)
+            gradients = reference.backward(grad_output, Operands(input, weight, bias), *options)
+        else:
+            gradients = ctx.norm.backward(grad_output, input, weight, sums, inverse)
+        return for_autograd(gradients, ctx.needs_input_grad)

@@ -1,21 +1,30 @@
 """Runs a pass on real tensors: with a kernel, or with PyTorch's ops if no kernel can be had."""
 
 import functools
+import operator
+import types
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import reference
+from .. import compat, reference
+from ..planner.constants import STATISTICS_NUMBERS
 from ..runtime import devices
 from ..runtime.call import KernelCall
 from ..runtime.errors import KernelError, is_strict
 from ..runtime.memory import allocator
-from ..spec.operands import Gradients, Operands, is_per_channel, real_dtype
+from ..spec.activations import Activation, checked_activation
+from ..spec.dtypes import real_dtype
+from ..spec.layout import dense_strides, spatial_terms
+from ..spec.operands import Gradients, InOrder, Needs, Operands
 from ..spec.validation import checked_out_dtype
 from . import context
 from .cpu import CpuCall
+
+Picker = Callable[[InOrder], tuple[Any, ...]]
 
 _CALLS_REMEMBERED = 2048
 _RECENT_PER_OUTLINE = 8
@@ -41,14 +50,14 @@ class Call:
     )
 
     def __init__(
-        self, operands: Operands, num_groups: int, activation: str | None, out_dtype: torch.dtype
+        self, operands: Operands, num_groups: int, activation: Activation, out_dtype: torch.dtype
     ) -> None:
-        input = operands[0]
+        input = operands.input
         self.num_groups = num_groups
         self.activation = activation
         self.out_dtype = out_dtype
         # Neither pass may be run without this.
-        self.has_per_channel_terms = all(is_per_channel(term, input) for term in operands[3:])
+        self.has_per_channel_terms = not spatial_terms(operands)
         self.new_statistics = functools.partial(
             allocator(input.device), *statistics_layout(input, num_groups)
         )
@@ -62,13 +71,14 @@ class Call:
         if input.is_cpu and input.numel() > 0 and not self.is_for_kernels:
             self.on_cpu = CpuCall(input, num_groups, activation, out_dtype)
 
-    def forward(self, operands: Operands, eps: float, statistics: Tensor | None = None) -> Tensor:
+    def forward(self, operands: InOrder, eps: float, statistics: Tensor | None = None) -> Tensor:
         """The output. Fills ``statistics`` if it is given."""
         if self.kernels is not None:
             try:
                 return self.kernels.forward(operands, eps, statistics)
             except KernelError as error:
                 self.give_up(error)
+        operands = Operands(*operands)
         output = reference.forward(operands, self.num_groups, eps, self.activation, self.out_dtype)
         if statistics is None or output.numel() == 0:
             return output
@@ -78,10 +88,10 @@ class Call:
     def backward(
         self,
         grad_output: Tensor,
-        operands: Operands,
+        operands: InOrder,
         eps: float,
         statistics: Tensor,
-        needs: Sequence[bool],
+        needs: Needs,
     ) -> Gradients:
         if self.kernels is not None:
             try:
@@ -89,7 +99,7 @@ class Call:
             except KernelError as error:
                 self.give_up(error)
         return reference.backward(
-            grad_output, operands, self.num_groups, eps, self.activation, needs
+            grad_output, Operands(*operands), self.num_groups, eps, self.activation, needs
         )
 
     def give_up(self, error: KernelError) -> None:
@@ -105,45 +115,62 @@ class Call:
             )
 
 
+@functools.lru_cache(maxsize=256)
+def plain_picker(*operand_types: type) -> Picker | None:
+    """A function that picks the given operands, or None if one of them is not a plain tensor."""
+    places = [place for place, cls in enumerate(operand_types) if cls is not types.NoneType]
+    if places[:1] != [0] or not {operand_types[place] for place in places} <= context.PLAIN_TYPES:
+        return None
+    return operator.itemgetter(*places) if len(places) > 1 else operator.itemgetter(slice(1))
+
+
 def look_up(
-    operands: Operands,
+    pick: Picker,
+    operands: InOrder,
     num_groups: int,
-    activation: str | None,
+    activation: tuple[str | None, float],
     out_dtype: torch.dtype | None,
     autocast: bool,
 ) -> Call:
     """Checks and plans once per signature, and tries recent calls before spelling that out."""
-    input, weight, bias, add, scale, shift = operands
-    given: Sequence[Tensor | None]
-    if add is None and scale is None and shift is None and weight is not None and bias is not None:
-        given, absent = (input, weight, bias), None
-    else:
-        given, absent = [t for t in operands if t is not None], tuple([t is None for t in operands])
+    given = pick(operands)
     try:
-        outline = input.shape, absent, num_groups, activation, out_dtype, autocast
+        outline = operands[0].shape, pick, num_groups, activation, out_dtype, autocast
         recent = _recent.get(outline, ())
         for matches, call in recent:
             if matches(*given):
                 return call
-        call = _look_up_in_full(operands, num_groups, activation, out_dtype, autocast)
+        call = _look_up_in_full(Operands(*operands), num_groups, activation, out_dtype, autocast)
     except (RuntimeError, TypeError):  # maybe a tensor without strides, or an unhashable argument
-        checked_out_dtype(operands, num_groups, activation, out_dtype, autocast)
+        checked_activation(*activation)
+        checked_out_dtype(Operands(*operands), num_groups, out_dtype, autocast)
         raise
-    _recent[outline] = (context.matcher(given), call), *recent[: _RECENT_PER_OUTLINE - 1]
+    _recent[outline] = (compat.matcher(given), call), *recent[: _RECENT_PER_OUTLINE - 1]
     return call
 
 
 def look_up_checked(
-    operands: Operands, num_groups: int, activation: str | None, out_dtype: torch.dtype
+    operands: InOrder, num_groups: int, activation: tuple[str | None, float], out_dtype: torch.dtype
 ) -> Call:
     """For arguments that were checked before: autocast's rules admit whatever passed then."""
-    return look_up(operands, num_groups, activation, out_dtype, True)
+    if pick := plain_picker(*map(type, operands)):
+        return look_up(pick, operands, num_groups, activation, out_dtype, True)
+    return _look_up_in_full(Operands(*operands), num_groups, activation, out_dtype, True)
+
+
+def look_up_part(
+    operands: Operands, num_groups: int, activation: Activation, out_dtype: torch.dtype
+) -> Call:
+    """Like ``look_up_checked``, for what may be a part of a tensor, and too small for a whole."""
+    if operands.input.numel() <= num_groups:
+        return Call(operands, num_groups, activation, out_dtype)
+    return look_up_checked(operands, num_groups, activation, out_dtype)
 
 
 def _look_up_in_full(
     operands: Operands,
     num_groups: int,
-    activation: str | None,
+    activation: tuple[str | None, float],
     out_dtype: torch.dtype | None,
     autocast: bool,
 ) -> Call:
@@ -155,10 +182,10 @@ def _look_up_in_full(
     key = *signatures, num_groups, activation, out_dtype, autocast
     call = _calls.get(key)
     if call is None:
-        out_dtype = checked_out_dtype(operands, num_groups, activation, out_dtype, autocast)
+        out_dtype = checked_out_dtype(operands, num_groups, out_dtype, autocast)
         if len(_calls) >= _CALLS_REMEMBERED:
             forget_calls()
-        call = _calls[key] = Call(operands, num_groups, activation, out_dtype)
+        call = _calls[key] = Call(operands, num_groups, checked_activation(*activation), out_dtype)
     return call
 
 
@@ -171,4 +198,5 @@ def statistics_layout(
     input: Tensor, num_groups: int
 ) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
     """The shape, strides and dtype of what forward saves."""
-    return (input.shape[0], num_groups, 3), (3 * num_groups, 3, 1), real_dtype(input)
+    shape = input.shape[0], num_groups, STATISTICS_NUMBERS
+    return shape, dense_strides(shape), real_dtype(input)

@@ -6,20 +6,21 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from ..spec.activations import activate
-from ..spec.layout import output_format
-from ..spec.operands import Operands, is_per_channel, real_dtype
+from ..spec.activations import Activation, activate
+from ..spec.dtypes import real_dtype
+from ..spec.layout import is_per_channel, output_format, spatial_terms
+from ..spec.operands import PARAMETERS, Operands, given
 
-Run = Callable[[Operands, int, float, str | None, torch.dtype], Tensor]
+Run = Callable[[Operands, int, float, Activation, torch.dtype], Tensor]
 
 
 def with_per_channel_add(operands: Operands) -> Operands:
-    input, weight, bias, add, scale, shift = operands
+    input, add = operands.input, operands.add
     if add is None or is_per_channel(add, input):
         return operands
     real = real_dtype(input)
-    weight, bias = (None if tensor is None else tensor.to(real) for tensor in (weight, bias))
-    return input + add.to(real), weight, bias, None, scale, shift
+    widened = {name: tensor.to(real) for name, tensor in given(operands, PARAMETERS).items()}
+    return operands._replace(input=input + add.to(real), add=None, **widened)
 
 
 def run_with_any_terms(
@@ -27,17 +28,18 @@ def run_with_any_terms(
     operands: Operands,
     num_groups: int,
     eps: float,
-    activation: str | None,
+    activation: Activation,
     out_dtype: torch.dtype,
 ) -> Tensor:
     """Calls ``run`` once, with per-channel terms. Only the last step rounds to ``out_dtype``."""
-    if all(is_per_channel(term, operands[0]) for term in operands[3:]):
+    if not spatial_terms(operands):
         return run(operands, num_groups, eps, activation, out_dtype)
-    real, memory_format = real_dtype(operands[0]), output_format(operands[0])
-    input, weight, bias, add, scale, shift = operands = with_per_channel_add(operands)
-    if is_per_channel(scale, input) and is_per_channel(shift, input):
-        output = run(operands, num_groups, eps, activation, out_dtype)
+    real, memory_format = real_dtype(operands.input), output_format(operands.input)
+    operands = with_per_channel_add(operands)
+    if spatial_terms(operands):
+        z = run(operands._replace(scale=None, shift=None), num_groups, eps, Activation(), real)
+        z = reference.modulated(z, operands.scale, operands.shift)
+        output = activate(z, *activation).to(out_dtype)
     else:
-        z = run((input, weight, bias, add, None, None), num_groups, eps, None, real)
-        output = activate(reference.modulated(z, scale, shift), activation).to(out_dtype)
+        output = run(operands, num_groups, eps, activation, out_dtype)
     return reference.in_format(output, memory_format)

@@ -93,10 +93,11 @@ def _subclass(stock: Any, adapter: Adapter, known: Any) -> type[nn.Module] | Non
     }
     takes_process_group = adapter.is_exact and issubclass(stock, nn.GroupNorm)
     bases = (stock, modules.GroupNorm) if takes_process_group else (stock,)
-    metaclass = EqualsStock if adapter.is_exact else Swapped
+    metaclass: Any = EqualsStock if adapter.is_exact else Swapped
     if type(stock) is not type:
         metaclass = type(metaclass.__name__, (metaclass, type(stock)), {})
-    return metaclass(stock.__name__, bases, members)
+    subclass: type[nn.Module] = metaclass(stock.__name__, bases, members)
+    return subclass
 
 
 def _method_like(known: Any, call: Callable[..., Any]) -> Callable[..., Any]:
@@ -112,15 +113,14 @@ def _method_like(known: Any, call: Callable[..., Any]) -> Callable[..., Any]:
     ]
     arguments = (f"{p.name}={p.name}" if p.kind is p.KEYWORD_ONLY else str(p) for p in parameters)
     source = f"lambda {', '.join(map(str, parameters))}: _fused_call({', '.join(arguments)})"
-    innermost = functools.update_wrapper(eval(source, {"_fused_call": call}), known)
+    innermost: Any = functools.update_wrapper(eval(source, {"_fused_call": call}), known)
     del innermost.__wrapped__
     innermost.__defaults__, innermost.__kwdefaults__ = known.__defaults__, known.__kwdefaults__
     innermost.__signature__ = inspect.signature(known)
 
-    @functools.wraps(innermost)
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return call(self, *args, **kwargs)
 
     # torch.compile limits its recompilations per code object, so each class gets its own.
     method.__code__ = method.__code__.replace(co_name=known.__qualname__.replace(".", "_"))
-    return method
+    return functools.update_wrapper(method, innermost)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..compat import convolve
 from . import final_norm
 from .adapter import Adapter, Pairs, one_of
 from .guards import gets_kernels, is_plain, trust
@@ -83,8 +84,8 @@ def _second_half(block: Any, input: Tensor, hidden: Tensor, **options: Any) -> A
         return _joined(block, input, conv(hidden))
     input = _shortcut_input(block, input)
     if has_movable_bias(shortcut) and has_movable_bias(conv):  # one pass for both biases
-        hidden = conv._conv_forward(hidden, conv.weight, conv.bias + shortcut.bias)
-        return _joined(block, shortcut._conv_forward(input, shortcut.weight, None), hidden)
+        hidden = convolve(conv, hidden, conv.bias + shortcut.bias)
+        return _joined(block, convolve(shortcut, input, None), hidden)
     hidden = conv(hidden)
     return _joined(block, shortcut(input), hidden)
 
@@ -165,11 +166,11 @@ def _decoder_level(stock: Any, level: Any, hidden_states: Tensor, temb: Any = No
         hidden, add = convolve_for(block.norm2, block.conv1, hidden)
         hidden = _second_norm(block, hidden, conv, add=add, any_layout=any_layout)
         if shortcut is not None:
-            stream = shortcut._conv_forward(_shortcut_input(block, stream), shortcut.weight, None)
+            stream = convolve(shortcut, _shortcut_input(block, stream), None)
             owed = shortcut.bias
         owed = _sum(owed, conv.bias)
         bias = owed if index == len(resnets) - 1 else None
-        stream = _joined(block, stream, conv._conv_forward(hidden, conv.weight, bias))
+        stream = _joined(block, stream, convolve(conv, hidden, bias))
     for upsampler in () if level.upsamplers is None else level.upsamplers:
         stream = upsampler(stream)
     return stream
@@ -282,7 +283,7 @@ def token_norm(module: nn.Module) -> nn.Module | None:
     """The norm of an attention layer, which every processor calls on transposed tokens."""
     cls = type(module)
     is_attention = cls.__name__ == "Attention" and cls.__module__.startswith("diffusers.")
-    return module._modules.get("group_norm") if is_attention else None
+    return getattr(module, "group_norm", None) if is_attention else None
 
 
 def pipeline_models(pipeline: object) -> dict[str, nn.Module] | None:

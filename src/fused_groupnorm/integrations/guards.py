@@ -10,12 +10,11 @@ from typing import Any, TypeGuard
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
-from torch.nn.modules import module as global_hooks
 
+from .. import compat
 from ..execution import context
 from ..runtime import devices
-from ..spec.validation import FLOAT_DTYPES
+from ..spec.dtypes import FLOAT_DTYPES
 from .recomputation import settled
 from .swapping import is_swapped, stock_class
 from .wrappers import is_own_forward
@@ -23,8 +22,8 @@ from .wrappers import is_own_forward
 Lookup = tuple[Any, str]  # an owner, and the name of a function that a call finds on it
 
 GROUP_NORM_CALLS: list[Lookup] = [(F, "group_norm"), (torch, "group_norm")]
-_CALL_METHODS = "__call__", "_call_impl", "forward"
-_ORDINARY_TENSORS = Tensor, nn.Parameter, FakeTensor
+_CALL_METHODS = "__call__", compat.CALL_METHOD, "forward"
+_ORDINARY_TENSORS = Tensor, nn.Parameter, compat.FakeTensor
 
 _functions: dict[type, tuple[tuple[Any, str, Any], ...]] = {}
 _activations: dict[type, str] = {}
@@ -35,7 +34,7 @@ def trust(
 ) -> None:
     """Records that we know what the class's present forward computes, with those that it calls."""
     lookups = [*((cls, name) for name in _CALL_METHODS), *calls]
-    functions = tuple((owner, name, getattr(owner, name)) for owner, name in lookups)
+    functions = tuple((owner, name, getattr(owner, name, None)) for owner, name in lookups)
     if all(name == "forward" or is_pytorchs(name, function) for _, name, function in functions):
         _functions[cls] = functions
         if activation is not None:
@@ -65,23 +64,10 @@ def is_plain(module: nn.Module) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     """Counts a replacement of one of this module's own methods as a hook."""
-    own = module.__dict__
-    if (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or global_hooks._global_forward_hooks
-        or global_hooks._global_forward_pre_hooks
-        or global_hooks._global_backward_hooks
-        or global_hooks._global_backward_pre_hooks
-        or "_conv_forward" in own
-        or "_call_impl" in own
-        or module._compiled_call_impl is not None
-    ):
+    if compat.may_have_hooks(module):
         return True
     # Removing an offload hook leaves the module's own method behind as an attribute.
-    return "forward" in own and not is_own_forward(module, module.forward)
+    return "forward" in module.__dict__ and not is_own_forward(module, module.forward)
 
 
 def gets_kernels(module: nn.Module, input: object) -> bool:
@@ -132,7 +118,7 @@ def trust_pytorch() -> None:
         nn.Dropout: (None, [(F, "dropout")]),
     }
     for cls in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
-        known[cls] = None, [(cls, "_conv_forward"), (F, cls.__name__.lower())]
+        known[cls] = None, [(cls, compat.CONVOLUTION_METHOD), (F, cls.__name__.lower())]
     for cls, (activation, calls) in known.items():
         if is_pytorchs("forward", cls.forward) and cls.forward.__module__ == cls.__module__:
             trust(cls, activation, calls)

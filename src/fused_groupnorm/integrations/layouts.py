@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_MARK = "_keeps_channels_last"
+from ..compat import STOCK_NORM_KEEPS_LAYOUT
 
-# Before 2.15, PyTorch's GroupNorm on CUDA returns a contiguous tensor for any input.
-STOCK_NORM_KEEPS_LAYOUT = torch.__version__ >= (2, 15)
+_MARK = "_keeps_channels_last"
 
 
 class ChannelsLastChoice:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import modules
+from .. import compat, modules
 from ..execution import context
 from ..functional import group_norm
 from . import layouts
@@ -14,21 +14,25 @@ from .recomputation import settled
 from .swapping import EqualsStock
 
 
-def normalize(norm: Any, input: Tensor, *, any_layout: bool = False, **options: Any) -> Tensor:
-    """Reads the norm's parameters, which offloading allows only in its own call or a plain one.
+def normalize(norm: Any, input: Tensor, **options: Any) -> Tensor:
+    """Reads the norm's parameters, which offloading allows only in its own call or a plain one."""
+    return normalize_with(norm, input, norm.num_groups, norm.weight, norm.bias, norm.eps, **options)
 
-    The result has stock's layout, unless the user or ``any_layout`` allows channels-last.
-    """
+
+def normalize_with(
+    norm: nn.Module, input: Tensor, *arguments: Any, any_layout: bool = False, **options: Any
+) -> Tensor:
+    """The result has stock's layout, unless the user or ``any_layout`` allows channels-last."""
     if (group := _process_group(norm)) is not None:
         options["process_group"] = group
     if not (any_layout or layouts.keeps_channels_last(norm)) and is_ordinary(input):
         input = layouts.as_stock_reads(input)
-    return group_norm(input, norm.num_groups, norm.weight, norm.bias, norm.eps, **options)
+    return group_norm(input, *arguments, **options)
 
 
 def has_ordinary_parameters(module: Any) -> bool:
     """Looks without calling ``getattr``, which would run a parametrization once more."""
-    parameters, own = module._parameters, module.__dict__
+    parameters, own = compat.own_parameters(module), module.__dict__
     weight = parameters.get("weight", own.get("weight"))
     bias = parameters.get("bias", own.get("bias"))
     return (weight is None or is_ordinary(weight)) and (bias is None or is_ordinary(bias))

@@ -10,27 +10,22 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
+from .. import compat
 from ..execution.context import is_compiling
 
 _Log = dict[int, list[bool]]  # each module's answers in order, by its id
 _Settle = Callable[[int, bool], bool]
 
-# PyTorch 2.7 has no way to ask.
-_saved_tensor_hooks: Callable[[bool], Any] = getattr(
-    torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None
-)
 _logs: "weakref.WeakKeyDictionary[object, _Log]" = weakref.WeakKeyDictionary()  # by checkpoint
 _runs: "weakref.WeakKeyDictionary[object, _Settle]" = weakref.WeakKeyDictionary()  # by pack hook
 
 
 def settled(module: nn.Module, answer: bool) -> bool:
     """``answer``, or in a second run the answer that this question had in the first."""
-    if is_compiling() or (hooks := _saved_tensor_hooks(True)) is None:
+    if is_compiling() or (pack := compat.saved_tensor_pack_hook()) is None:
         return answer
-    pack = hooks[0]
     if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
         return answer
     if pack not in _runs:

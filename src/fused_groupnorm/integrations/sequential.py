@@ -38,8 +38,8 @@ class Sequential(nn.Sequential, metaclass=Swapped):
         return input
 
 
-def pairs(sequential: nn.Module) -> Pairs:
-    layers: list[Any] = list(sequential._modules.values())
+def pairs(sequential: Any) -> Pairs:
+    layers: list[Any] = list(sequential)
     return [
         (layer, following)
         for layer, following in zip(layers, [*layers[1:], None], strict=False)

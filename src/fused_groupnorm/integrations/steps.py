@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import compat
 from .guards import activation_name, gets_kernels, is_ordinary, is_plain
 from .layouts import has_channels_last_weight, keeps_channels_last
 from .norm import GroupNorm, has_ordinary_parameters, normalize
@@ -56,7 +57,7 @@ def convolve_apart(norm: nn.Module, conv: Any, input: Tensor) -> tuple[Tensor, T
     """
     if not (is_plain_norm(norm) and gets_kernels(conv, input) and has_movable_bias(conv)):
         return conv(input), None
-    return conv._conv_forward(input, conv.weight, None), conv.bias
+    return compat.convolve(conv, input, None), conv.bias
 
 
 def convolve_for(norm: nn.Module, conv: Any, input: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -67,7 +68,7 @@ def convolve_for(norm: nn.Module, conv: Any, input: Tensor) -> tuple[Tensor, Ten
 
 def norm_act(
     norm: Any,
-    activation: nn.Module | None,
+    activation: Any,
     input: Tensor,
     *,
     add: Tensor | None = None,
@@ -75,13 +76,13 @@ def norm_act(
     shift: Tensor | None = None,
     consumer: nn.Module | None = None,
     any_layout: bool = False,
-) -> Tensor:
+) -> Any:
     """``activation(norm(input + add) * (1 + scale) + shift)``.
 
     ``consumer`` is the module that gets the result, if nothing else does. With ``any_layout``, the
     caller promises that the layout of a plain convolution's result there would show nowhere.
     """
-    terms = {"add": add, "scale": scale, "shift": shift}
+    terms: dict[str, Any] = {"add": add, "scale": scale, "shift": shift}
     if not (
         is_plain_norm(norm)
         and gets_kernels(norm, input)

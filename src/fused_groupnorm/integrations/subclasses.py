@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..execution.context import is_compiling
 from ..spec.sizes import is_surely
-from . import layouts, norm
+from . import norm
 from .adapter import Adapter
 from .guards import is_ordinary, is_trusted
 from .recomputation import settled
@@ -61,9 +61,7 @@ class _Catcher(TorchFunctionMode):
             and not is_surely(input.numel() <= num_groups)  # torch.group_norm takes these
         ):
             return None
-        if not layouts.keeps_channels_last(self._module):
-            input = layouts.as_stock_reads(input)
-        return norm.group_norm(input, num_groups, weight, bias, eps)
+        return norm.normalize_with(self._module, input, num_groups, weight, bias, eps)
 
 
 def _run(stock: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

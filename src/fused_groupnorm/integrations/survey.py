@@ -75,7 +75,7 @@ class Survey:
             self._uses[norm] = module, activation
 
     def _add_own_forward(self, module: nn.Module, stock: type[nn.Module]) -> None:
-        if module._modules and not isinstance(module, nn.GroupNorm):
+        if list(module.children()) and not isinstance(module, nn.GroupNorm):
             return  # catching would slow down every op of its submodules
         self._uses.setdefault(module, (module, None))
         if parametrize.is_parametrized(module):

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from .. import compat
 from .wrappers import change_class
 
 
@@ -39,7 +40,8 @@ class EqualsStock(Swapped):
 
 def stock_class(cls: Any) -> Any:
     """The class that ``cls`` stands for. Any other, even a subclass of ours, stands for itself."""
-    return cls._stock_class if getattr(cls, "_swapped_class", None) is cls else cls
+    is_ours = getattr(cls, "_swapped_class", None) is cls
+    return cls._stock_class if is_ours else cls
 
 
 def is_swapped(module: nn.Module) -> bool:
@@ -60,6 +62,6 @@ def _stock_twin(module: nn.Module) -> nn.Module:
     if getattr(module, "process_group", None) is not None:
         raise NotImplementedError("TorchScript cannot compile a GroupNorm with a process_group")
     twin = copy.copy(module)
-    twin._modules = module._modules.copy()  # TorchScript puts the children's twins there
+    compat.unshare_children(twin)  # TorchScript puts the children's twins there
     swap(twin, stock_class(type(module)))
     return twin

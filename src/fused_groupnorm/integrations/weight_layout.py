@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from .. import compat
+
 _MARK = "_was_contiguous_before_fuse"
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTIONS = nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d
@@ -12,7 +14,7 @@ def to_channels_last(module: nn.Module) -> str | None:
     """Returns why a convolution was left as it is."""
     if not isinstance(module, _CONVOLUTIONS):
         return None
-    weight = module._parameters.get("weight")
+    weight = compat.own_parameters(module).get("weight")
     if type(weight) is not nn.Parameter or weight.dim() not in _FORMATS:
         return "their weights are parametrized, sharded or quantised"
     if _is_shared(weight):
@@ -30,7 +32,7 @@ def has_convolutions(model: nn.Module) -> bool:
 
 
 def restore(module: nn.Module) -> None:
-    weight = module._parameters.get("weight")
+    weight = compat.own_parameters(module).get("weight")
     if vars(module).pop(_MARK, False) and weight is not None and not _is_shared(weight):
         _restride(weight, torch.contiguous_format)
 

@@ -15,7 +15,7 @@
 // Runs first, over the counter of tickets and the global_partials.
 FG_DEVICE void clear_scratch(const Parameters& parameters) {
   let_dependent_kernel_start();
-  auto* scratch = reinterpret_cast<Bits<16>*>(parameters.tensors.scratch);
+  auto* scratch = reinterpret_cast<Bits<kVectorBytes>*>(parameters.tensors.scratch);
   GlobalPartials::clear(scratch + (i64(block_index()) * block_threads() + thread_index()));
 }
 
@@ -34,9 +34,9 @@ class LaggedPartials {
  public:
   FG_DEVICE LaggedPartials(const Parameters& parameters, const ThreadCoord<V>& coord)
       : g(parameters.geometry),
-        fragments(g.team_size.value - 1),
-        entries(reinterpret_cast<Partial*>(parameters.tensors.scratch + kCounterBytes) +
-                i64(coord.team) * g.team_size.value * g.set_groups) {}
+        fragments(g.team_blocks.value - 1),
+        entries(reinterpret_cast<Partial*>(parameters.tensors.scratch + kTicketCounterBytes) +
+                i64(coord.team) * g.team_blocks.value * g.set_groups) {}
 
   FG_DEVICE void post(u32 member, u32 group, const Partial& partial) const {
     GlobalPartials::post(entry(member, group), partial);
@@ -52,23 +52,24 @@ class LaggedPartials {
   // In parts, so that a single group keeps the whole block busy.
   FG_DEVICE void merge_partials() const {
     auto* table = shared_at<Partial>(g.table_offset);
-    const u32 length = (fragments + kParts - 1) / kParts;
+    const u32 length = (fragments + kLaggedMergeParts - 1) / kLaggedMergeParts;
     const auto read = [&](u32 segment, u32 i) {
-      const u32 member = segment % kParts * length + i;
-      return member < fragments ? load_partial(entry(member, segment / kParts)) : Partial{};
+      const u32 member = segment % kLaggedMergeParts * length + i;
+      return member < fragments ? load_partial(entry(member, segment / kLaggedMergeParts))
+                                : Partial{};
     };
     reduce_segments<Partial>(
-        g.set_groups * kParts, length, read,
+        g.set_groups * kLaggedMergeParts, length, read,
         [&](u32 segment, const Partial& part) { table[segment] = part; },
         [](const auto& batch) { return GlobalPartials::is_posted(batch); });
     sync_block();  // the parts are merged
     reduce_segments<Partial>(
-        g.set_groups, kParts, [&](u32 group, u32 i) { return table[group * kParts + i]; },
+        g.set_groups, kLaggedMergeParts,
+        [&](u32 group, u32 i) { return table[group * kLaggedMergeParts + i]; },
         [&](u32 group, const Partial& merged) { GlobalPartials::post(total(group), merged); });
   }
 
  private:
-  static constexpr u32 kCounterBytes = 128, kParts = 8;  // as in cuda/geometry.py
   const Geometry& g;
   const u32 fragments;
   Partial* const entries;
@@ -99,7 +100,7 @@ FG_DEVICE void lagged_kernel(const Parameters& parameters) {
 
   if (lead_task.sample < g.samples) {
     const Partials slots(parameters, lead_coord);
-    if (lead_coord.member + 1 == g.team_size.value) {
+    if (lead_coord.member + 1 == g.team_blocks.value) {
       slots.merge_partials();
     } else {
       const Team<V> block(parameters, lead_coord);
@@ -116,7 +117,7 @@ FG_DEVICE void lagged_kernel(const Parameters& parameters) {
   Edges<V, P::kReadsGradient> edges(g, fragment);
   edges.load(parameters.tensors);
   ring.await_all_but(0);
-  if (task.sample >= g.samples || coord.member + 1 == g.team_size.value || !pass.has_output())
+  if (task.sample >= g.samples || coord.member + 1 == g.team_blocks.value || !pass.has_output())
     return;
 
   auto* totals = shared_at<typename P::Total>(g.totals_offset);

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from .constants import WARP_SIZE
 from .plan import (
     Kernel,
     Plan,
@@ -15,7 +16,7 @@ from .plan import (
     run_elements,
     thread_edges,
 )
-from .problem import SECTOR_BYTES, WARP, DeviceLimits, Problem
+from .problem import SECTOR_BYTES, DeviceLimits, Problem
 from .rates import LAGGED, REGISTERS, RING, Rates
 
 _RATES = {Kernel.RING: RING, Kernel.REGISTERS: REGISTERS, Kernel.LAGGED: LAGGED}
@@ -72,11 +73,11 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
     )
     resident = min(blocks, plan.blocks_per_sm)
     tasks = blocks * plan.rounds
-    warps = plan.threads // WARP
+    warps = plan.threads // WARP_SIZE
     block_elements = problem.elements / (plan.tasks * plan.team_size)
     steps = tasks * warps * plan.steps
     elements = (
-        steps * partition.width + tasks * block_elements / WARP
+        steps * partition.width + tasks * block_elements / WARP_SIZE
     ) / 2  # idle column_threads cost about half
 
     evicted = 1 if is_split or is_lagged else 1 - plan.kept_steps / plan.steps
@@ -95,7 +96,7 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
         partition.width // bundle_channels(problem, partition.width) if problem.channels_last else 1
     )
     merges: float
-    slot_reads = plan.team_size * max(partition.set_groups / plan.threads, 1 / WARP)
+    slot_reads = plan.team_size * max(partition.set_groups / plan.threads, 1 / WARP_SIZE)
     if plan.register_steps:
         groups = most_groups(partition.set_groups)
         merges = (
@@ -105,10 +106,11 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
         )
         slot_reads = plan.team_size * groups * max(resident / 1024, 1 / plan.threads)
     elif problem.channels_last:
-        merges = bundles * (max(math.log2(WARP / partition.columns), 0) + 2)
+        merges = bundles * (max(math.log2(WARP_SIZE / partition.columns), 0) + 2)
     else:
         merges = min(math.log2(partition.column_threads), 5) + 2
-    sweeps_with_sums = any(problem.gradients[:2]) + bool(problem.gradients[2])
+    wanted = problem.gradients
+    sweeps_with_sums = bool(wanted.affine or wanted.modulation) + bool(wanted.add)
     rows = max(map(plan.rows_of, problem.gradients))
 
     run = run_elements(problem, partition)
@@ -219,7 +221,7 @@ def least_microseconds(problem: Problem, device: DeviceLimits, rates: Rates) -> 
     elements = problem.elements / device.sm_count
     moving = elements * (problem.read_size + problem.write_size) / rates.memory
     element = rates.backward_element if problem.backward else rates.forward_element
-    return _larger(moving, element * elements / WARP, rates.overlap) + rates.block_wait
+    return _larger(moving, element * elements / WARP_SIZE, rates.overlap) + rates.block_wait
 
 
 def _larger(a: float, b: float, sharpness: float) -> float:

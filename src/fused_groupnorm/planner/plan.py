@@ -14,13 +14,20 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..runtime.variant import SMALL_KERNEL_THREADS
-from .problem import WARP, DeviceLimits, Gradient, Problem, Stage, ceil_div, round_up
+from .constants import (
+    MOMENTS_NUMBERS,
+    MOST_ATTEMPTS,
+    REUSED_SLOT_SETS,
+    ROW_BATCH,
+    SMALL_KERNEL_THREADS,
+    SUMS_NUMBERS,
+    TICKET_COUNTER_BYTES,
+    VECTOR_BYTES,
+    WARP_SIZE,
+)
+from .problem import DeviceLimits, Gradient, Problem, Stage, ceil_div, round_up
 
-MOST_ATTEMPTS = 3  # kMostAttempts in kernels/team_sum.cuh
-LAGGED_MERGE_PARTS = 8  # kParts in kernels/lagged_kernel.cuh
-_TICKET_COUNTER_BYTES = 128  # kCounterBytes there
-CLEARED_BYTES = SMALL_KERNEL_THREADS * 16  # by a block of clear_scratch there
+CLEARED_BYTES = SMALL_KERNEL_THREADS * VECTOR_BYTES  # by one block of clear_scratch
 # What an SM reads while a task's totals are merged and posted, and during a whole lag. Small
 # tasks wait for totals more often, so they need the second. 25% less or more is about 4% slower.
 _SLACK_BYTES, _LAG_BYTES = 36 * 1024, 100 * 1024
@@ -121,7 +128,8 @@ class Plan:
     def reuses_slots(self) -> bool:
         """That costs each round two fences, so only where a slots per round would be too large."""
         partials = self.tasks * self.team_size * self.partition.set_groups
-        return self.rounds > 3 and partials * partial_bytes(self.problem) > self.problem.spare_bytes
+        is_too_large = partials * partial_bytes(self.problem) > self.problem.spare_bytes
+        return self.rounds > REUSED_SLOT_SETS and is_too_large
 
     @property
     def slot_bytes(self) -> int:
@@ -133,13 +141,14 @@ class Plan:
             return set_groups * partial_bytes(problem)
         if self.register_steps:
             return MOST_ATTEMPTS * sums_bytes(problem, set_groups)
-        return (3 if self.reuses_slots else self.rounds) * set_groups * partial_bytes(problem)
+        slot_sets = REUSED_SLOT_SETS if self.reuses_slots else self.rounds
+        return slot_sets * set_groups * partial_bytes(problem)
 
     @property
     def exchange_bytes(self) -> int:
         global_partials = self.teams * self.team_blocks * self.slot_bytes
         if self.strategy is Strategy.LAGGED:
-            return round_up(_TICKET_COUNTER_BYTES + global_partials, CLEARED_BYTES)
+            return round_up(TICKET_COUNTER_BYTES + global_partials, CLEARED_BYTES)
         return round_up(global_partials, 16)
 
     def rows_of(self, gradient: Gradient) -> int:
@@ -147,22 +156,27 @@ class Plan:
         samples = {Gradient.NONE: 0, Gradient.PER_SAMPLE: 1}.get(gradient, self.problem.samples)
         return samples * self.partition.row_parts
 
-    def row_layouts(self) -> list[RowLayout]:
+    def row_layouts(self) -> dict[str, RowLayout]:
         """For each of the problem's pairs of gradients. Their rows follow the global_partials."""
-        problem, layouts = self.problem, []
+        problem, layouts = self.problem, {}
         offset, first_block = self.exchange_bytes, 0
-        for gradient in problem.gradients:
+        for family, gradient in problem.gradients._asdict().items():
             rows, per_sample = self.rows_of(gradient), gradient is Gradient.PER_SAMPLE
             if rows <= 1:
-                layouts.append(RowLayout(-1, per_sample, 1, first_block, 0))
+                layouts[family] = RowLayout(-1, per_sample, 1, first_block, 0)
                 continue
             # As many channels per block as leave each thread one batch of loads.
-            columns = max(SMALL_KERNEL_THREADS >> (ceil_div(rows, 8) - 1).bit_length(), 1)
+            columns = max(SMALL_KERNEL_THREADS >> (ceil_div(rows, ROW_BATCH) - 1).bit_length(), 1)
             blocks = ceil_div(problem.channels, columns) * (problem.samples if per_sample else 1)
-            layouts.append(RowLayout(offset, per_sample, columns, first_block, blocks))
+            layouts[family] = RowLayout(offset, per_sample, columns, first_block, blocks)
             offset += self._pair_bytes
             first_block += blocks
         return layouts
+
+    @property
+    def row_blocks(self) -> int:
+        """The blocks of the kernel that adds up the rows. With none, it is not launched."""
+        return sum(layout.blocks for layout in self.row_layouts().values())
 
     @property
     def scratch_bytes(self) -> int:
@@ -172,7 +186,9 @@ class Plan:
     @property
     def _pair_bytes(self) -> int:
         problem = self.problem
-        return problem.samples * self.partition.row_parts * problem.channels * 2 * problem.real.size
+        return (
+            problem.samples * self.partition.row_parts * problem.channels * sums_bytes(problem, 1)
+        )
 
 
 def lag_in_tickets(plan: Plan, device: DeviceLimits) -> int:
@@ -243,10 +259,10 @@ def bundle_channels(problem: Problem, width: int) -> int:
 def table_rows(problem: Problem, partition: Partition, register_steps: int) -> int:
     """The entries that write_table in kernels/reduce.cuh leaves for one channel or bundle."""
     if not problem.channels_last:
-        return ceil_div(partition.column_threads, WARP)
-    if register_steps or partition.columns > WARP:
+        return ceil_div(partition.column_threads, WARP_SIZE)
+    if register_steps or partition.columns > WARP_SIZE:
         return partition.column_threads
-    return ceil_div(partition.columns * partition.column_threads, WARP)
+    return ceil_div(partition.columns * partition.column_threads, WARP_SIZE)
 
 
 def most_groups(set_groups: int) -> int:
@@ -263,9 +279,9 @@ def bundles_are_groups(problem: Problem, partition: Partition) -> bool:
 
 def sums_bytes(problem: Problem, set_groups: int) -> int:
     """The size of kValues numbers in kernels/team_sum.cuh."""
-    return 2 * most_groups(set_groups) * problem.real.size
+    return SUMS_NUMBERS * most_groups(set_groups) * problem.real.size
 
 
 def partial_bytes(problem: Problem) -> int:
     """The size of Sums or Moments in kernels/moments.cuh."""
-    return (2 if problem.backward else 4) * problem.real.size
+    return (SUMS_NUMBERS if problem.backward else MOMENTS_NUMBERS) * problem.real.size

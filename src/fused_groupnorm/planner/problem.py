@@ -4,6 +4,8 @@ import enum
 import math
 from typing import NamedTuple
 
+from .constants import VECTOR_BYTES
+
 
 class Scalar(NamedTuple):
     """An element type, by its name in the kernel source."""
@@ -18,8 +20,6 @@ FLOAT = Scalar("float", 4)
 DOUBLE = Scalar("double", 8)
 ABSENT = Scalar("Absent", 0)
 
-WARP = 32
-VECTOR_BYTES = 16
 SECTOR_BYTES = 32  # the least that memory moves
 MAX_BLOCKS = 2**31 - 1
 MAX_STEPS = 2**30
@@ -33,6 +33,14 @@ class Gradient(enum.IntEnum):
     NONE = 0
     SHARED = 1  # one for each channel
     PER_SAMPLE = 2
+
+
+class SmallGradients(NamedTuple):
+    """Has a field for each family of spec/operands.py."""
+
+    affine: Gradient = Gradient.NONE
+    add: Gradient = Gradient.NONE
+    modulation: Gradient = Gradient.NONE
 
 
 class Stage(enum.Enum):
@@ -56,8 +64,8 @@ class Problem(NamedTuple):
     affine: Scalar
     alignment: int = VECTOR_BYTES  # bytes; divides the address of each full-size tensor
     backward: bool = False
-    # Of weight and bias, of scale and shift, and of add.
-    gradients: tuple[Gradient, Gradient, Gradient] = (Gradient.NONE,) * 3
+    gradients: SmallGradients = SmallGradients()
+    has_output: bool = True  # false in a backward pass that is wanted only for small gradients
     activation: str = "SiLU"  # a struct of kernels/activation.cuh
     add: Scalar = ABSENT
     modulation: Scalar = ABSENT  # of scale and shift

@@ -1,8 +1,13 @@
 """Fits a partition into an SM's registers and shared memory, which makes it a plan."""
 
-from .plan import (
+from .constants import (
     LAGGED_MERGE_PARTS,
+    MAILBOX_BYTES,
     MOST_ATTEMPTS,
+    STATISTICS_NUMBERS,
+    WARP_SIZE,
+)
+from .plan import (
     Partition,
     Plan,
     Strategy,
@@ -17,12 +22,11 @@ from .plan import (
     thread_channels,
     thread_edges,
 )
-from .problem import ABSENT, DOUBLE, WARP, DeviceLimits, Problem, ceil_div, round_up
+from .problem import ABSENT, DOUBLE, DeviceLimits, Problem, ceil_div, round_up
 
 _SHARED_GRANULE = 256  # the coarsest unit in which a supported GPU allocates shared memory
-_MAILBOX_BYTES = 32  # in front of an inbox
 MOST_THREAD_EDGES = 2
-_MOST_REGISTER_GROUPS = WARP // 2  # a lane for each of their sums
+_MOST_REGISTER_GROUPS = WARP_SIZE // 2  # a lane for each of their sums
 
 
 def register_step_choices(problem: Problem, width: int) -> tuple[int, ...]:
@@ -79,7 +83,7 @@ def in_registers(
     ):
         return None
     sums = MOST_ATTEMPTS * sums_bytes(problem, partition.set_groups)
-    warp_bytes = round_up(threads // WARP * sums, 16)
+    warp_bytes = round_up(threads // WARP_SIZE * sums, 16)
     table_bytes = _table_bytes(problem, partition, room) if any(problem.gradients) else 0
     if strategy is Strategy.LAGGED:
         merged_bytes = LAGGED_MERGE_PARTS * partition.set_groups * partial_bytes(problem)
@@ -87,11 +91,11 @@ def in_registers(
             steps * threads * partition.width * problem.read_size,
             max(table_bytes, merged_bytes),
             _totals_bytes(problem, partition),
-            _MAILBOX_BYTES + warp_bytes,  # the ticket takes the mailbox's place
+            MAILBOX_BYTES + warp_bytes,  # the ticket takes the mailbox's place
         )
     else:
         inboxes = {Strategy.CLUSTER: team_size * sums, Strategy.GRID: warp_bytes}
-        inbox_bytes = _MAILBOX_BYTES + inboxes[strategy] if strategy in inboxes else 0
+        inbox_bytes = MAILBOX_BYTES + inboxes[strategy] if strategy in inboxes else 0
         parts = warp_bytes, table_bytes, 0, inbox_bytes
     plan = _placed(problem, device, strategy, partition, room, steps, parts, device.blocks_per_sm)
     return plan if plan is not None and plan.teams == plan.tasks else None
@@ -106,7 +110,7 @@ def in_ring(
     totals_bytes = _totals_bytes(problem, partition)
     inbox_bytes = 0
     if strategy is Strategy.CLUSTER:
-        inbox_bytes = _MAILBOX_BYTES + partition.set_groups * team_size * partial_bytes(problem)
+        inbox_bytes = MAILBOX_BYTES + partition.set_groups * team_size * partial_bytes(problem)
 
     share = device.shared_per_sm // sharing // _SHARED_GRANULE * _SHARED_GRANULE
     room = min(share - device.shared_reserved, device.shared_per_block)
@@ -127,14 +131,14 @@ def _sizes(problem: Problem, partition: Partition) -> tuple[int, int, int]:
         ceil_div(
             row_vectors(problem, partition.width), partition.column_threads * partition.row_parts
         ),
-        round_up(partition.columns * partition.column_threads, WARP),
+        round_up(partition.columns * partition.column_threads, WARP_SIZE),
         ceil_div(partition.set_groups * problem.group_channels, block_channels)
         * partition.row_parts,
     )
 
 
 def _totals_bytes(problem: Problem, partition: Partition) -> int:
-    return round_up(partition.set_groups * 3 * problem.real.size, 16)
+    return round_up(partition.set_groups * STATISTICS_NUMBERS * problem.real.size, 16)
 
 
 def _table_bytes(problem: Problem, partition: Partition, register_steps: int) -> int:

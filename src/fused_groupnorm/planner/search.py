@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import TypeGuard
 
+from .constants import WARP_SIZE
 from .plan import (
     Partition,
     Plan,
@@ -19,7 +20,6 @@ from .problem import (
     MAX_BLOCKS,
     MAX_STEPS,
     SECTOR_BYTES,
-    WARP,
     DeviceLimits,
     Problem,
     Stage,
@@ -91,13 +91,13 @@ def _can_merge_whole_rows(problem: Problem) -> bool:
 def _lagged_partitions(problem: Problem, device: DeviceLimits) -> list[Partition]:
     """A block must be able to count its elements: see block_group_elements in kernels/fragment.cuh."""
     width = _vector_width(problem)
-    if not problem.channels_last and row_vectors(problem, width) < WARP:
+    if not problem.channels_last and row_vectors(problem, width) < WARP_SIZE:
         width = math.gcd(width, problem.spatial)
     vectors, partitions = row_vectors(problem, width), []
     if not most_edges(problem, width):
         partitions = _block_partitions(problem, width, _LAGGED_BLOCKS, device.threads_per_sm)
-    if not problem.channels_last and vectors >= WARP:
-        column_threads = [min(size, vectors // WARP * WARP) for size in _LAGGED_BLOCKS]
+    if not problem.channels_last and vectors >= WARP_SIZE:
+        column_threads = [min(size, vectors // WARP_SIZE * WARP_SIZE) for size in _LAGGED_BLOCKS]
         partitions += [Partition(width, 1, 1, n, 1) for n in column_threads]
     return list(dict.fromkeys(partitions))
 
@@ -180,7 +180,7 @@ def _block_partitions(
                 continue
             column_threads = min(size // columns, vectors)
             if not problem.channels_last:
-                column_threads = column_threads // WARP * WARP or 1 << (
+                column_threads = column_threads // WARP_SIZE * WARP_SIZE or 1 << (
                     column_threads.bit_length() - 1
                 )
             partitions[Partition(width, set_groups, columns, column_threads, 1)] = None

@@ -1,19 +1,17 @@
-"""The stages of a shard in PyTorch's ops, with the formats of kernels/moments.cuh."""
-
-from collections.abc import Sequence
+"""The stages of a shard in PyTorch's ops, with the formats of kernels/common/moments.cuh."""
 
 import torch
 from torch import Tensor
 
-from ..spec.activations import activate
+from ..spec.activations import Activation, activate
 from ..spec.layout import output_format
-from ..spec.operands import Gradients, Operands
+from ..spec.operands import Gradients, Needs, Operands
 from . import whole
 
 
 def moments(operands: Operands, num_groups: int) -> Tensor:
     """``[N, groups, 4]``: count, mean_hi, mean_lo and M2. All zeros stands for no elements."""
-    groups = whole.grouped(operands[0], operands[3], num_groups)
+    groups = whole.grouped(operands, num_groups)
     if groups.numel() == 0:
         return groups.new_zeros(groups.shape[0], num_groups, 4)
     mean_hi, mean_lo, variance = whole.mean_and_variance(groups)
@@ -40,21 +38,22 @@ def statistics(stack: Tensor, eps: float) -> Tensor:
 
 
 def forward(
-    operands: Operands, statistics: Tensor, activation: str | None, out_dtype: torch.dtype
+    operands: Operands, statistics: Tensor, activation: Activation, out_dtype: torch.dtype
 ) -> Tensor:
-    input, weight, bias, _, scale, shift = operands
+    input = operands.input
     normalised = _normalised(operands, statistics).reshape(input.shape)
-    z = whole.modulated(whole.affine(normalised, weight, bias), scale, shift)
+    z = whole.affine(normalised, operands.weight, operands.bias)
+    z = whole.modulated(z, operands.scale, operands.shift)
     output = torch.empty_like(input, dtype=out_dtype, memory_format=output_format(input))
-    return output.copy_(activate(z, activation))
+    return output.copy_(activate(z, *activation))
 
 
 def backward_sums(
     grad_output: Tensor,
     operands: Operands,
     statistics: Tensor,
-    activation: str | None,
-    needs: Sequence[bool],
+    activation: Activation,
+    needs: Needs,
 ) -> tuple[Tensor, Gradients]:
     groups = _normalised(operands, statistics)
     weighted, gradients = whole.first_sweep(grad_output, operands, groups, activation, needs)
@@ -65,8 +64,8 @@ def backward_apply(
     grad_output: Tensor,
     operands: Operands,
     statistics: Tensor,
-    activation: str | None,
-    needs: Sequence[bool],
+    activation: Activation,
+    needs: Needs,
     means: Tensor,
 ) -> Gradients:
     groups = _normalised(operands, statistics)
@@ -78,6 +77,6 @@ def backward_apply(
 
 def _normalised(operands: Operands, statistics: Tensor) -> Tensor:
     mean_hi, mean_lo, inverse_deviation = statistics.split(1, -1)
-    groups = whole.grouped(operands[0], operands[3], statistics.shape[1])
+    groups = whole.grouped(operands, statistics.shape[1])
     normalised: Tensor = (groups - mean_hi - mean_lo) * inverse_deviation
     return normalised

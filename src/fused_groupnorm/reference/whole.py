@@ -1,14 +1,16 @@
 """The same function in PyTorch's ops: for other devices, for transforms and for export."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..spec.activations import activate, slope
+from ..spec.activations import DEFAULT_NEGATIVE_SLOPE, Activation, activate, slope
+from ..spec.dtypes import real_dtype
 from ..spec.layout import output_format
-from ..spec.operands import Gradients, Operands, real_dtype
+from ..spec.operands import BEFORE_NORM, Gradients, Needs, Operands, given
 from ..spec.sizes import is_surely
 
 
@@ -24,6 +26,7 @@ def standard_ops(
     shift: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     process_group: None = None,  # any other value fails to compile
+    negative_slope: float = DEFAULT_NEGATIVE_SLOPE,
 ) -> Tensor:
     """What an exported graph holds. TorchScript compiles it, so it keeps to that subset."""
     real = real_dtype(input)
@@ -38,7 +41,8 @@ def standard_ops(
     # which users may replace, even by our own function.
     z = torch.ops.aten.group_norm(values.contiguous(), num_groups, weight, bias, eps)
     z = modulated(z, scale, shift)
-    return activate(z, activation).to(input.dtype if out_dtype is None else out_dtype)
+    output = activate(z, activation, negative_slope)
+    return output.to(input.dtype if out_dtype is None else out_dtype)
 
 
 def standard_silu_ops(
@@ -53,6 +57,20 @@ def standard_silu_ops(
     return standard_ops(input, num_groups, weight, bias, eps, "silu", None, None, None, out_dtype)
 
 
+def in_standard_ops(
+    operands: Operands, num_groups: int, eps: float, activation: Activation, out_dtype: torch.dtype
+) -> Tensor:
+    tensors: dict[str, Any] = given(operands)
+    return standard_ops(
+        **tensors,
+        num_groups=num_groups,
+        eps=eps,
+        activation=activation.name,
+        negative_slope=activation.negative_slope,
+        out_dtype=out_dtype,
+    )
+
+
 def modulated(z: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
     if scale is not None:
         z = z * (1 + scale.to(z.dtype))
@@ -60,9 +78,9 @@ def modulated(z: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
 
 
 def forward(
-    operands: Operands, num_groups: int, eps: float, activation: str | None, out_dtype: torch.dtype
+    operands: Operands, num_groups: int, eps: float, activation: Activation, out_dtype: torch.dtype
 ) -> Tensor:
-    input, weight, bias, add, scale, shift = operands
+    input = operands.input
     if is_surely(input.numel() == 0):
         return _empty_output(operands, out_dtype)
     memory_format = output_format(input)
@@ -70,24 +88,23 @@ def forward(
         # Changes nothing here, but the backward of this reshape makes the gradient channels-last.
         last = input.movedim(1, -1)
         input = last.flatten().view(last.shape).movedim(-1, 1)
-    # PyTorch row_packings the mean into a per-channel offset, whose rounding swamps a group with little
+    # PyTorch folds the mean into a per-channel offset, whose rounding swamps a group with little
     # spread. Subtracting any constant from a group changes neither the result nor its derivatives.
-    groups = grouped(input, add, num_groups)
+    groups = grouped(operands._replace(input=input), num_groups)
     centred = (groups - groups.detach().mean(-1, keepdim=True)).reshape(input.shape)
-    output = standard_ops(
-        centred, num_groups, weight, bias, eps, activation, None, scale, shift, out_dtype
-    )
+    operands = operands._replace(input=centred, add=None)
+    output = in_standard_ops(operands, num_groups, eps, activation, out_dtype)
     return in_format(output, memory_format)
 
 
 def statistics(operands: Operands, num_groups: int, eps: float) -> Tensor:
-    """What the forward kernel saves: see ``Statistics`` in kernels/moments.cuh."""
-    mean_hi, mean_lo, variance = mean_and_variance(grouped(operands[0], operands[3], num_groups))
+    """What the forward kernel saves: see ``Statistics`` in kernels/common/moments.cuh."""
+    mean_hi, mean_lo, variance = mean_and_variance(grouped(operands, num_groups))
     return torch.stack([mean_hi, mean_lo, (variance + eps).rsqrt()], -1)
 
 
 def mean_and_variance(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean comes as a mean_hi and a mean_lo: one float cannot hold a large one closely."""
+    """The mean comes as a high and a low part, since one float cannot hold a large one closely."""
     mean_hi = groups.mean(-1)
     centred = groups - mean_hi.unsqueeze(-1)
     mean_lo = centred.mean(-1)
@@ -99,57 +116,64 @@ def backward(
     operands: Operands,
     num_groups: int,
     eps: float,
-    activation: str | None,
-    needs: Sequence[bool],
+    activation: Activation,
+    needs: Needs,
 ) -> Gradients:
-    """The formulas of kernels/backward.cuh, in ops that can themselves be differentiated."""
-    groups = grouped(operands[0], operands[3], num_groups)
+    """The formulas of kernels/passes/backward.cuh, in ops that can themselves be differentiated."""
+    groups = grouped(operands, num_groups)
     groups = groups - groups.detach().mean(-1, keepdim=True)
     groups = groups - groups.mean(-1, keepdim=True)
     inverse_deviation = (groups.square().mean(-1, keepdim=True) + eps).rsqrt()
     groups = groups * inverse_deviation
 
-    weighted, first = first_sweep(grad_output, operands, groups, activation, needs)
-    if not (needs[0] or needs[3]):
-        return first
+    weighted, gradients = first_sweep(grad_output, operands, groups, activation, needs)
+    if not needs & BEFORE_NORM:
+        return gradients
     projection = (weighted * groups).mean(-1, keepdim=True)
     dx = inverse_deviation * (weighted - weighted.mean(-1, keepdim=True) - groups * projection)
-    second = second_sweep(dx, operands, needs)
-    return second[0], first[1], first[2], second[3], first[4], first[5]
+    return gradients | second_sweep(dx, operands, needs)
 
 
 def first_sweep(
     grad_output: Tensor,
     operands: Operands,
     groups: Tensor,
-    activation: str | None,
-    needs: Sequence[bool],
+    activation: Activation,
+    needs: Needs,
 ) -> tuple[Tensor, Gradients]:
     """The gradient of the normalised ``groups``, and those of weight, bias, scale and shift."""
-    input, weight, bias, _, scale, shift = operands
-    normalised = groups.reshape(input.shape)
-    z = affine(normalised, weight, bias)
-    dz = grad_output.to(groups.dtype) * slope(modulated(z, scale, shift), activation)
-    d_affine = modulated(dz, scale, None)
+    normalised = groups.reshape(operands.input.shape)
+    z = affine(normalised, operands.weight, operands.bias)
+    preactivation = modulated(z, operands.scale, operands.shift)
+    dz = grad_output.to(groups.dtype) * slope(preactivation, activation)
+    d_affine = modulated(dz, operands.scale, None)
 
     def by_channels(values: Tensor) -> Tensor:
         return values.sum([0, *range(2, values.dim())])
 
-    return affine(d_affine, weight, None).reshape(groups.shape), (
-        None,
-        _summed(by_channels(d_affine * normalised), weight) if needs[1] else None,
-        _summed(by_channels(d_affine), bias) if needs[2] else None,
-        None,
-        _summed(dz * z, scale) if needs[4] else None,
-        _summed(dz, shift) if needs[5] else None,
-    )
+    formulas: dict[str, Callable[[], Tensor]] = {
+        "weight": lambda: by_channels(d_affine * normalised),
+        "bias": lambda: by_channels(d_affine),
+        "scale": lambda: dz * z,
+        "shift": lambda: dz,
+    }
+    gradients = {
+        name: _summed(formula(), getattr(operands, name))
+        for name, formula in formulas.items()
+        if name in needs
+    }
+    return affine(d_affine, operands.weight, None).reshape(groups.shape), gradients
 
 
-def second_sweep(dx: Tensor, operands: Operands, needs: Sequence[bool]) -> Gradients:
+def second_sweep(dx: Tensor, operands: Operands, needs: Needs) -> Gradients:
     """The gradients of the input and add, from that of their sum."""
-    input, dx = operands[0], dx.reshape(operands[0].shape)
-    of_input = in_format(dx.to(input.dtype), output_format(input)) if needs[0] else None
-    return of_input, None, None, _summed(dx, operands[3]) if needs[3] else None, None, None
+    input, gradients = operands.input, {}
+    dx = dx.reshape(input.shape)
+    if "input" in needs:
+        gradients["input"] = in_format(dx.to(input.dtype), output_format(input))
+    if "add" in needs and operands.add is not None:
+        gradients["add"] = _summed(dx, operands.add)
+    return gradients
 
 
 def affine(values: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -167,22 +191,22 @@ def in_format(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
     return tensor.permute(0, *range(2, last + 1), 1).contiguous().permute(0, last, *range(1, last))
 
 
-def grouped(input: Tensor, add: Tensor | None, num_groups: int) -> Tensor:
-    real = real_dtype(input)
-    values = input.contiguous().to(real)
-    if add is not None:
-        values = values + add.to(real)
+def grouped(operands: Operands, num_groups: int) -> Tensor:
+    """What is normalised, as ``[N, groups, elements]`` in the type of the arithmetic."""
+    input = operands.input
+    values = input.contiguous().to(real_dtype(input))
+    if operands.add is not None:
+        values = values + operands.add.to(values.dtype)
     return values.reshape(input.shape[0], num_groups, math.prod(input.shape[1:]) // num_groups)
 
 
-def _summed(values: Tensor, like: Tensor | None) -> Tensor | None:
-    return None if like is None else values.sum_to_size(like.shape).to(like.dtype).contiguous()
+def _summed(values: Tensor, like: Tensor) -> Tensor:
+    return values.sum_to_size(like.shape).to(like.dtype).contiguous()
 
 
 def _empty_output(operands: Operands, out_dtype: torch.dtype) -> Tensor:
     """Depends on every operand, so that they get gradients of zero."""
-    output = operands[0].clone()
-    for operand in operands[1:]:
-        if operand is not None:
-            output = output + operand.sum()
-    return in_format(output.to(out_dtype), output_format(operands[0]))
+    output = operands.input
+    for operand in given(operands).values():
+        output = output + operand.sum()
+    return in_format(output.to(out_dtype), output_format(operands.input))

@@ -1,8 +1,10 @@
-"""Packs ``Parameters`` of kernels/parameters.cuh, field for field."""
+"""Fills the structs of parameters.py."""
 
 import ctypes
 import struct
 import threading
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from ..planner.plan import (
     Plan,
@@ -13,29 +15,27 @@ from ..planner.plan import (
     thread_channels,
 )
 from ..planner.problem import Stage, ceil_div
+from ..spec.operands import TERMS
+from .parameters import Divisor, Geometry, Parameters, RowLayout, Task, Tensors
 
-_GEOMETRY = struct.Struct("=2q" + "3I" * 6 + "26I" + "q2d" + "qI4x" * 2 + "q4I" * 3)
+Packer = Callable[..., None]
 
-# The fields of ``Tensors`` after eps, each an address or a count of 8 bytes.
-FIELDS = (
-    *("input", "output", "weight", "bias", "statistics", "scratch"),
-    *("grad_output", "grad_weight", "grad_bias"),
-    *("add", "add_stride", "scale", "scale_stride", "shift", "shift_stride"),
-    *("grad_add", "grad_scale", "grad_shift", "totals", "shards"),
-)
 
-# PARAMETERS[n] takes a packed geometry, eps and the first n fields, and zeroes the others.
-PARAMETERS = [
-    struct.Struct(f"={_GEOMETRY.size}sd{count}Q{8 * (len(FIELDS) - count)}x")
-    for count in range(len(FIELDS) + 1)
-]
+def packer(*names: str) -> Packer:
+    """A function that writes ``Parameters`` from a packed geometry and these fields of ``Tensors``.
+
+    It is called as ``pack(buffer, 0, geometry, *values)``, and zeroes the other fields.
+    """
+    return struct.Struct(
+        f"={Parameters.c_type.tensors.offset}s{Tensors.format_of(names)}"
+    ).pack_into
 
 
 class _ThreadBuffer(threading.local):
     """A launch releases the GIL while the driver reads this, so each thread has its own."""
 
     def __init__(self) -> None:
-        memory = ctypes.create_string_buffer(PARAMETERS[0].size)
+        memory = ctypes.create_string_buffer(Parameters.size)
         self._pointers = (ctypes.c_void_p * 1)(ctypes.addressof(memory))
         self.memory_and_pointers = memory, ctypes.addressof(self._pointers)
 
@@ -43,64 +43,74 @@ class _ThreadBuffer(threading.local):
 thread_buffer = _ThreadBuffer()
 
 
-def pack_geometry(plan: Plan) -> bytes:
+def pack_geometry(plan: Plan, sample_strides: Mapping[str, int]) -> bytes:
+    """A term that has no stride here is shared by all samples."""
     problem, partition = plan.problem, plan.partition
-    team_threads = partition.column_threads * partition.row_parts
-    base_steps, last_longer_thread = divmod(row_vectors(problem, partition.width) - 1, team_threads)
-    chunk, rows = (
-        chunk_steps(problem, partition.width),
-        table_rows(problem, partition, plan.register_steps),
-    )
+    width, column_threads = partition.width, partition.column_threads
+    team_threads = column_threads * partition.row_parts
+    base_steps, last_longer_thread = divmod(row_vectors(problem, width) - 1, team_threads)
+    chunk = chunk_steps(problem, width)
+    rows = table_rows(problem, partition, plan.register_steps)
     block_channels = min(
-        problem.group_channels, partition.columns * thread_channels(problem, partition.width)
+        problem.group_channels, partition.columns * thread_channels(problem, width)
     )
     # Imported sums are means already: only the caller knows the size of all shards.
     group_size = 1 if problem.stage is Stage.APPLY else problem.group_channels * problem.spatial
-    return _GEOMETRY.pack(
-        problem.spatial,
-        team_threads * (problem.channels if problem.channels_last else partition.width),
-        *divisor(plan.team_blocks),
-        *divisor(partition.row_parts),
-        *divisor(plan.group_sets),
-        *divisor(problem.adjacent_group_channels),
-        *divisor(partition.columns if problem.channels_last else partition.column_threads),
-        *divisor(problem.operand_channels),
-        problem.channels,
-        problem.groups,
-        partition.set_groups,
-        partition.set_groups * problem.group_channels,
-        partition.columns,
-        partition.column_threads,
-        base_steps,
-        last_longer_thread + 1,
-        ceil_div(plan.steps, chunk),
-        ceil_div(plan.kept_steps, chunk),
-        plan.kept_steps,
-        plan.chunks_ahead,
-        plan.chunks_ahead * chunk * (plan.teams < plan.tasks),  # those are loaded early anyway
-        plan.prefetch_steps,
-        rows,
-        block_channels // bundle_channels(problem, partition.width) * rows,
-        plan.table_offset,
-        plan.totals_offset,
-        plan.inbox_offset,
-        plan.evicts_output_first,
-        plan.slot_bytes // 4,
-        plan.reuses_slots,
-        plan.stagger_cycles,
-        plan.lag,
-        plan.rotation_mask,
-        problem.packed_rows,
-        problem.samples,
-        group_size,
-        1 / group_size,
-        *divmod(plan.teams, plan.group_sets),
-        *divmod(plan.prefetch_tasks, plan.group_sets),
-        *(field for layout in plan.row_layouts() for field in layout),
+    row_layouts = plan.row_layouts()
+
+    def distance(tasks: int) -> Any:
+        return Task(sample=tasks // plan.group_sets, group_set=tasks % plan.group_sets)
+
+    geometry = Geometry(
+        spatial=problem.spatial,
+        step_stride=team_threads * (problem.channels if problem.channels_last else width),
+        team_blocks=divisor(plan.team_blocks),
+        row_parts=divisor(partition.row_parts),
+        group_sets=divisor(plan.group_sets),
+        group_channels=divisor(problem.adjacent_group_channels),
+        adjacent_threads=divisor(partition.columns if problem.channels_last else column_threads),
+        operand_channels=divisor(problem.operand_channels),
+        channels=problem.channels,
+        groups=problem.groups,
+        set_groups=partition.set_groups,
+        set_channels=partition.set_groups * problem.group_channels,
+        columns=partition.columns,
+        column_threads=column_threads,
+        base_steps=base_steps,
+        longer_threads=last_longer_thread + 1,
+        chunks=ceil_div(plan.steps, chunk),
+        ring_chunks=ceil_div(plan.kept_steps, chunk),
+        ring_steps=plan.kept_steps,
+        chunks_ahead=plan.chunks_ahead,
+        # A team that takes several tasks loads the first chunks of its next one early anyway.
+        prefetch_first=plan.chunks_ahead * chunk * (plan.teams < plan.tasks),
+        prefetch_steps=plan.prefetch_steps,
+        table_rows=rows,
+        group_entries=block_channels // bundle_channels(problem, width) * rows,
+        table_offset=plan.table_offset,
+        totals_offset=plan.totals_offset,
+        inbox_offset=plan.inbox_offset,
+        evicts_output_first=plan.evicts_output_first,
+        slot_words=plan.slot_bytes // 4,
+        reuses_slots=plan.reuses_slots,
+        stagger_cycles=plan.stagger_cycles,
+        lag=plan.lag,
+        rotation_mask=plan.rotation_mask,
+        packed_rows=problem.packed_rows,
+        samples=problem.samples,
+        group_size=group_size,
+        inverse_group_size=1 / group_size,
+        round_distance=distance(plan.teams),
+        prefetch_distance=distance(plan.prefetch_tasks),
+        **{f"{family}_rows": RowLayout(**rows._asdict()) for family, rows in row_layouts.items()},
+        row_blocks=plan.row_blocks,
+        **{f"{term}_stride": sample_strides.get(term, 0) for term in TERMS},
     )
+    return bytes(geometry)
 
 
-def divisor(value: int) -> tuple[int, int, int]:
-    """A ``Divisor``: the reciprocal rounded up to 33 bits, whose top bit is left implicit."""
+def divisor(value: int) -> Any:
+    """The multiplier is the reciprocal, rounded up to 33 bits, without its top bit."""
     shift = (value - 1).bit_length()
-    return value, ceil_div(1 << (32 + shift), value) - (1 << 32), shift
+    multiplier = ceil_div(1 << (32 + shift), value) - (1 << 32)
+    return Divisor(value=value, multiplier=multiplier, shift=shift)

@@ -8,6 +8,7 @@ from typing import Any
 
 from . import cache, versions
 from .errors import KernelError
+from .parameters import generated_headers
 from .variant import Variant
 
 
@@ -20,7 +21,8 @@ def headers() -> dict[str, str]:
         raise KernelError(
             f"the kernel sources are missing from {folder}. Reinstall fused-groupnorm"
         )
-    return {f.relative_to(folder).as_posix(): f.read_text(encoding="utf-8") for f in files}
+    written = {f.relative_to(folder).as_posix(): f.read_text(encoding="utf-8") for f in files}
+    return written | generated_headers()
 
 
 @functools.cache

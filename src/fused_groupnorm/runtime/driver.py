@@ -5,11 +5,12 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from cuda.bindings import driver
 
+from .. import compat
+from ..planner.constants import LARGEST_CLUSTER, WARP_SIZE
 from ..planner.plan import Plan
-from ..planner.problem import WARP, DeviceLimits
+from ..planner.problem import DeviceLimits
 from . import compiler
 from .errors import KernelError, LaunchRefusedError
 from .interface import KernelLaunch, Start
@@ -17,7 +18,6 @@ from .variant import ENTRY_POINT, EmptyVariant, Variant
 
 _OLDEST_CAPABILITY = 75
 _PORTABLE_CLUSTER = 8
-_LARGEST_CLUSTER = 16  # that the kernels are written for
 _FIRST_DRIVER_WITH_GREEN_CONTEXTS = 12040
 
 Stream = tuple[int, int]  # with the context that is current, since each has a default stream
@@ -32,7 +32,6 @@ class Gpu:
         self._functions: dict[Variant, Any] = {}
         self._loading = threading.Lock()
         self._refusals: dict[Stream, dict[str, Any]] = {}  # as changes to that stream's limits
-        self._raw_stream = torch._C._cuda_getCurrentRawStream
 
         attribute = self._attribute
         self.capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR")
@@ -58,7 +57,7 @@ class Gpu:
             self.limits = self.limits._replace(cluster_size=self._largest_cluster(self._context, 0))
 
     def current_stream(self) -> Stream:
-        return int(driver.cuCtxGetCurrent()[1] or 0), self._raw_stream(self._index)
+        return int(driver.cuCtxGetCurrent()[1] or 0), compat.current_raw_stream(self._index)
 
     def stream_limits(self) -> DeviceLimits:
         limits, (context, stream) = self.limits, self._launch_stream()
@@ -142,12 +141,12 @@ class Gpu:
         return None if status or not int(green) else green
 
     def _largest_cluster(self, context: Any, stream: int) -> int:
-        launch = KernelLaunch(EmptyVariant(), _LARGEST_CLUSTER, WARP, 0)
+        launch = KernelLaunch(EmptyVariant(), LARGEST_CLUSTER, WARP_SIZE, 0)
         function, config = self._function(launch.variant), self._config(launch, stream)
         with _current(context):
             _allow_large_clusters(function)
             status, size = driver.cuOccupancyMaxPotentialClusterSize(function, config)
-        return 1 if status else max(min(size, _LARGEST_CLUSTER), 1)
+        return 1 if status else max(min(size, LARGEST_CLUSTER), 1)
 
     def _function(self, variant: Variant) -> Any:
         if variant not in self._functions:

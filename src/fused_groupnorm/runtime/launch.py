@@ -1,5 +1,8 @@
 """Turns a plan into kernel launches, and runs them on raw addresses."""
 
+from collections.abc import Mapping
+
+from ..planner.constants import SMALL_KERNEL_THREADS
 from ..planner.plan import (
     CLEARED_BYTES,
     Kernel,
@@ -9,16 +12,15 @@ from ..planner.plan import (
     bundles_are_groups,
     chunk_steps,
     most_groups,
+    sums_bytes,
     thread_edges,
 )
 from ..planner.problem import DeviceLimits, Problem, Stage
 from ..planner.ranking import candidates
-from .arguments import PARAMETERS, pack_geometry, thread_buffer
+from .arguments import Packer, pack_geometry, thread_buffer
 from .errors import KernelError
 from .interface import Device, KernelLaunch
-from .variant import SMALL_KERNEL_THREADS, ClearVariant, ExportVariant, PassVariant, SumRowsVariant
-
-_PACK = [layout.pack_into for layout in PARAMETERS]
+from .variant import ClearVariant, ExportVariant, PassVariant, SumRowsVariant, family_types
 
 _REGISTER_TEAMS = {
     Strategy.BLOCK: "BlockSum",
@@ -42,6 +44,8 @@ def kernel_launches(plan: Plan) -> list[KernelLaunch]:
         teams = [_REGISTER_TEAMS[strategy]]
     else:
         teams = _RING_TEAMS[strategy, problem.stage]
+    if not problem.has_output:
+        teams = [team for team in teams if team != "SplitApply"]
     launches = [
         KernelLaunch(
             _pass_variant(plan, team),
@@ -60,13 +64,13 @@ def kernel_launches(plan: Plan) -> list[KernelLaunch]:
     if problem.stage is Stage.REDUCE:
         export = ExportVariant(problem.backward, problem.real)
         launches.append(KernelLaunch(export, plan.teams, SMALL_KERNEL_THREADS, 0, dependent=True))
-    if blocks := sum(layout.blocks for layout in plan.row_layouts()):
+    if blocks := plan.row_blocks:
         launches.append(
             KernelLaunch(
-                SumRowsVariant(problem.real, problem.affine, problem.add, problem.modulation),
+                SumRowsVariant(problem.real, family_types(problem)),
                 blocks,
                 SMALL_KERNEL_THREADS,
-                SMALL_KERNEL_THREADS * 2 * problem.real.size,
+                SMALL_KERNEL_THREADS * sums_bytes(problem, 1),
                 dependent=True,
             )
         )
@@ -79,16 +83,14 @@ def _pass_variant(plan: Plan, team: str) -> PassVariant:
     if plan.kernel is Kernel.RING:  # edges cost too little there to be worth a second variant
         edges = int(not problem.channels_last and width > 1)
     return PassVariant(
-        kernel=plan.kernel.value,
+        kernel=plan.kernel,
         backward=problem.backward,
         team=team,
         activation=problem.activation,
         real=problem.real,
         input=problem.input,
         result=problem.result,
-        affine=problem.affine,
-        add=problem.add,
-        modulation=problem.modulation,
+        families=family_types(problem),
         channels_last=problem.channels_last,
         width=width,
         bundle=bundle_channels(problem, width),
@@ -117,15 +119,15 @@ class Launcher:
 
     __slots__ = ("_geometry", "_starts", "plan", "scratch_bytes")
 
-    def __init__(self, plan: Plan, device: Device) -> None:
+    def __init__(self, plan: Plan, device: Device, sample_strides: Mapping[str, int]) -> None:
         self.plan = plan
         self.scratch_bytes = plan.scratch_bytes
-        self._geometry = pack_geometry(plan)
+        self._geometry = pack_geometry(plan, sample_strides)
         self._starts = [device.bind(launch, plan) for launch in kernel_launches(plan)]
 
-    def run(self, eps: float, fields: tuple[int, ...]) -> None:
-        """Takes the first of ``arguments.FIELDS``, with 0 for an absent one."""
+    def run(self, pack: Packer, *fields: float) -> None:
+        """Takes the fields that ``pack`` was made for."""
         memory, pointers = thread_buffer.memory_and_pointers
-        _PACK[len(fields)](memory, 0, self._geometry, eps, *fields)
+        pack(memory, 0, self._geometry, *fields)
         for start in self._starts:
             start(pointers)

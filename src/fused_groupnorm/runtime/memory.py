@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .. import compat
+
 Allocate = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 
 
@@ -14,13 +16,10 @@ def allocator(device: torch.device) -> Allocate:
     def public(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
-    # What torch.compile's generated code calls. It skips the dispatcher, so it knows only the
-    # current device, and does not fill new memory as deterministic mode asks.
-    direct: Allocate | None = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    direct: Allocate | None = compat.empty_strided_cuda
     if device.type != "cuda" or direct is None:
         return public
-    index, current = device.index, torch._C._cuda_getDevice
-    is_deterministic = torch._C._get_deterministic_algorithms
+    index, current, is_deterministic = device.index, compat.current_device, compat.is_deterministic
 
     def fast(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if current() == index and not is_deterministic():

@@ -5,25 +5,33 @@ Sizes and launch geometry are run-time values, so a new shape rarely needs a new
 
 from typing import NamedTuple
 
-from ..planner.problem import Scalar
+from ..planner.constants import SMALL_KERNEL_THREADS
+from ..planner.plan import Kernel
+from ..planner.problem import Problem, Scalar
+from ..spec.operands import FAMILIES
 
 ENTRY_POINT = "fused_groupnorm"
-SMALL_KERNEL_THREADS = 256  # in a block of the kernels that only add up partial results
+
+FamilyTypes = tuple[
+    Scalar, ...
+]  # of each family's operands and gradients, in the order of FAMILIES
+
+
+def family_types(problem: Problem) -> FamilyTypes:
+    return tuple(getattr(problem, family) for family in FAMILIES)
 
 
 class PassVariant(NamedTuple):
     """An instance of one of the kernels that run a pass."""
 
-    kernel: str  # the name of its function, and of its header
+    kernel: Kernel
     backward: bool
     team: str  # a class of kernels/team_sum.cuh, or of exchange.cuh or shards.cuh
     activation: str
     real: Scalar
     input: Scalar  # x and its gradient
     result: Scalar  # y and its gradient
-    affine: Scalar  # weight, bias and their gradients
-    add: Scalar
-    modulation: Scalar  # scale, shift and their gradients
+    families: FamilyTypes
     channels_last: bool
     width: int  # elements per vector
     bundle: int  # neighbouring channels of a thread that always share a group
@@ -44,7 +52,7 @@ class PassVariant(NamedTuple):
             "using Result": self.result.name,
             "using Activation": f"{self.activation}<Real>",
             "static constexpr bool kChannelsLast": f"{self.channels_last:d}",
-            "static constexpr bool kIsLagged": f"{self.kernel == 'lagged_kernel':d}",
+            "static constexpr bool kIsLagged": f"{self.kernel is Kernel.LAGGED:d}",
             "static constexpr bool kBundlesAreGroups": f"{self.bundles_are_groups:d}",
             "static constexpr bool kHasPackedRows": f"{self.has_packed_rows:d}",
             "static constexpr bool kGroupsInterleave": f"{self.groups_interleave:d}",
@@ -58,20 +66,18 @@ class PassVariant(NamedTuple):
             "static constexpr u32 kMostThreads": f"{self.sm_threads:d}",
         }
         pass_name = "Backward" if self.backward else "Forward"
-        function = f"{self.kernel}<Variant<Choices>, {pass_name}, {self.team}>"
+        function = f"{self.kernel.value}<Variant<Choices>, {pass_name}, {self.team}>"
         # Told of one block per SM, the compiler fills every register. The ring kernel needs that;
         # the others are no faster for it, and overshoot by a few.
         bounds = f"{self.sm_threads:d}" if self.register_steps else f"{self.sm_threads:d}, 1"
-        return _entry_point(self.kernel, choices, function, bounds)
+        return _entry_point(self.kernel.value, choices, function, bounds)
 
 
 class SumRowsVariant(NamedTuple):
     """An instance of ``sum_rows`` in kernels/channel_sums.cuh."""
 
     real: Scalar
-    affine: Scalar
-    add: Scalar
-    modulation: Scalar
+    families: FamilyTypes
 
     def source(self) -> str:
         return _entry_point("passes/channel_sums", _types(self), "sum_rows<Choices>")
@@ -108,12 +114,8 @@ Variant = PassVariant | SumRowsVariant | ExportVariant | ClearVariant | EmptyVar
 
 
 def _types(variant: PassVariant | SumRowsVariant) -> dict[str, str]:
-    return {
-        "using Real": variant.real.name,
-        "using Affine": variant.affine.name,
-        "using Add": variant.add.name,
-        "using Modulation": variant.modulation.name,
-    }
+    scalars = {"real": variant.real, **dict(zip(FAMILIES, variant.families, strict=True))}
+    return {f"using {name.title()}": scalar.name for name, scalar in scalars.items()}
 
 
 def _entry_point(

@@ -9,16 +9,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.fx import Proxy
 
+from .. import compat
 from ..execution import context
 from ..execution.spatial_terms import run_with_any_terms
-from ..spec.operands import NAMES, Gradients, Operands
+from ..spec.activations import Activation
+from ..spec.operands import NAMES, Operands, for_autograd, given, needs_from
 from .gathering import Header, gather
 from .shard import ShardCall
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-_COUNT = len(NAMES)
 
 
 def check_process_group(group: object) -> None:
@@ -27,6 +27,17 @@ def check_process_group(group: object) -> None:
             "process_group must be a torch.distributed.ProcessGroup that this rank belongs to, "
             f"but got {group!r}"
         )
+
+
+def check_process_group_of(operands: Operands, group: object) -> None:
+    check_process_group(group)
+    if has_dtensor(operands):
+        raise ValueError("process_group must be None for a DTensor, whose mesh names the ranks")
+
+
+def has_dtensor(operands: Operands) -> bool:
+    """Without naming the class, which is slow to import."""
+    return any(hasattr(operand, "device_mesh") for operand in given(operands).values())
 
 
 def check_stored_process_group(group: object) -> None:
@@ -40,7 +51,7 @@ def check_stored_process_group(group: object) -> None:
 def refuse_tracing(operands: Operands) -> None:
     """An exported graph holds standard ops, which would normalise each slice alone."""
     is_fx = any(isinstance(operand, Proxy) for operand in operands)
-    if is_fx or context.is_exporting() or context.is_jit_tracing():
+    if is_fx or compat.is_exporting() or context.is_jit_tracing():
         raise NotImplementedError(
             "group_norm with a process_group or a DTensor cannot be exported or traced"
         )
@@ -58,7 +69,7 @@ def run_on_slice(
     operands: Operands,
     num_groups: int,
     eps: float,
-    activation: str | None,
+    activation: Activation,
     out_dtype: torch.dtype,
     process_groups: Sequence["ProcessGroup"],
 ) -> Tensor:
@@ -68,14 +79,8 @@ def run_on_slice(
             "torch.func and forward-mode differentiation do not support group_norm across ranks"
         )
 
-    needs_gradients = torch.is_grad_enabled() and any(
-        operand is not None and operand.requires_grad for operand in operands
-    )
-
     def run(fused: Operands, *options: Any) -> Tensor:
-        # Scale and shift may be fused on one rank and applied outside on another. Passing them
-        # once more gives all ranks a backward, and so its collective, if only those need gradients.
-        input = fused[0]
+        input = fused.input
         header = Header(
             batch_size=input.shape[0],
             channels=input.shape[1],
@@ -83,9 +88,12 @@ def run_on_slice(
             num_groups=num_groups,
             eps=eps,
             is_float64=input.dtype == torch.float64,
-            needs_gradients=needs_gradients,
+            needs_gradients=context.needs_graph(operands),
         )
-        output: Tensor = _AcrossRanks.apply(*fused, options, process_groups, header, *operands[4:])
+        # A term may be fused on one rank and applied outside on another. Passing it in either
+        # case gives all ranks a backward, and so its collective, if only that term needs one.
+        unfused = [tensor for name, tensor in given(operands).items() if name not in given(fused)]
+        output: Tensor = _AcrossRanks.apply(options, process_groups, header, *unfused, *fused)
         return output
 
     return run_with_any_terms(run, operands, num_groups, eps, activation, out_dtype)
@@ -93,29 +101,33 @@ def run_on_slice(
 
 class _AcrossRanks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        operands = arguments[:_COUNT]
-        options, process_groups, header = arguments[_COUNT : _COUNT + 3]
+    def forward(
+        ctx: Any,
+        options: tuple[Any, ...],
+        process_groups: Sequence["ProcessGroup"],
+        header: Header,
+        *tensors: Any,
+    ) -> Tensor:
+        operands = Operands(*tensors[-len(NAMES) :])
         num_groups, eps, activation, out_dtype = options
         shard = ShardCall(operands, num_groups, activation, out_dtype)
         stack = shard.moments()[None]
         for group in process_groups:  # gathered rather than reduced: a stable merge is not a sum
             stack = gather(stack, header, group)
         output, statistics = shard.forward(stack, eps)
-        ctx.save_for_backward(*operands, statistics, stack)
+        ctx.save_for_backward(statistics, stack, *operands)
         ctx.options, ctx.process_groups = (num_groups, activation, out_dtype), process_groups
         ctx.header = header._replace(is_backward=True)
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> Gradients:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         if context.needs_differentiable_backward(grad_output):
             raise NotImplementedError(
                 "group_norm across ranks supports neither double backward (create_graph=True) "
                 "nor batched gradients"
             )
-        saved = ctx.saved_tensors
-        statistics, stack = saved[_COUNT:]
+        statistics, stack, *operands = ctx.saved_tensors
 
         def average(sums: Tensor) -> Tensor:
             # Whatever this rank needs: another may need the gradient of its input.
@@ -123,6 +135,6 @@ class _AcrossRanks(torch.autograd.Function):
                 sums = gather(sums, ctx.header, group).sum(0, keepdim=True)
             return sums.div_(stack[..., :1].sum(0))
 
-        shard = ShardCall(saved[:_COUNT], *ctx.options)
-        gradients = shard.backward(grad_output, statistics, ctx.needs_input_grad, average)
-        return *gradients, None, None, None, None, None
+        shard, flags = ShardCall(Operands(*operands), *ctx.options), ctx.needs_input_grad
+        gradients = shard.backward(grad_output, statistics, needs_from(flags), average)
+        return for_autograd(gradients, flags)

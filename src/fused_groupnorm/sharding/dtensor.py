@@ -10,14 +10,40 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from ..spec.layout import dense_strides, output_format
-from ..spec.operands import NAMES, Operands
+from ..spec.operands import PARAMETERS, Operands, given
 
 
 def run_on_local(
     run: Callable[[Operands, Sequence[ProcessGroup]], Tensor], operands: Operands
 ) -> Tensor:
     """``run`` gets this rank's operands, and the group of each mesh dimension that splits space."""
-    input = operands[0]
+    input, process_groups = _checked_input(operands)
+    local = {name: _local(name, operand, input) for name, operand in _small(operands).items()}
+    local_input = _Unwrap.apply(input, input.placements)
+    output = run(Operands(local_input, **local), process_groups)
+    return _wrapped(output, input.device_mesh, input.placements, input.shape, output_format(input))
+
+
+def local_stand_ins(operands: Operands) -> tuple[Operands, Sequence[ProcessGroup]]:
+    """What ``run_on_local`` would pass on, with unset values where that could take a collective."""
+    input, process_groups = _checked_input(operands)
+    local_input, stand_ins = input.to_local(), {}
+    for name, operand in _small(operands).items():
+        shape = list(operand.shape)
+        for placement in _local_placements(name, operand, input):
+            if isinstance(placement, Shard):
+                shape[placement.dim] = local_input.shape[placement.dim - operand.dim()]
+        stand_in = local_input.new_empty(shape, dtype=operand.dtype)
+        stand_ins[name] = stand_in.requires_grad_(operand.requires_grad)
+    return Operands(local_input, **stand_ins), process_groups
+
+
+def _small(operands: Operands) -> dict[str, Tensor]:
+    return {name: operand for name, operand in given(operands).items() if name != "input"}
+
+
+def _checked_input(operands: Operands) -> tuple[DTensor, list[ProcessGroup]]:
+    input = operands.input
     if not isinstance(input, DTensor):
         raise TypeError(
             "input must be a DTensor if weight, bias, add, scale or shift is, "
@@ -26,19 +52,11 @@ def run_on_local(
     mesh = input.device_mesh
     if mesh.get_coordinate() is None:
         raise RuntimeError(f"Expected this rank to be a part of the input's {mesh}")
-    split_dims = [_split_dim(input, placement) for placement in input.placements]
-    process_groups = [
+    return input, [
         mesh.get_group(mesh_dim)
-        for mesh_dim, dim in enumerate(split_dims)
+        for mesh_dim, dim in enumerate(_split_dims(input))
         if dim not in (None, 0) and mesh.size(mesh_dim) > 1
     ]
-    weight, bias, add, scale, shift = (
-        None if operand is None else _local(name, operand, input, split_dims)
-        for name, operand in zip(NAMES[1:], operands[1:], strict=True)
-    )
-    local = _Unwrap.apply(input, input.placements)
-    output = run((local, weight, bias, add, scale, shift), process_groups)
-    return _wrapped(output, mesh, input.placements, input.shape, output_format(input))
 
 
 class _Unwrap(torch.autograd.Function):
@@ -69,6 +87,11 @@ def _wrapped(
     return DTensor.from_local(local, mesh, placements, shape=shape, stride=stride)
 
 
+def _split_dims(input: DTensor) -> list[int | None]:
+    """For each dimension of the mesh, the dimension of the input that it splits."""
+    return [_split_dim(input, placement) for placement in input.placements]
+
+
 def _split_dim(input: DTensor, placement: Placement) -> int | None:
     if placement.is_replicate():
         return None
@@ -80,29 +103,34 @@ def _split_dim(input: DTensor, placement: Placement) -> int | None:
     )
 
 
-def _local(name: str, operand: Tensor, input: DTensor, split_dims: Sequence[int | None]) -> Tensor:
-    """What lines up with this rank's input. The gradient returns to the operand's placements."""
-    mesh = input.device_mesh
-    if not isinstance(operand, DTensor):
-        operand = DTensor.from_local(operand, mesh, [Replicate()] * mesh.ndim)
-    elif operand.device_mesh != mesh:
+def _local_placements(name: str, operand: Tensor, input: DTensor) -> list[Placement]:
+    """Those with which each rank's part of the operand lines up with its part of the input."""
+    if isinstance(operand, DTensor) and operand.device_mesh != input.device_mesh:
         raise RuntimeError(
-            f"Expected {name} to be on the input's {mesh}, but it is on {operand.device_mesh}"
+            f"Expected {name} to be on the input's {input.device_mesh}, but it is on "
+            f"{operand.device_mesh}"
         )
     missing = input.dim() - operand.dim()
-    sizes = [1] * input.dim() if name in NAMES[1:3] else [1] * missing + list(operand.shape)
+    sizes = [1] * input.dim() if name in PARAMETERS else [1] * missing + list(operand.shape)
     if any(own not in (1, size) for own, size in zip(sizes, input.shape, strict=True)):
         raise NotImplementedError(
             f"Expected {name} of shape {list(operand.shape)} not to enlarge a DTensor input of "
             f"shape {list(input.shape)}"
         )
-    placements = [
+    return [
         Replicate() if dim is None or sizes[dim] == 1 else Shard(dim - missing)
-        for dim in split_dims
+        for dim in _split_dims(input)
     ]
+
+
+def _local(name: str, operand: Tensor, input: DTensor) -> Tensor:
+    """What lines up with this rank's input. The gradient returns to the operand's placements."""
+    mesh, placements = input.device_mesh, _local_placements(name, operand, input)
+    if not isinstance(operand, DTensor):
+        operand = DTensor.from_local(operand, mesh, [Replicate()] * mesh.ndim)
     of_gradient = [
         Partial() if dim is not None and placement.is_replicate() else placement
-        for dim, placement in zip(split_dims, placements, strict=True)
+        for dim, placement in zip(_split_dims(input), placements, strict=True)
     ]
     local: Tensor = _Unwrap.apply(operand.redistribute(mesh, placements), of_gradient)
     return local

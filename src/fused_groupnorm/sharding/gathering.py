@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._subclasses import FakeTensor
+
+from .. import compat
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -101,7 +102,7 @@ def gather(stack: Tensor, header: Header, group: "ProcessGroup") -> Tensor:
 def _can_be_read(stack: Tensor, group: "ProcessGroup") -> bool:
     """Not during the capture of a CUDA graph, and not in a dry run."""
     is_capturing = stack.is_cuda and torch.cuda.is_current_stream_capturing()
-    is_dry_run = stack.is_meta or isinstance(stack, FakeTensor) or group.name() == "fake"
+    is_dry_run = stack.is_meta or isinstance(stack, compat.FakeTensor) or group.name() == "fake"
     return not (is_dry_run or is_capturing)
 
 
@@ -131,8 +132,6 @@ def _check(headers: Tensor, when: str = "in this call") -> None:
 
 def _all_gather(tensor: Tensor, group: "ProcessGroup") -> Tensor:
     """With a new first dimension for the ranks."""
-    # Newer releases have renamed it, and warn about the old name.
-    all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     gathered = tensor.new_empty(group.size() * len(tensor), *tensor.shape[1:])
-    all_gather(gathered, tensor, group=group)
+    compat.all_gather(gathered, tensor, group)
     return gathered.view(group.size(), *tensor.shape)

@@ -3,19 +3,21 @@
 Both give the same formats, so the parts of one tensor need not take the same path.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ..execution import context
-from ..execution.dispatch import Call, look_up_checked
+from ..execution.dispatch import Call, look_up_part
+from ..planner.constants import STATISTICS_NUMBERS, SUMS_NUMBERS
 from ..planner.problem import Stage
-from ..reference import shards as shard_reference
+from ..reference import shards
 from ..runtime.call import KernelCall
 from ..runtime.errors import KernelError
-from ..spec.operands import Gradients, Operands
+from ..spec.activations import Activation
+from ..spec.operands import BEFORE_NORM, Gradients, Needs, Operands
 
 _Result = TypeVar("_Result")
 
@@ -24,36 +26,32 @@ class ShardCall:
     """Takes checked operands, whose terms are per channel."""
 
     def __init__(
-        self, operands: Operands, num_groups: int, activation: str | None, out_dtype: torch.dtype
+        self, operands: Operands, num_groups: int, activation: Activation, out_dtype: torch.dtype
     ) -> None:
         self._operands = operands
         self._num_groups, self._activation, self._out_dtype = num_groups, activation, out_dtype
-        self._call: Call | None
-        if context.sees_every_op() or not context.are_plain(operands):
-            self._call = None
-        elif operands[0].numel() <= num_groups:  # look_up refuses a whole tensor this small
-            self._call = Call(operands, num_groups, activation, out_dtype)
-        else:
-            self._call = look_up_checked(operands, num_groups, activation, out_dtype)
+        self._call: Call | None = None  # stays so if PyTorch has to see each op
+        if context.are_plain(operands) and not context.sees_every_op():
+            self._call = look_up_part(operands, num_groups, activation, out_dtype)
 
     def moments(self) -> Tensor:
         """``[N, groups, 4]``."""
         return self._run(
             lambda kernels: kernels.moments(self._operands),
-            lambda: shard_reference.moments(self._operands, self._num_groups),
+            lambda: shards.moments(self._operands, self._num_groups),
         )
 
     def forward(self, stack: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         """The output and the statistics, from a contiguous stack of every shard's moments."""
 
         def with_kernels(kernels: KernelCall) -> tuple[Tensor, Tensor]:
-            statistics = stack.new_empty(*stack.shape[1:3], 3)
+            statistics = stack.new_empty(*stack.shape[1:3], STATISTICS_NUMBERS)
             return kernels.forward(self._operands, eps, statistics, stack), statistics
 
         def with_ops() -> tuple[Tensor, Tensor]:
-            statistics = shard_reference.statistics(stack, eps)
+            statistics = shards.statistics(stack, eps)
             options = self._activation, self._out_dtype
-            return shard_reference.forward(self._operands, statistics, *options), statistics
+            return shards.forward(self._operands, statistics, *options), statistics
 
         return self._run(with_kernels, with_ops)
 
@@ -61,32 +59,31 @@ class ShardCall:
         self,
         grad_output: Tensor,
         statistics: Tensor,
-        needs: Sequence[bool],
+        needs: Needs,
         average: Callable[[Tensor], Tensor],
     ) -> Gradients:
         """Calls ``average`` exactly once, to turn this shard's sums into the whole's means."""
         if type(grad_output) is not Tensor:
             self._call = None
         arguments = grad_output, self._operands, statistics
-        early = False, needs[1], needs[2], False, needs[4], needs[5]
-        late = needs[0], False, False, needs[3], False, False
+        early, late = needs - BEFORE_NORM, needs & BEFORE_NORM
 
         def sums_with_kernels(kernels: KernelCall) -> tuple[Tensor, Gradients]:
-            sums = statistics.new_empty(1, *statistics.shape[:2], 2)
+            sums = statistics.new_empty(1, *statistics.shape[:2], SUMS_NUMBERS)
             return sums, kernels.backward(*arguments, early, Stage.REDUCE, sums)
 
         sums, first = self._run(
             sums_with_kernels,
-            lambda: shard_reference.backward_sums(*arguments, self._activation, early),
+            lambda: shards.backward_sums(*arguments, self._activation, early),
         )
         means = average(sums)
-        if not any(late):
+        if not late:
             return first
         second = self._run(
             lambda kernels: kernels.backward(*arguments, late, Stage.APPLY, means),
-            lambda: shard_reference.backward_apply(*arguments, self._activation, late, means),
+            lambda: shards.backward_apply(*arguments, self._activation, late, means),
         )
-        return second[0], first[1], first[2], second[3], first[4], first[5]
+        return first | second
 
     def _run(
         self, with_kernels: Callable[[KernelCall], _Result], with_ops: Callable[[], _Result]

@@ -1,68 +1,116 @@
-"""The activations: their names in the API and in the kernels, and their forms in PyTorch's ops."""
+"""The activations. Each has one row in ``DEFINITIONS``, and a struct in the kernels."""
 
+import functools
 import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-# The structs of kernels/activation.cuh. A user's string selects one, and never reaches the source.
-KERNEL_STRUCTS: dict[str | None, str] = {
-    None: "Identity",
-    "silu": "SiLU",
-    "relu": "ReLU",
-    "gelu": "GELU",
-    "gelu_tanh": "GELUTanh",
-    "mish": "Mish",
-}
+DEFAULT_NEGATIVE_SLOPE = 0.01
 
 
-def check_activation(activation: object) -> None:
-    if not (activation is None or isinstance(activation, str)):
-        raise TypeError(f"activation must be None or a name, but got {activation!r}")
-    if activation not in KERNEL_STRUCTS:
-        raise ValueError(
-            f"activation must be one of {list(KERNEL_STRUCTS)}, but got {activation!r}"
-        )
+class Activation(NamedTuple):
+    """What a call asks for."""
+
+    name: str | None = None
+    negative_slope: float = DEFAULT_NEGATIVE_SLOPE
 
 
-def activate(z: Tensor, activation: str | None) -> Tensor:
-    """In ATen's ops, which users do not replace, and in the subset that TorchScript compiles."""
-    if activation is None:
-        return z
-    if activation == "silu":
-        return torch.ops.aten.silu(z)
-    if activation == "relu":
-        return torch.ops.aten.relu(z)
-    if activation == "gelu":
-        return torch.ops.aten.gelu(z)
-    if activation == "gelu_tanh":
-        return torch.ops.aten.gelu(z, approximate="tanh")
-    if activation == "mish":
-        return torch.ops.aten.mish(z)
-    raise ValueError(f"unknown activation {activation}")
+class Definition(NamedTuple):
+    struct: str  # in kernels/passes/activation.cuh. The user's own text never reaches the source.
+    op: str  # in ATen, whose ops users do not replace
+    slope: Callable[..., Tensor | float]  # the derivative, in ops that can be differentiated again
+    options: Mapping[str, str] = {}  # of the op
+    has_negative_slope: bool = False  # if so, the op and the derivative take it after ``z``
 
 
-def activate_in_place(z: Tensor, activation: str | None) -> Tensor:
-    """May overwrite ``z``, which saves an allocation."""
-    return torch._C._nn.silu_(z) if activation == "silu" else activate(z, activation)
+def _silu_slope(z: Tensor) -> Tensor:
+    gate = z.sigmoid()
+    return gate + gate * z * (1 - gate)
 
 
-def slope(z: Tensor, activation: str | None) -> Tensor | float:
-    """The derivative at ``z``, in ops that can themselves be differentiated."""
-    if activation is None:
-        return 1.0
-    if activation == "relu":
-        return (z > 0).to(z.dtype)
-    if activation == "gelu":
-        below: Tensor = torch.special.ndtr(z)
-        return below + z * torch.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
-    if activation == "mish":
-        gate = F.softplus(z, threshold=40).tanh()
-        return gate + z * (1 - gate * gate) * z.sigmoid()
-    if activation == "silu":
-        gate = z.sigmoid()
-        return gate + gate * z * (1 - gate)
+def _leaky_relu_slope(z: Tensor, negative_slope: float) -> Tensor:
+    return torch.where(z > 0, 1, z.new_full((), negative_slope))
+
+
+def _gelu_slope(z: Tensor) -> Tensor:
+    below: Tensor = torch.special.ndtr(z)
+    return below + z * torch.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
+
+
+def _gelu_tanh_slope(z: Tensor) -> Tensor:
     linear, cubic = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
     gate = (z * (linear + cubic * z * z)).sigmoid()
     return gate + z * gate * (1 - gate) * (linear + 3 * cubic * z * z)
+
+
+def _mish_slope(z: Tensor) -> Tensor:
+    gate: Tensor = torch.ops.aten.softplus(z, threshold=40).tanh()
+    return gate + z * (1 - gate * gate) * z.sigmoid()
+
+
+DEFINITIONS: dict[str | None, Definition] = {
+    None: Definition("Identity", "", lambda z: 1.0),
+    "silu": Definition("SiLU", "silu", _silu_slope),
+    "relu": Definition("ReLU", "relu", lambda z: (z > 0).to(z.dtype)),
+    "leaky_relu": Definition("LeakyReLU", "leaky_relu", _leaky_relu_slope, has_negative_slope=True),
+    "gelu": Definition("GELU", "gelu", _gelu_slope),
+    "gelu_tanh": Definition("GELUTanh", "gelu", _gelu_tanh_slope, {"approximate": "tanh"}),
+    "mish": Definition("Mish", "mish", _mish_slope),
+}
+
+
+def checked_activation(name: object, negative_slope: object = DEFAULT_NEGATIVE_SLOPE) -> Activation:
+    if not (name is None or isinstance(name, str)):
+        raise TypeError(f"activation must be None or a name, but got {name!r}")
+    if name not in DEFINITIONS:
+        raise ValueError(f"activation must be one of {list(DEFINITIONS)}, but got {name!r}")
+    if not isinstance(negative_slope, (int, float)) and (
+        isinstance(negative_slope, Tensor) or not hasattr(negative_slope, "__float__")
+    ):
+        raise TypeError(f"negative_slope must be a float, but got {negative_slope!r}")
+    if not DEFINITIONS[name].has_negative_slope and negative_slope != DEFAULT_NEGATIVE_SLOPE:
+        raise ValueError(f"negative_slope was given, but activation={name!r} has none")
+    return Activation(name, float(negative_slope))  # type: ignore[arg-type, unused-ignore]
+
+
+def activate(z: Tensor, name: str | None, negative_slope: float, in_place: bool = False) -> Tensor:
+    """``in_place`` allows ``z`` to be overwritten, which saves an allocation."""
+    definition = DEFINITIONS[name]
+    if not definition.op:
+        return z
+    op = getattr(torch.ops.aten, definition.op + "_" if in_place else definition.op)
+    arguments = (z, negative_slope) if definition.has_negative_slope else (z,)
+    output: Tensor = op(*arguments, **definition.options)
+    return output
+
+
+def slope(z: Tensor, activation: Activation) -> Tensor | float:
+    definition = DEFINITIONS[activation.name]
+    if definition.has_negative_slope:
+        return definition.slope(z, activation.negative_slope)
+    return definition.slope(z)
+
+
+@functools.cache
+def _scriptable_activate() -> Callable[..., Tensor]:
+    """TorchScript has no tables of functions, so it gets ours as a chain of comparisons."""
+    lines = ["def by_name(z: Tensor, name: str, negative_slope: float) -> Tensor:"]
+    for name, definition in DEFINITIONS.items():
+        if definition.op:
+            arguments = ["z", *["negative_slope"] * definition.has_negative_slope]
+            arguments += [f"{key}={value!r}" for key, value in definition.options.items()]
+            call = f"torch.{definition.op}({', '.join(arguments)})"
+            lines.append(f"  if name == {name!r}:\n    return {call}")
+    lines.append("  raise ValueError('unknown activation ' + name)\n")
+    by_name = torch.jit.CompilationUnit("\n".join(lines)).by_name  # type: ignore[attr-defined, unused-ignore]
+
+    def activate(z: Tensor, name: str | None, negative_slope: float) -> Tensor:
+        return z if name is None else by_name(z, name, negative_slope)
+
+    return activate
+
+
+activate.__prepare_scriptable__ = _scriptable_activate  # type: ignore[attr-defined]

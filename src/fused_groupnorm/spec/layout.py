@@ -1,4 +1,4 @@
-"""Which memory layout a result gets."""
+"""Which memory layout a result gets, and how a term lines up with the input."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .operands import TERMS, Operands, given
 from .sizes import is_surely
 
 
@@ -36,3 +37,20 @@ def dense_strides(
         order.append(order.pop(1))
     sizes = [shape[dim] for dim in order]
     return tuple(math.prod(sizes[order.index(dim) + 1 :]) for dim in range(len(shape)))
+
+
+def is_per_channel(term: Tensor | None, input: Tensor) -> bool:
+    """Whether ``term`` varies by sample and channel only, and leaves the input's shape as it is."""
+    if term is None:
+        return True
+    missing = input.dim() - term.dim()
+    return missing >= 0 and all(
+        size == 1 or (dim < 2 and size == input.shape[dim])
+        for dim, size in enumerate(term.shape, missing)
+    )
+
+
+def spatial_terms(operands: Operands) -> list[str]:
+    """The names of the terms that are not per channel, which the kernels cannot apply."""
+    terms = given(operands, TERMS)
+    return [name for name in terms if not is_per_channel(terms[name], operands.input)]

@@ -1,25 +1,74 @@
-"""The tensors of a call, in the order that every layer passes them."""
+"""The tensors of a call. Every layer takes their order, names and roles from ``Operands``.
 
-import torch
-from torch import Tensor
+This module does not import PyTorch, because the kernels' parameters are generated from it.
+"""
 
-NAMES = ("input", "weight", "bias", "add", "scale", "shift")
+import enum
+import functools
+import itertools
+from typing import TYPE_CHECKING, Annotated, NamedTuple, get_args
 
-Operands = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
-Gradients = tuple[Tensor | None, ...]  # one for each operand
+if TYPE_CHECKING:
+    from torch import Tensor
+    from typing_extensions import Unpack
 
 
-def real_dtype(input: Tensor) -> torch.dtype:
-    """The type of the arithmetic and of the statistics. TorchScript compiles this."""
-    return torch.float64 if input.dtype == torch.float64 else torch.float32
+class Kind(enum.Enum):
+    INPUT = enum.auto()
+    PARAMETER = enum.auto()  # of shape [C]
+    TERM = enum.auto()  # broadcasts against the input
 
 
-def is_per_channel(term: Tensor | None, input: Tensor) -> bool:
-    """Whether ``term`` varies by sample and channel only, and leaves the input's shape as it is."""
-    if term is None:
-        return True
-    missing = input.dim() - term.dim()
-    return missing >= 0 and all(
-        size == 1 or (dim < 2 and size == input.shape[dim])
-        for dim, size in enumerate(term.shape, missing)
-    )
+class Role(NamedTuple):
+    kind: Kind
+    family: str = ""  # the kernels read a family in one dtype, and sum its gradients together
+    before_norm: bool = False  # if so, its gradient follows from the input's
+
+
+class Operands(NamedTuple):
+    """``activation((norm(input + add) * weight + bias) * (1 + scale) + shift)``."""
+
+    input: Annotated["Tensor", Role(Kind.INPUT, before_norm=True)]
+    weight: Annotated["Tensor | None", Role(Kind.PARAMETER, "affine")] = None
+    bias: Annotated["Tensor | None", Role(Kind.PARAMETER, "affine")] = None
+    add: Annotated["Tensor | None", Role(Kind.TERM, "add", before_norm=True)] = None
+    scale: Annotated["Tensor | None", Role(Kind.TERM, "modulation")] = None
+    shift: Annotated["Tensor | None", Role(Kind.TERM, "modulation")] = None
+
+
+NAMES = Operands._fields
+ROLES: dict[str, Role] = {name: get_args(Operands.__annotations__[name])[1] for name in NAMES}
+PARAMETERS = tuple(name for name in NAMES if ROLES[name].kind is Kind.PARAMETER)
+TERMS = tuple(name for name in NAMES if ROLES[name].kind is Kind.TERM)
+BEFORE_NORM = frozenset(name for name in NAMES if ROLES[name].before_norm)
+FAMILIES = {
+    role.family: tuple(name for name in NAMES if ROLES[name].family == role.family)
+    for role in ROLES.values()
+    if role.family
+}
+
+if TYPE_CHECKING:
+    # Operands, or a plain tuple in their order. A call that repeats an earlier one uses the tuple,
+    # because making a NamedTuple would add 4% to its host time.
+    InOrder = tuple[Tensor, Unpack[tuple[Tensor | None, ...]]]
+else:
+    InOrder = tuple
+
+Needs = frozenset[str]  # the operands whose gradients are wanted
+Gradients = dict[str, "Tensor"]  # by the name of the operand
+
+
+def given(operands: Operands, names: tuple[str, ...] = NAMES) -> dict[str, "Tensor"]:
+    """Those of the named operands that the call has."""
+    return {name: getattr(operands, name) for name in names if getattr(operands, name) is not None}
+
+
+@functools.cache
+def needs_from(flags: tuple[bool, ...]) -> Needs:
+    """Takes autograd's flags for a function whose last arguments are the operands."""
+    return frozenset(itertools.compress(NAMES, flags[-len(NAMES) :]))
+
+
+def for_autograd(gradients: Gradients, flags: tuple[bool, ...]) -> tuple["Tensor | None", ...]:
+    """What the backward of that function returns: an entry for each argument."""
+    return (None,) * (len(flags) - len(NAMES)) + tuple(map(gradients.get, NAMES))

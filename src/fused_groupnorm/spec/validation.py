@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .activations import check_activation
-from .operands import Operands, real_dtype
+from .dtypes import FLOAT_DTYPES, default_out_dtype
+from .operands import BEFORE_NORM, PARAMETERS, TERMS, Operands, given
 from .sizes import is_surely
 
-FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
@@ -30,31 +29,29 @@ def plain_numbers(num_groups: Any, eps: Any) -> tuple[int, float]:
     return num_groups, float(eps)
 
 
-def default_out_dtype(input: Tensor, autocast: bool) -> torch.dtype:
-    return real_dtype(input) if autocast else input.dtype
-
-
 def checked_out_dtype(
     operands: Operands,
     num_groups: int,
-    activation: str | None,
     out_dtype: torch.dtype | None,
     autocast: bool,
     *,
     is_shard: bool = False,
 ) -> torch.dtype:
     """Checks the arguments, and returns the dtype of the result. A shard may be of any size."""
-    input, weight, bias, add, scale, shift = operands
+    input, terms = operands.input, given(operands, TERMS)
     _check_input(input)
-    shape = _checked_broadcast("add", add, input, list(input.shape))
+    shape = list(input.shape)
+    for name, term in terms.items():
+        if name in BEFORE_NORM:
+            shape = _checked_broadcast(name, term, input, shape)
     _check_groups(shape, num_groups)
     if not is_shard:
         _check_size(shape, num_groups)
-    for name, parameter in (("weight", weight), ("bias", bias)):
-        if parameter is not None:
-            _check_parameter(name, parameter, input, shape, autocast)
-    _checked_broadcast("shift", shift, input, _checked_broadcast("scale", scale, input, shape))
-    check_activation(activation)
+    for name, parameter in given(operands, PARAMETERS).items():
+        _check_parameter(name, parameter, input, shape, autocast)
+    for name, term in terms.items():
+        if name not in BEFORE_NORM:
+            shape = _checked_broadcast(name, term, input, shape)
     if out_dtype is None:
         return default_out_dtype(input, autocast)
     if not isinstance(out_dtype, torch.dtype) or out_dtype not in FLOAT_DTYPES:
@@ -114,12 +111,8 @@ def _check_device(name: str, tensor: Tensor, input: Tensor) -> None:
         )
 
 
-def _checked_broadcast(
-    name: str, term: Tensor | None, input: Tensor, shape: list[int]
-) -> list[int]:
+def _checked_broadcast(name: str, term: Tensor, input: Tensor, shape: list[int]) -> list[int]:
     """The shape that a tensor of ``shape`` has once ``term`` is applied to it."""
-    if term is None:
-        return shape
     _check_dense_tensor(name, term)
     _check_device(name, term, input)
     if term.dtype not in FLOAT_DTYPES:

@@ -4,10 +4,13 @@ import ctypes
 import struct
 import threading
 
+from fused_groupnorm.planner.constants import STATISTICS_NUMBERS
+from fused_groupnorm.planner.plan import partial_bytes
 from fused_groupnorm.planner.problem import Gradient, Stage
 from fused_groupnorm.runtime import compiler
-from fused_groupnorm.runtime.arguments import FIELDS, PARAMETERS
+from fused_groupnorm.runtime.parameters import Parameters
 from fused_groupnorm.runtime.variant import ENTRY_POINT
+from fused_groupnorm.spec.operands import FAMILIES
 
 from . import build
 
@@ -69,7 +72,7 @@ class Simulator:
             with _machine_lock:
                 self.launches += 1  # each launch gets another order of warps
                 request = Launch(
-                    *(kernel, parameters, PARAMETERS[-1].size),
+                    *(kernel, parameters, Parameters.size),
                     *(launch.blocks, launch.threads, launch.shared_bytes),
                     *(launch.cluster_size, launch.cooperative, self.launches, len(regions)),
                     launch.blocks - (self.last_blocks or launch.blocks),
@@ -83,38 +86,27 @@ class Simulator:
 
 def _regions(parameters, plan):
     """Start, end and writability of each tensor, as its problem defines them."""
-    p = plan.problem
-    values = PARAMETERS[-1].unpack(ctypes.string_at(parameters, PARAMETERS[-1].size))
-    fields = dict(zip(FIELDS, values[2:], strict=True))
-
-    def term(name, scalar):
-        last_row = (p.samples - 1) * fields[f"{name}_stride"]
-        return (last_row + p.operand_channels) * scalar.size, False
-
-    def gradient(pair, scalar):
-        rows = {Gradient.NONE: 0, Gradient.SHARED: 1}.get(p.gradients[pair], p.samples)
-        return rows * p.channels * scalar.size, True
-
-    per_group = p.samples * p.groups * p.real.size
-    shards = fields["shards"] if p.stage is Stage.APPLY else 1
+    p, parameters = plan.problem, Parameters.c_type.from_address(parameters)
+    groups = p.samples * p.groups
+    shards = parameters.tensors.shards if p.stage is Stage.APPLY else 1
     extents = {
         "input": (p.elements * p.input.size, False),
-        "output": (p.elements * p.write_size, True),
+        "grad_input": (p.elements * p.input.size, True),
+        "output": (p.elements * p.result.size, True),
         "grad_output": (p.elements * p.result.size, False),
-        "statistics": (3 * per_group, not p.backward),
+        "statistics": (groups * STATISTICS_NUMBERS * p.real.size, not p.backward),
         "scratch": (plan.scratch_bytes, True),
-        "totals": (shards * (2 if p.backward else 4) * per_group, p.stage is Stage.REDUCE),
-        "add": term("add", p.add),
-        "grad_add": gradient(2, p.add),
+        "totals": (shards * groups * partial_bytes(p), p.stage is Stage.REDUCE),
     }
-    for name in ("weight", "bias"):
-        extents[name] = p.operand_channels * p.affine.size, False
-        extents[f"grad_{name}"] = gradient(0, p.affine)
-    for name in ("scale", "shift"):
-        extents[name] = term(name, p.modulation)
-        extents[f"grad_{name}"] = gradient(1, p.modulation)
+    for family, names in FAMILIES.items():
+        size = getattr(p, family).size
+        rows = {Gradient.NONE: 0, Gradient.SHARED: 1}.get(getattr(p.gradients, family), p.samples)
+        for name in names:
+            last_row = (p.samples - 1) * getattr(parameters.geometry, f"{name}_stride", 0)
+            extents[name] = (last_row + p.operand_channels) * size, False
+            extents[f"grad_{name}"] = rows * p.channels * size, True
     return [
-        (fields[name], fields[name] + size, writable)
+        (start, start + size, writable)
         for name, (size, writable) in extents.items()
-        if fields[name]
+        if (start := getattr(parameters.tensors, name))
     ]

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -22,7 +23,8 @@ def own_sources(*names):
 
 def build(files, main, *flags):
     """The path of a shared library built from `main`, which like its headers is in `files`."""
-    key = hashlib.sha256(repr((files, main, FLAGS, flags)).encode()).hexdigest()[:24]
+    code = {name: re.sub("//.*", "", text).split() for name, text in files.items()}
+    key = hashlib.sha256(repr((code, main, FLAGS, flags)).encode()).hexdigest()[:24]
     library = CACHE / f"{key}.so"
     if not library.exists():
         if shutil.which("g++") is None:

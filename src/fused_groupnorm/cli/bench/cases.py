@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ...planner.problem import MAX_CHANNELS, MAX_ELEMENTS, Problem, round_up
 from ...runtime.call import KernelCall
+from ...spec.activations import Activation
+from ...spec.operands import Operands, given
 
 LAYOUTS = ("contiguous", "channels_last")
 DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -58,9 +60,9 @@ class Case:
         """What the planner is given for one pass."""
         meta = torch.device("meta")
         affine = self.random_affine(meta)
-        operands = self.random_input(meta), affine, affine, None, None, None
-        call = KernelCall(operands, self.groups, "silu", self.torch_dtype)
-        return call.problem_for(0, [True] * 3 + [False] * 3 if backward else None)
+        operands = Operands(self.random_input(meta), affine, affine)
+        call = KernelCall(operands, self.groups, Activation("silu"), self.torch_dtype)
+        return call.problem_for(0, frozenset(given(operands)) if backward else None)
 
 
 def parse_shape(text: str) -> tuple[int, ...]:

@@ -36,6 +36,10 @@ struct alignas(2 * sizeof(Real)) Sums {
   Real plain, product;
 };
 
+static_assert(sizeof(Moments<float>) == kMomentsNumbers * sizeof(float));
+static_assert(sizeof(Statistics<float>) == kStatisticsNumbers * sizeof(float));
+static_assert(sizeof(Sums<float>) == kSumsNumbers * sizeof(float));
+
 template <class Real>
 FG_DEVICE Sums<Real> merge(const Sums<Real>& a, const Sums<Real>& b) {
   return {a.plain + b.plain, a.product + b.product};

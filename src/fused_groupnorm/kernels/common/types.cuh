@@ -10,7 +10,7 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
-constexpr u32 kWarpSize = 32;
+#include "generated/constants.cuh"  // from planner/constants.py
 
 // The 16-bit floats are storage formats only: all arithmetic on them is in float.
 struct Half {

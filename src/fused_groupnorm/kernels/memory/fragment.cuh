@@ -12,12 +12,12 @@ struct ThreadCoord {
   u32 channel;        // of this thread, likewise
 
   FG_DEVICE ThreadCoord(const Geometry& g, u32 block, bool is_alone = false) {
-    team = is_alone ? block : g.team_size.divide(block);
-    member = is_alone ? 0 : g.team_size.rest(block);
-    const u32 column_part = g.row_parts.divide(member);
-    row_part = g.row_parts.rest(member);
-    const u32 major = g.adjacent_threads.divide(thread_index());
-    const u32 minor = g.adjacent_threads.rest(thread_index());
+    team = is_alone ? block : block / g.team_blocks;
+    member = is_alone ? 0 : block % g.team_blocks;
+    const u32 column_part = member / g.row_parts;
+    row_part = member % g.row_parts;
+    const u32 major = thread_index() / g.adjacent_threads;
+    const u32 minor = thread_index() % g.adjacent_threads;
     column = V::kChannelsLast ? minor : major;
     column_thread = V::kChannelsLast ? major : minor;
     first_channel = column_part * g.columns * V::kChannels;
@@ -25,7 +25,7 @@ struct ThreadCoord {
   }
 
   FG_DEVICE Task first_task(const Geometry& g) const {
-    return {g.group_sets.divide(team), g.group_sets.rest(team)};
+    return {team / g.group_sets, team % g.group_sets};
   }
 
   // Counted from the start of the group_set.
@@ -34,7 +34,7 @@ struct ThreadCoord {
     u32 first = channel;
     make_opaque(first);  // or every bundle's group takes a register for the whole kernel
     first += bundle * V::kBundleChannels;
-    return g.group_channels.divide(V::kGroupsInterleave ? g.operand_channels.rest(first) : first);
+    return (V::kGroupsInterleave ? first % g.operand_channels : first) / g.group_channels;
   }
 };
 

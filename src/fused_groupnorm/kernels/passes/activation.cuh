@@ -23,6 +23,16 @@ struct ReLU {
 };
 
 template <class Real>
+struct LeakyReLU {
+  Real negative_slope;
+
+  FG_DEVICE Real value(Real z) const { return z > 0 ? z : z * negative_slope; }
+  FG_DEVICE Real backward(Real gradient, Real z) const {
+    return z > 0 ? gradient : gradient * negative_slope;
+  }
+};
+
+template <class Real>
 struct SiLU {
   FG_DEVICE static Real value(Real z) { return z * sigmoid(z); }
 

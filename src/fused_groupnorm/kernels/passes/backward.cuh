@@ -37,13 +37,13 @@ class Backward : public Pass<V> {
   }
 
   FG_DEVICE void prepare() {
-    if (row_blocks(g) > 0) let_dependent_kernel_start();
+    if (g.row_blocks > 0) let_dependent_kernel_start();
 #pragma unroll
     for (int b = 0; b < V::kBundles; ++b) this->set_coefficients(b, statistics[b]);
   }
 
-  FG_DEVICE bool has_output() const { return tensors.output != nullptr; }
-  FG_DEVICE Output* output() const { return static_cast<Output*>(tensors.output); }
+  FG_DEVICE bool has_output() const { return tensors.grad_input != nullptr; }
+  FG_DEVICE Output* output() const { return static_cast<Output*>(tensors.grad_input); }
 
   // ---- For fragments in registers, where there is room to keep dz.
 
@@ -132,7 +132,8 @@ class Backward : public Pass<V> {
       if constexpr (Base::kModulates) {
         const Real w = look_up<typename V::Affine>({tensors.weight, 0}, channel, 1);
         const Real b = look_up<typename V::Affine>({tensors.bias, 0}, channel, 0);
-        const Real factor = 1 + look_up<typename V::Modulation>(tensors.scale, channel, 0);
+        const Real factor =
+            1 + look_up<typename V::Modulation>({tensors.scale, g.scale_stride}, channel, 0);
         const Partial of_modulation = {total.plain, w * total.product + b * total.plain};
         modulation.store_in_row(tensors.scratch, at, of_modulation);
         total = {factor * total.plain, factor * total.product};
@@ -164,7 +165,7 @@ class Backward : public Pass<V> {
 
   template <int kCount>
   FG_DEVICE Real dz_of(const Inputs<V, kCount, true>& item, int i) const {
-    return V::Activation::backward(Real(item.gradient[i]), this->preactivation(item.x, i));
+    return this->activation().backward(Real(item.gradient[i]), this->preactivation(item.x, i));
   }
 
   template <int kCount>

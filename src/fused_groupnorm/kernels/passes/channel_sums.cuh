@@ -44,8 +44,6 @@ FG_DEVICE GradientPair<typename V::Add> add_gradient(const Parameters& p) {
   return {p.tensors.grad_add, nullptr, p.geometry.add_rows};
 }
 
-FG_DEVICE u32 row_blocks(const Geometry& g) { return g.add_rows.first_block + g.add_rows.blocks; }
-
 // Takes each thread's sums for its channels. For each of the block's channels, calls
 // finish(channel, its place in the rows, total) in one thread. Every thread of the block must call
 // it.
@@ -69,7 +67,6 @@ FG_DEVICE void reduce_channels(Sums<Real> (&sums)[V::kChannels], const Geometry&
 // A block adds up some channels, a power of two, in an order fixed by the launch alone.
 template <class Real, class T>
 FG_DEVICE void sum_rows_of(const GradientPair<T>& pair, const Parameters& parameters) {
-  constexpr int kBatch = 8;  // loads in flight; summing them apart also limits drift
   const Geometry& g = parameters.geometry;
   const u32 block = block_index() - pair.rows.first_block, columns = pair.rows.columns;
   if (block >= pair.rows.blocks) return;
@@ -89,10 +86,10 @@ FG_DEVICE void sum_rows_of(const GradientPair<T>& pair, const Parameters& parame
   Sums<Real> total = {};
 #pragma unroll 1
   for (i64 row = column_thread; channel < g.channels && row < row_count;
-       row += kBatch * column_threads) {
-    Sums<Real> batch[kBatch], batch_total = {};
+       row += kRowBatch * column_threads) {
+    Sums<Real> batch[kRowBatch], batch_total = {};
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
+    for (u32 i = 0; i < kRowBatch; ++i) {
       const i64 own = row + i * column_threads;
       batch[i] = own < row_count ? load_partial(rows + own * g.channels) : Sums<Real>{};
     }

@@ -126,7 +126,7 @@ class Forward : public Pass<V> {
     Real y[Item::kElements];
 #pragma unroll
     for (int i = 0; i < Item::kElements; ++i)
-      y[i] = V::Activation::value(this->preactivation(item.x, i));
+      y[i] = this->activation().value(this->preactivation(item.x, i));
     this->store_output(target, y);
   }
 

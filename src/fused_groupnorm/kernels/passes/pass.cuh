@@ -21,7 +21,7 @@ class ChannelValues {
     const T* row = static_cast<const T*>(term.values) + task.sample * term.sample_stride;
     if constexpr (V::kHasPackedRows) {
       vector =
-          vector.gather(row, [&](int c) { return g.operand_channels.rest(fragment.channel + c); });
+          vector.gather(row, [&](int c) { return (fragment.channel + c) % g.operand_channels; });
     } else {
       vector = vector.load_unaligned(row + fragment.channel);
     }
@@ -48,11 +48,11 @@ class Pass {
         coord(coord),
         fragment(fragment),
         task(task),
-        add(tensors.add, g, fragment, task),
+        add({tensors.add, g.add_stride}, g, fragment, task),
         weight({tensors.weight, 0}, g, fragment, task),
         bias({tensors.bias, 0}, g, fragment, task),
-        scale(tensors.scale, g, fragment, task),
-        shift(tensors.shift, g, fragment, task) {}
+        scale({tensors.scale, g.scale_stride}, g, fragment, task),
+        shift({tensors.shift, g.shift_stride}, g, fragment, task) {}
 
  protected:
   static constexpr bool kAdds = kPresent<typename V::Add>;
@@ -69,6 +69,14 @@ class Pass {
 
   // The activation's argument is (x + add - mean_hi) * gain + offset.
   Real mean_hi[V::kBundles], gain[V::kChannels], offset[V::kChannels];
+
+  FG_DEVICE typename V::Activation activation() const {
+    if constexpr (kSameType<typename V::Activation, LeakyReLU<Real>>) {
+      return {Real(tensors.negative_slope)};
+    } else {
+      return {};
+    }
+  }
 
   FG_DEVICE Real scaled(Real value, int channel) const {
     if constexpr (kModulates) value += value * scale[channel];
@@ -108,7 +116,7 @@ class Pass {
   // The three saved Reals of a group of this group_set.
   FG_DEVICE Real* saved_statistics(u32 group) const {
     const i64 index = task.sample * g.groups + (task.group_set * g.set_groups + group);
-    return static_cast<Real*>(tensors.statistics) + 3 * index;
+    return static_cast<Real*>(tensors.statistics) + kStatisticsNumbers * index;
   }
 
   template <class T, int kCount>

@@ -12,8 +12,8 @@ template <class V>
 FG_DEVICE u32 in_order_of_groups(u32 bundle, const Geometry& g) {
   if (!V::kGroupsInterleave) return bundle;
   const u32 channel = bundle * V::kBundleChannels;
-  return g.operand_channels.rest(channel) / V::kBundleChannels * g.packed_rows +
-         g.operand_channels.divide(channel);
+  return channel % g.operand_channels / V::kBundleChannels * g.packed_rows +
+         channel / g.operand_channels;
 }
 
 // Merges each thread's values with those of its column in the same warp, and writes them to

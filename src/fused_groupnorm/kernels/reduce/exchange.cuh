@@ -23,11 +23,11 @@ struct Exchange {
   FG_DEVICE void prepare() {}
 
  protected:
-  FG_DEVICE u32 entry(u32 group, u32 member) const { return group * g.team_size.value + member; }
+  FG_DEVICE u32 entry(u32 group, u32 member) const { return group * g.team_blocks.value + member; }
 
   // The team's partials in scratch memory.
   FG_DEVICE Partial* slots() const {
-    const i64 entries = g.set_groups * g.team_size.value;
+    const i64 entries = g.set_groups * g.team_blocks.value;
     return reinterpret_cast<Partial*>(parameters.tensors.scratch) + coord.team * entries;
   }
 
@@ -36,7 +36,7 @@ struct Exchange {
     const auto read = [&](u32 group, u32 member) {
       return load_partial(slots + entry(group, member));
     };
-    reduce_segments<Partial>(g.set_groups, g.team_size.value, read, conclude, is_ready);
+    reduce_segments<Partial>(g.set_groups, g.team_blocks.value, read, conclude, is_ready);
   }
 };
 
@@ -66,7 +66,7 @@ struct WithinCluster : Exchange<V, Partial> {
   FG_DEVICE WithinCluster(const Parameters& parameters, const ThreadCoord<V>& coord)
       : Base(parameters, coord) {
     if (thread_index() == 0)
-      open_mailbox(mailbox(), g.set_groups * g.team_size.value * sizeof(Partial));
+      open_mailbox(mailbox(), g.set_groups * g.team_blocks.value * sizeof(Partial));
     arrive_at_cluster();
   }
 
@@ -76,19 +76,19 @@ struct WithinCluster : Exchange<V, Partial> {
   FG_DEVICE void publish(u32 group, const Partial& partial, Conclude) {
     Partial* target = inbox() + this->entry(group, this->coord.member);
 #pragma unroll 1
-    for (u32 rank = 0; rank < g.team_size.value; ++rank) send(rank, target, partial, mailbox());
+    for (u32 rank = 0; rank < g.team_blocks.value; ++rank) send(rank, target, partial, mailbox());
   }
 
   template <class Conclude>
   FG_DEVICE void gather(Task, Conclude conclude) {
     wait_for_mailbox(mailbox());
     const auto read = [&](u32 group, u32 member) { return inbox()[this->entry(group, member)]; };
-    reduce_segments<Partial>(g.set_groups, g.team_size.value, read, conclude);
+    reduce_segments<Partial>(g.set_groups, g.team_blocks.value, read, conclude);
   }
 
  private:
   FG_DEVICE u64* mailbox() const { return shared_at<u64>(g.inbox_offset); }
-  FG_DEVICE Partial* inbox() const { return shared_at<Partial>(g.inbox_offset + 32); }
+  FG_DEVICE Partial* inbox() const { return shared_at<Partial>(g.inbox_offset + kMailboxBytes); }
 };
 
 // A cooperative launch, so all blocks run at once. Each team takes one task per round, and has a
@@ -119,12 +119,12 @@ struct WithinGrid : Exchange<V, Partial> {
     const auto finish = [&](u32 group, const Partial& total) {
       conclude(group, total);
       if (g.reuses_slots)  // all have posted this round, so they are done with the one before
-        GlobalPartials::clear_for_reuse(slots_of((round + 2) % 3) +
+        GlobalPartials::clear_for_reuse(slots_of((round + kReusedSlotSets - 1) % kReusedSlotSets) +
                                         this->entry(group, this->coord.member));
     };
     this->merge_slots(slots_of(round), finish,
                       [](const auto& batch) { return GlobalPartials::is_posted(batch); });
-    round = g.reuses_slots && round == 2 ? 0 : round + 1;
+    round = g.reuses_slots && round == kReusedSlotSets - 1 ? 0 : round + 1;
   }
 
  private:

@@ -8,16 +8,16 @@
 template <class Partial>
 FG_DEVICE void export_totals(const Parameters& parameters) {
   const Geometry& g = parameters.geometry;
-  const u32 sample = g.group_sets.divide(block_index());
+  const u32 sample = block_index() / g.group_sets;
   const u32 first = (block_index() - sample * g.group_sets.value) * g.set_groups;
   const auto* slots = reinterpret_cast<const Partial*>(parameters.tensors.scratch) +
-                      i64(block_index()) * (g.set_groups * g.team_size.value);
+                      i64(block_index()) * (g.set_groups * g.team_blocks.value);
   auto* totals = static_cast<Partial*>(parameters.tensors.totals) + i64(sample) * g.groups + first;
   wait_for_previous_kernel();
   reduce_segments<Partial>(
-      smaller(g.set_groups, g.groups - first), g.team_size.value,
+      smaller(g.set_groups, g.groups - first), g.team_blocks.value,
       [&](u32 group, u32 member) {
-        return load_partial(slots + group * g.team_size.value + member);
+        return load_partial(slots + group * g.team_blocks.value + member);
       },
       [&](u32 group, const Partial& total) { store_partial(totals + group, total); });
 }

@@ -9,9 +9,6 @@
 #include "memory/fragment.cuh"
 #include "reduce/messages.cuh"
 
-// How often a kernel may sum. Each time has its own memory, so that none needs a second barrier.
-constexpr u32 kMostAttempts = 3;
-
 template <class V>
 class BlockSum {
  public:
@@ -67,9 +64,9 @@ class BlockSum {
   const ThreadCoord<V>& coord;
 
   // The team's blocks have kValues entries each.
-  FG_DEVICE u32 team_entries() const { return g.team_size.value * kValues; }
+  FG_DEVICE u32 team_entries() const { return g.team_blocks.value * kValues; }
   FG_DEVICE u32 own_entry() const { return coord.member * kValues + thread_index() % kValues; }
-  FG_DEVICE Real* inboxes() const { return shared_at<Real>(g.inbox_offset + 32); }
+  FG_DEVICE Real* inboxes() const { return shared_at<Real>(g.inbox_offset + kMailboxBytes); }
 
   // Takes a term of one number from each thread: the same number from column_threads kValues apart.
   FG_DEVICE static Real across_threads(Real value, u32 number, Real* memory, u32 attempt) {
@@ -149,8 +146,6 @@ class ClusterSum : public BlockSum<V> {
   }
 
  private:
-  static constexpr u32 kLargestCluster = 16;
-
   FG_DEVICE u64* mailbox(u32 attempt) const {
     return shared_at<u64>(this->g.inbox_offset) + attempt;
   }

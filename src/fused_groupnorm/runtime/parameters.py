@@ -1,0 +1,104 @@
+"""The run-time parameters of every kernel, and the headers that declare them in C++.
+
+planner/plan.py defines the words used here.
+"""
+
+from ..planner import constants
+from ..spec.operands import FAMILIES, NAMES, TERMS
+from .structs import BYTES, DOUBLE, I64, READ, U32, WRITTEN, Struct
+
+# A divisor with its reciprocal, so that the kernels can divide by multiplying.
+Divisor = Struct("Divisor", value=U32, multiplier=U32, shift=U32)
+
+# One group set of one sample, or the distance from one such task to another.
+Task = Struct("Task", sample=I64, group_set=U32)
+
+# Where one family's rows of channel sums lie, and which blocks of ``sum_rows`` add them up.
+RowLayout = Struct(
+    "RowLayout",
+    offset=I64,  # into scratch memory; -1 if a gradient has one row, which is written directly
+    per_sample=U32,  # whether each sample has gradients of its own
+    columns=U32,  # channels per block
+    first_block=U32,
+    blocks=U32,
+)
+
+# What follows from the shapes and the plan, and so is packed only once.
+Geometry = Struct(
+    "Geometry",
+    spatial=I64,
+    step_stride=I64,  # elements from one of a thread's vectors to its next
+    team_blocks=Divisor,
+    row_parts=Divisor,
+    group_sets=Divisor,
+    group_channels=Divisor,  # counts only those that lie side by side
+    # The threads of one column or, in channels-last, the columns of one position.
+    adjacent_threads=Divisor,
+    operand_channels=Divisor,  # fewer than `channels` if rows are packed
+    channels=U32,
+    groups=U32,
+    set_groups=U32,
+    set_channels=U32,
+    columns=U32,
+    column_threads=U32,
+    base_steps=U32,  # that every thread takes
+    longer_threads=U32,  # so many of a column's first threads take one step more
+    chunks=U32,
+    ring_chunks=U32,
+    ring_steps=U32,
+    chunks_ahead=U32,
+    prefetch_first=U32,  # the first step of a later task that is prefetched
+    prefetch_steps=U32,
+    table_rows=U32,
+    group_entries=U32,  # in the table
+    # Offsets into shared memory, which starts with the ring.
+    table_offset=U32,
+    totals_offset=U32,
+    inbox_offset=U32,
+    evicts_output_first=U32,
+    slot_words=U32,  # of scratch memory, for each block to clear
+    reuses_slots=U32,
+    stagger_cycles=U32,  # between the starts of two teams
+    lag=U32,  # in tickets
+    rotation_mask=U32,  # the most vectors by which a row's threads are rotated onto cache lines
+    packed_rows=U32,
+    samples=I64,
+    group_size=DOUBLE,
+    inverse_group_size=DOUBLE,
+    round_distance=Task,
+    prefetch_distance=Task,
+    **{f"{family}_rows": RowLayout for family in FAMILIES},
+    row_blocks=U32,  # of ``sum_rows``, for all families
+    **{f"{term}_stride": I64 for term in TERMS},  # in elements, from one sample to the next
+)
+
+# What may change from one call to the next. The address of an absent tensor is null.
+GRADIENT_FIELDS = tuple(f"grad_{name}" for name in NAMES)
+Tensors = Struct(
+    "Tensors",
+    eps=DOUBLE,
+    negative_slope=DOUBLE,
+    output=WRITTEN,
+    statistics=WRITTEN,  # forward writes them if the address is given, and backward reads them
+    scratch=BYTES,
+    totals=WRITTEN,  # [shards, samples, groups] partial results that leave or enter the call
+    shards=I64,
+    grad_output=READ,
+    **dict.fromkeys(NAMES, READ),
+    **dict.fromkeys(GRADIENT_FIELDS, WRITTEN),
+)
+
+Parameters = Struct("Parameters", geometry=Geometry, tensors=Tensors)
+
+
+def generated_headers() -> dict[str, str]:
+    numbers = (
+        f"constexpr u32 k{name.title().replace('_', '')} = {value:d};\n"
+        for name, value in vars(constants).items()
+        if name.isupper()
+    )
+    structs = Divisor, Task, RowLayout, Geometry, Tensors, Parameters
+    return {
+        "generated/constants.cuh": "#pragma once\n" + "".join(numbers),
+        "generated/parameters.cuh": "#pragma once\n" + "".join(s.source() for s in structs),
+    }

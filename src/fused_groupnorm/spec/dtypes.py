@@ -1,0 +1,15 @@
+"""Which dtypes a call takes, computes in and returns."""
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def real_dtype(input: Tensor) -> torch.dtype:
+    """The type of the arithmetic and of the statistics. TorchScript compiles this."""
+    return torch.float64 if input.dtype == torch.float64 else torch.float32
+
+
+def default_out_dtype(input: Tensor, autocast: bool) -> torch.dtype:
+    return real_dtype(input) if autocast else input.dtype
