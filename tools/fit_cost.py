@@ -1,4 +1,4 @@
-"""Fits the planner's rates to sweeps, and prints them with what its choices would cost.
+"""Fits the planner's rates to sweeps. Prints them, and how close their choices come to the best.
 
     python tools/fit_cost.py sweep.jsonl [more.jsonl ...]
 
@@ -22,10 +22,10 @@ KERNELS = {"RING": RING, "REGISTERS": REGISTERS, "LAGGED": LAGGED}
 
 
 def timed_plans(line, **other_limits):
-    """The plans of one case and pass that the planner could choose today, with their times."""
+    """Yields the time, kernel and load of each timed plan that the search still lists."""
     limits, times = DeviceLimits(*line["limits"])._replace(**other_limits), {}
     for row in line["plans"]:  # the first row of a plan has the planner's own hints
-        if math.isfinite(row["us"]):  # or the sweep reported it as wrong
+        if math.isfinite(row["us"]):  # infinity marks a plan that gave wrong results
             times.setdefault(json.dumps(row["plan"]), row["us"])
     for plan in search.plans(Case(**line["case"]).problem(line["backward"]), limits):
         if (key := json.dumps(plan_key(plan))) in times:
@@ -34,7 +34,7 @@ def timed_plans(line, **other_limits):
 
 
 class Sweep:
-    """Cases by plans. A case with fewer plans than the others repeats them."""
+    """A table with a row of plans for each case. Short rows are padded by repeating their plans."""
 
     def __init__(self, cases):
         most = max(map(len, cases))
@@ -47,13 +47,14 @@ class Sweep:
         return microseconds(self.load, Rates(*log_rates.exp().T[:, self.kernels])).log()
 
     def objective(self, log_rates):
-        """What a slightly random choice loses, and a little of the error on the faster plans."""
+        """The time lost by a softened choice of plan, plus the estimate's error on fast plans."""
         estimates = self.estimates(log_rates)
         loss = ((-estimates / 0.015).softmax(1) * self.losses).sum(1)
         error = (-4 * self.losses).softmax(1) * (estimates - self.times.log()).square()
         return (loss + error.sum(1)).mean()
 
     def regrets(self, log_rates):
+        """For each case, the logarithm of the chosen plan's time over the best plan's."""
         return self.losses.gather(1, self.estimates(log_rates).argmin(1, keepdim=True))
 
 
@@ -77,7 +78,7 @@ def main():
             for line in map(json.loads, file):
                 cases = random if line["case"]["name"] == "random" else named
                 cases.append(list(timed_plans(line)))
-                if cases is named:  # older cards have to choose among the rest
+                if cases is named:  # also fit the choice that a GPU without clusters has
                     no_clusters.append(list(timed_plans(line, cluster_size=1)))
     held_out = random[0::6] + random[1::6]  # both passes of every third case
     # The scorecard is what real models run, so it counts three times.

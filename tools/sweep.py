@@ -27,12 +27,12 @@ CUDA = torch.device("cuda", 0)
 
 
 def random_cases(count, seed):
-    """Of the kinds that `bench --sweep` times, in which the 16-bit dtypes behave alike."""
+    """Cases like those of `bench --sweep`. float16 becomes bfloat16, which behaves the same."""
 
     def pool(size):
         return [case for case in draw_sweep(size, seed).cases if 2**19 < case.bytes < 2**28]
 
-    # Rows that can be folded are too rare to be fitted unless they are sought out.
+    # Cases whose rows can be packed are too rare to affect the fit, so extra ones are drawn.
     packable = [case for case in pool(10 * count) if case.problem(False).row_packings()]
     rng = random.Random(seed)
     for case in rng.sample(pool(count), count) + rng.sample(
@@ -43,7 +43,7 @@ def random_cases(count, seed):
 
 
 class Bench:
-    """A case's tensors, enough of them to overflow L2, on which any plan can be run."""
+    """Runs any plan on one case, with enough copies of its tensors to overflow L2."""
 
     def __init__(self, case, backward):
         copies = min(max(math.ceil(200e6 / case.bytes), 2), 32)
@@ -88,13 +88,15 @@ class Bench:
         calls[0]()
         first = output.clone()
         microseconds = self.time(calls)
-        # The limit is coarse, as the tests judge accuracy. A race shows in the bits.
+        # The tolerance is loose, because the tests judge accuracy. A race shows as a difference in
+        # the bits between the first run and the last.
         if not ((first - self.expected).abs_().max() <= 0.26 and torch.equal(first, output)):
             print(f"WRONG: {plan}")
             return math.inf
         return microseconds
 
     def time_floor(self):
+        """The time of an elementwise op that moves as many bytes as the pass must."""
         if self.backward:
             return self.time([lambda s=s: torch.add(s[0], s[2], out=s[1]) for s in self.sets])
         return self.time([lambda s=s: torch.neg(s[0], out=s[1]) for s in self.sets])
@@ -116,7 +118,7 @@ class Bench:
 
 
 def plans_to_try(problem, limits, most, rng):
-    """The planner's choice, then for each kernel and strategy its favourites and some others."""
+    """The planner's choice, then the top plans and a random few of each kernel and strategy."""
     ranked = [p for p in candidates(problem, limits) if p.blocks * 2**21 > problem.elements]
     ways = {}
     for plan in ranked[1:]:
@@ -129,6 +131,7 @@ def plans_to_try(problem, limits, most, rng):
 
 
 def hint_variations(plan, limits):
+    """Copies of the plan with one hint changed, to check the choices of ``with_hints``."""
     if plan.strategy is Strategy.LAGGED:
         for share in (0.7, 0.85, 1.15, 1.3):
             yield dataclasses.replace(

@@ -1,4 +1,7 @@
-"""What tools/sanitize.sh runs. Only our kernels run on the GPU, and no memory is filled first."""
+"""The tests that tools/sanitize.sh runs under the CUDA sanitizers.
+
+Only our kernels run on the GPU, and no memory is filled first, so uninitialised reads show.
+"""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The simulator can fail: it catches each of these faults when it is planted in the kernels."""
+"""Plants faults in the kernels, and checks that the simulator catches each of them."""
 
 import re
 
@@ -14,6 +14,7 @@ from ways import WAYS
 
 pytestmark = pytest.mark.simulator
 
+# Each barrier is identified by the comment on its line, which must be unique within its header.
 BARRIERS = [
     (name, line[line.index("sync_block();") :])
     for name, text in compiler.headers().items()
@@ -32,7 +33,8 @@ FAULTS = {
 }
 
 
-# In each, several warps publish, and a team is several blocks wherever it may be.
+# The call that exercises each header's barriers. In each, several warps publish results, and a team
+# has several blocks where the case allows it.
 CASES = {
     "ring_kernel.cuh": (
         "ring-grid",

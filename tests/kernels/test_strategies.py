@@ -1,4 +1,4 @@
-"""Every strategy, and every way of cutting a problem, gives the right result."""
+"""Every strategy, and every kind of partition, gives the right result."""
 
 import random
 
@@ -121,7 +121,7 @@ def test_whole_rows_wider_than_other_group_sets(device, force):
 
 
 def test_replicas_share_the_writing(device, force, launches, layout):
-    """The mean makes them sum twice, and contiguous rows have edges."""
+    """The large mean forces a second attempt, and the odd sizes give contiguous rows edges."""
     force(WAYS["registers-block"], lambda plan: plan.problem.backward or plan.replicas == 2)
     input, weight, bias = make((2, 16, 19, 23), device, layout=layout)
     check(100 + input, 2, weight, bias, beat_pytorch=True)

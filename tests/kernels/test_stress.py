@@ -16,7 +16,8 @@ from ways import WAYS, way_of
 
 pytestmark = [pytest.mark.stress, pytest.mark.gpu]
 
-# The calls of a family share what is compiled in, or compiling would take all the time.
+# The calls of one family share their compile-time choices. Otherwise compiling would take most of
+# the time.
 FAMILIES, CALLS = 48, 105
 VALUES = [
     torch.randn,
@@ -31,7 +32,7 @@ VALUES = [
 
 
 def random_shape(rng, per_groups):
-    """With enough channels and values per group that no gradient is all cancellation."""
+    """A shape and a group count, large enough that no gradient is mere cancellation error."""
     while True:
         groups, per_group = rng.choice([1, 2, 3, 8, 32, 32, 50]), rng.choice(per_groups)
         rank = rng.choice([2, 3, 4, 4, 4, 4, 5, 5, 6])
@@ -46,7 +47,7 @@ def random_shape(rng, per_groups):
 
 
 def random_strides(rng, tensor, offset):
-    """The same values: dense in either layout, `offset` elements into a buffer, or sliced."""
+    """A copy that is dense in either layout and `offset` elements into a buffer, or is a slice."""
     if tensor.dim() > 1:
         tensor = in_layout(tensor, rng.choice(["contiguous", "channels_last"]))
     if rng.random() < 0.15:
@@ -101,7 +102,7 @@ def test_random_calls(device, launches, family):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("per_group", [1, 4, 16])
 def test_many_kernels_that_poll(device, force, way, layout, dtype, per_group):
-    """A compiler's mistake about a spinning warp shows in few variants, and only on a GPU."""
+    """A miscompiled polling loop shows in only a few variants, and only on a GPU."""
     input, weight, bias = make((2, 16 * per_group, 64 // per_group, 24), device, dtype, layout)
     for _ in range(12):
         force(WAYS[way], lambda plan: plan.team_size > 1)
@@ -122,7 +123,7 @@ def test_threads_on_streams_beside_matrix_products(device, launches, monkeypatch
         arguments = input, 8, weight, bias, torch.randn_like(input)
         work.append((arguments, results(group_norm_silu, *arguments)))
     assert len(set(map(way_of, launches))) >= 3
-    monkeypatch.undo()  # or the record of launches would be growth
+    monkeypatch.undo()  # otherwise the growing record of launches would look like a leak
     matrix = torch.randn(8192, 8192, device=device, dtype=torch.bfloat16)
     streams = [torch.cuda.Stream() for _ in range(4)]
     torch.cuda.synchronize()
@@ -148,7 +149,7 @@ def test_threads_on_streams_beside_matrix_products(device, launches, monkeypatch
             host_before, gpu_before = host_and_gpu_bytes()
             assert not any(pool.map(repeat, streams, [22_500] * 4))
             host, gpu = host_and_gpu_bytes()
-            assert host - host_before < 8e6  # 90 bytes a call would be over
+            assert host - host_before < 8e6  # a leak of 90 bytes per call would fail this
             assert gpu == gpu_before
     finally:
         faulthandler.cancel_dump_traceback_later()

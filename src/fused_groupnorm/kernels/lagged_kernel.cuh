@@ -1,10 +1,11 @@
-// The kernel for groups that are too large for a cluster and small against L2, and either pass.
-// Each block reduces one fragment, and applies the totals to the fragment `lag` places earlier,
-// which it reads again from L2. So reads and writes never pause for an exchange. The first fragment
-// waits in registers and the second in a ring of one chunk.
+// The lagged kernel runs either pass on groups that are too large for a cluster but small compared
+// with L2. Each block reduces one fragment, then writes the output of the fragment `lag` places
+// earlier, which it reads again from L2. That fragment's totals are normally ready by then, so
+// reads and writes do not pause for an exchange. The first ("lead") fragment is held in registers,
+// and the second in a ring of one chunk.
 //
-// A block's place is the ticket that it draws. It waits only for lower tickets, whose blocks have
-// started, so the grid need not fit on the GPU.
+// A block's place in this order is a ticket that it draws when it starts. It waits only for lower
+// tickets, whose blocks have already started, so the grid need not fit on the GPU at once.
 #pragma once
 
 #include "memory/register_fragment.cuh"
@@ -12,23 +13,27 @@
 #include "passes/backward.cuh"
 #include "passes/forward.cuh"
 
-// Runs first, over the counter of tickets and the global_partials.
+// This helper kernel runs first. It marks the ticket counter and all slots as clear.
 FG_DEVICE void clear_scratch(const Parameters& parameters) {
   let_dependent_kernel_start();
   auto* scratch = reinterpret_cast<Bits<kVectorBytes>*>(parameters.tensors.scratch);
   GlobalPartials::clear(scratch + (i64(block_index()) * block_threads() + thread_index()));
 }
 
+// Returns the block's place in the order of fragments. Every thread of the block must call it.
 FG_DEVICE u32 draw_ticket(const Parameters& parameters) {
   u32* ticket = shared_at<u32>(parameters.geometry.inbox_offset);
   wait_for_previous_kernel();
-  if (thread_index() == 0)  // a clear counter is -1
+  if (thread_index() == 0)  // a cleared counter holds -1, so the first ticket is 0
     *ticket = increment(reinterpret_cast<u32*>(parameters.tensors.scratch)) + 1;
-  sync_block();                     // the ticket is drawn
-  return shuffle_from(*ticket, 0);  // shows the compiler that a warp needs just one register for it
+  sync_block();  // the ticket is drawn
+  // The shuffle shows the compiler that the ticket is uniform, so a warp needs one register for it.
+  return shuffle_from(*ticket, 0);
 }
 
-// A team's last coord has no fragment. Its block merges the others' partials, and posts the totals.
+// One team's slots in scratch memory: a partial for each group and fragment, then a total for each
+// group. The team's last block has no fragment. It merges the others' partials and posts the
+// totals.
 template <class V, class Partial>
 class LaggedPartials {
  public:
@@ -42,14 +47,15 @@ class LaggedPartials {
     GlobalPartials::post(entry(member, group), partial);
   }
 
-  // From a whole warp.
+  // Waits until the group's total is posted. The whole warp must call it.
   FG_DEVICE Partial await_total(u32 group) const {
     Partial merged;
     poll_as_warp([&] { return GlobalPartials::is_posted(merged = load_partial(total(group))); });
     return merged;
   }
 
-  // In parts, so that a single group keeps the whole block busy.
+  // Waits for all partials and posts the totals. Each group is first merged in several parts, so
+  // that even a single group keeps the whole block busy. Every thread of the block must call it.
   FG_DEVICE void merge_partials() const {
     auto* table = shared_at<Partial>(g.table_offset);
     const u32 length = (fragments + kLaggedMergeParts - 1) / kLaggedMergeParts;
@@ -77,6 +83,7 @@ class LaggedPartials {
   FG_DEVICE Partial* entry(u32 member, u32 group) const {
     return entries + (i64(group) * fragments + member);
   }
+  // The totals follow the partials, where the entries of one more group would start.
   FG_DEVICE Partial* total(u32 group) const { return entry(group, g.set_groups); }
 };
 
@@ -88,7 +95,8 @@ FG_DEVICE void lagged_kernel(const Parameters& parameters) {
   const Geometry& g = parameters.geometry;
   const u32 ticket = draw_ticket(parameters);
 
-  // Places past the last fragment are empty, which serves for those before the first too.
+  // The first `lag` blocks have no earlier fragment. They take a place past the end of the grid,
+  // whose fragment is empty.
   const ThreadCoord<V> lead_coord(g, ticket),
       coord(g, ticket < g.lag ? grid_blocks() : ticket - g.lag);
   const Task lead_task = lead_coord.first_task(g), task = coord.first_task(g);
@@ -113,7 +121,7 @@ FG_DEVICE void lagged_kernel(const Parameters& parameters) {
       lead_pass.write_first_sweep_gradients();
     }
   }
-  P pass(parameters, coord, fragment, task);  // only now, to spare registers
+  P pass(parameters, coord, fragment, task);  // constructed this late to save registers
   Edges<V, P::kReadsGradient> edges(g, fragment);
   edges.load(parameters.tensors);
   ring.await_all_but(0);

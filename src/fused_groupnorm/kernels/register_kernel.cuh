@@ -1,13 +1,18 @@
-// The kernel for fragments that fit in registers, and either pass. A small tensor's time is the
-// latency of one warp's instructions, and this kernel has about a third as many as the ring kernel.
+// The register kernel runs either pass when each thread's fragment fits in registers, so the input
+// is loaded only once. The latency of one warp's instructions decides a small tensor's time, and
+// this kernel has about a third as many instructions as the ring kernel.
+//
+// V is a Variant, PassTemplate is Forward or Backward, and Strategy is a class of
+// reduce/team_sum.cuh. planner/plan.py defines the terms that all the kernels use.
 #pragma once
 
 #include "memory/register_fragment.cuh"
 #include "passes/backward.cuh"
 #include "passes/forward.cuh"
 
-// Where SMs would be idle, two blocks may hold the same task. Each of these replicas sums all of
-// it, to the same bits, and writes half of the output. So they need no exchange.
+// When SMs would otherwise be idle, two blocks (replicas) may take the same task. Each sums the
+// whole task and gets the same bits, so they need no exchange, and each writes half of the output.
+// This struct gives a block its task and the steps that it writes.
 template <class V>
 struct Replica {
   u32 block = block_index(), number = 0, steps_to_write = ~0u;
@@ -16,7 +21,8 @@ struct Replica {
     if constexpr (V::kHasReplicas) {
       number = block % 2;
       block /= 2;
-      // Every other step. Warps take turns at the first, so that both replicas write about as much.
+      // A replica writes every other step. Which one writes step 0 alternates between warps, so
+      // that both write about as much.
       steps_to_write = 0x55555555u << (number + thread_index() / kWarpSize) % 2;
     }
   }

@@ -1,6 +1,6 @@
-// The kernel for fragments of any size, and either pass: sweep the fragment through a ring in
-// shared memory to reduce it, exchange the result with the team, and sweep it again to write the
-// output.
+// The ring kernel runs either pass on fragments of any size. A first sweep moves the fragment
+// through a ring in shared memory and reduces it. The team then exchanges its results, and a second
+// sweep writes the output. Strategy is a class of reduce/exchange.cuh or reduce/shards.cuh.
 #pragma once
 
 #include "memory/ring.cuh"
@@ -8,13 +8,14 @@
 #include "passes/forward.cuh"
 #include "reduce/shards.cuh"
 
-// A step that computes the activation is unrolled only if it has too few elements to keep the
-// special function unit busy. Otherwise that would just cost registers.
+// Unrolling a loop that computes the activation costs registers. It pays only if a vector has too
+// few elements to keep the special function unit busy.
 template <class V>
 constexpr bool kIsNarrow = V::kWidth * sizeof(typename V::Input) <= 4;
 
-// Loads stay only a few chunks ahead. With more, threads stall on issuing them until nearly all
-// have landed, and the arithmetic follows the transfer instead of hiding behind it.
+// The first sweep accumulates the fragment, one chunk at a time. Loads run only a few chunks ahead.
+// With more in flight, threads stall on issuing them until nearly all have landed, and the
+// arithmetic comes after the transfer instead of overlapping it.
 template <class V, class P, class BeforeLastWait>
 FG_DEVICE void reducing_sweep(P& pass, Ring<V, P::kReadsGradient>& ring,
                               const Fragment<V>& fragment, const Parameters& parameters,
@@ -37,13 +38,15 @@ FG_DEVICE void reducing_sweep(P& pass, Ring<V, P::kReadsGradient>& ring,
   });
 }
 
-// Takes what the ring still holds, then walks back through the rest, whose end may still be in L2.
-// The first places to fall free for good start loading the `next` fragment.
+// The second sweep writes the output. It starts with the chunks that are still in the ring, then
+// reloads the others from last to first, because the latest are the likeliest to be in L2. Once it
+// has nothing left to reload, it uses the free places to start loading the `next` fragment.
 template <class Team, class V, class P>
 FG_DEVICE void applying_sweep(P& pass, Ring<V, P::kReadsGradient>& ring,
                               const Fragment<V>& fragment, Run next, const Parameters& parameters) {
   const Geometry& g = parameters.geometry;
   const u32 evicted = g.chunks - g.ring_chunks;
+  // If the whole fragment is in the ring and no task follows, one loop can cover all its chunks.
   const bool all_at_once = Team::kReduces && !Team::kRepeats && evicted == 0 && !kIsNarrow<V>;
 #pragma unroll 1
   for (u32 turn = 0; turn < (all_at_once ? 1 : g.chunks); ++turn, ring.turn()) {

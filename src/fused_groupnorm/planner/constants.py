@@ -12,8 +12,8 @@ MOMENTS_NUMBERS = 4
 STATISTICS_NUMBERS = 3
 SUMS_NUMBERS = 2
 
-# How often a kernel may sum a fragment that it holds in registers. Each attempt has memory of its
-# own, so that none needs a second barrier.
+# How many times a kernel may sum a fragment that it holds in registers. Each attempt has memory of
+# its own, so that none needs a second barrier.
 MOST_ATTEMPTS = 3
 # The ring kernel's grid strategy cycles through this many sets of slots when it reuses them.
 REUSED_SLOT_SETS = 3
@@ -26,5 +26,6 @@ MAILBOX_BYTES = 32
 
 # The block size of the helper kernels, which clear scratch memory or add up partial results.
 SMALL_KERNEL_THREADS = 256
-# How many rows a thread of ``sum_rows`` loads at once. Summing them apart also limits drift.
+# How many rows a thread of ``sum_rows`` loads at once. Each batch is summed separately, which also
+# limits rounding drift.
 ROW_BATCH = 8

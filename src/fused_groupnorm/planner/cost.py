@@ -1,4 +1,4 @@
-"""Estimates how long a plan takes, from bytes, instructions and waits. Only the order matters."""
+"""Estimates a plan's time from its bytes, instructions and waits. Only the ranking is used."""
 
 import math
 from typing import NamedTuple
@@ -23,18 +23,18 @@ _RATES = {Kernel.RING: RING, Kernel.REGISTERS: REGISTERS, Kernel.LAGGED: LAGGED}
 
 
 class Load(NamedTuple):
-    """What a plan asks of the busiest SM, unless a name says otherwise."""
+    """The work that a plan gives the busiest SM. The ``mean_`` fields are averages over all SMs."""
 
-    mean_bytes: float  # per SM, through memory
+    mean_bytes: float  # moved to or from device memory
     mean_l2_bytes: float
     port_bytes: float
     runs_per_byte: float
-    gaps_per_byte: float  # in what all the teams read at one time
+    gaps_per_byte: float  # gaps in what all the teams read at one time
     split_sectors_per_byte: float
     split_lines_per_byte: float
-    refills: float  # times in a row that a ring's worth of data is waited for
+    refills: float  # how many times in a row a block waits for a ring's worth of data
     forward_elements: float
-    summed_elements: float  # that another replica writes
+    summed_elements: float  # summed here, but written by the other replica
     backward_elements: float
     steps: float
     edges: float
@@ -50,11 +50,11 @@ class Load(NamedTuple):
     in_cluster: float
     cluster_members: float
     in_grid: float
-    warps_in_step: float  # of one team, which cannot hide each other's waits
+    warps_in_step: float  # warps of one team, which cannot hide each other's waits
     slot_reads: float
     is_split: float
-    row_bytes: float  # of channel sums, per SM
-    rows: float  # grows as the depth of their sum
+    row_bytes: float  # bytes of channel sums, per SM
+    rows: float  # grows with the logarithm of the number of rows of channel sums
 
 
 def rates_of(plan: Plan) -> Rates:
@@ -66,7 +66,7 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
     is_split, in_grid = strategy is Strategy.SPLIT, strategy is Strategy.GRID
     in_cluster, is_lagged = strategy is Strategy.CLUSTER, strategy is Strategy.LAGGED
 
-    # Clusters cannot span the GPU's partitions, which strands a few places in each.
+    # A cluster cannot span two GPCs, which leaves a few places for blocks unused in each.
     stranded = in_cluster * (plan.team_size - 1) / (32 * plan.blocks_per_sm)
     blocks = math.ceil(
         plan.teams * plan.team_blocks * plan.replicas / (device.sm_count * (1 - stranded))
@@ -76,13 +76,13 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
     warps = plan.threads // WARP_SIZE
     block_elements = problem.elements / (plan.tasks * plan.team_size)
     steps = tasks * warps * plan.steps
-    elements = (
-        steps * partition.width + tasks * block_elements / WARP_SIZE
-    ) / 2  # idle column_threads cost about half
+    # An idle lane costs about half as much as a busy one, so average the counts with and without.
+    elements = (steps * partition.width + tasks * block_elements / WARP_SIZE) / 2
 
     evicted = 1 if is_split or is_lagged else 1 - plan.kept_steps / plan.steps
     reread = problem.read_size * evicted
-    # The tasks in flight compete for half of L2: data read from its far half is cached in both.
+    # The tasks in flight compete for only half of L2, because data that an SM reads from the far
+    # half is cached in both halves.
     in_flight = problem.elements * problem.read_size * (1 if is_split else resident / tasks)
     l2_room = max(device.l2_bytes - in_flight * (1 - evicted), 0) / 2
     hits = min(l2_room / (in_flight * evicted), 1) if evicted else 0
@@ -156,17 +156,20 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
 
 
 def lagged_l2_hits(plan: Plan, device: DeviceLimits) -> float:
-    """All second reads hit while the lag is a quarter of L2, and none once it is half."""
+    """The share of the lagged kernel's second reads that hit L2.
+
+    All of them hit while the lag spans up to a quarter of L2, and none once it spans half.
+    """
     return min(max(2 - 4 * lag_in_tickets(plan, device) * plan.block_bytes / device.l2_bytes, 0), 1)
 
 
 def _split_share(pitch: int, unit: int) -> float:
-    """Of the runs that start at multiples of ``pitch`` bytes, those that start inside a unit."""
+    """The share of runs that start inside a unit, if runs start at multiples of ``pitch`` bytes."""
     return 1 - math.gcd(pitch, unit) / unit
 
 
 def microseconds(load: Load, rates: Rates) -> float:
-    """Arithmetic operators only, so that the fit can run it on tensors."""
+    """The estimate. It uses only arithmetic operators, so tools/fit_cost.py can pass it tensors."""
     waste = (
         1
         + rates.short_run * load.runs_per_byte
@@ -217,7 +220,7 @@ def microseconds(load: Load, rates: Rates) -> float:
 
 
 def least_microseconds(problem: Problem, device: DeviceLimits, rates: Rates) -> float:
-    """No plan's estimate is lower."""
+    """A lower bound on the estimate of any plan with these rates."""
     elements = problem.elements / device.sm_count
     moving = elements * (problem.read_size + problem.write_size) / rates.memory
     element = rates.backward_element if problem.backward else rates.forward_element
@@ -225,7 +228,7 @@ def least_microseconds(problem: Problem, device: DeviceLimits, rates: Rates) -> 
 
 
 def _larger(a: float, b: float, sharpness: float) -> float:
-    """A soft maximum: two limits that are close slow each other."""
-    total = a + b  # the powers of the times themselves could overflow
+    """A soft maximum, because two limits that are nearly equal slow each other down."""
+    total = a + b  # dividing by this keeps the powers from overflowing
     larger: float = total * ((a / total) ** sharpness + (b / total) ** sharpness) ** (1 / sharpness)
     return larger

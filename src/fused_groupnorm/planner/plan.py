@@ -1,12 +1,36 @@
-"""A plan: how a problem is partition into blocks and threads, and the sizes that follow from the partition.
+"""A plan says how a problem is divided among blocks and threads, and what sizes follow from that.
 
-A *group_set* is some whole groups, and a *task* is one group_set of one sample. A *team* of blocks handles
-a task. Within a block, a *column* is a channel (contiguous) or a vector of channels (channels-
-last), and its *column_threads* are the threads that share it. A team partitions the spatial dimension into *row
-parts*, and a group too wide for one block into *column parts*. Each thread takes some *steps* of
-one vector. It holds them in registers, or takes them a *chunk* at a time through its *ring* in
-shared memory. In a stream, a block's place in the order of fragments is its *ticket*. *Replicas* are
-two blocks that each hold the same task whole, and share the writing of it.
+The planner and the kernels use these terms.
+
+Dividing the tensor:
+
+- *group set*: one or more adjacent, whole groups that are reduced together.
+- *task*: one group set of one sample.
+- *team*: the blocks that share a task. Each is a *member*.
+- *vector*: the ``width`` adjacent elements that a thread loads at once.
+- *column*: one channel (contiguous), or one vector's channels (channels-last). A block has several
+  columns, and ``column_threads`` threads share the positions of each.
+- *row part*, *column part*: a member's share of the positions, and of the columns of a group that
+  is too wide for one block.
+- *partition*: a choice of all the sizes above.
+- *fragment*: one thread's share of a task. It takes one vector in each *step*.
+- *edge*: an element of a contiguous row that lies outside the row's aligned vectors.
+- *bundle*: adjacent channels of one thread that always belong to the same group.
+- *packed rows*: 2, 4 or 8 channels-last rows treated as one, so that they form whole vectors.
+
+Running a pass:
+
+- *sweep*: one trip over a fragment. The first reduces it, and the second writes the output.
+- *partial*, *total*: the moments or sums of a part of a group, and of all of it.
+- *strategy*: how a team merges its partials into totals.
+- *slot*: a place in scratch memory where one block posts a partial for others to read.
+- *attempt*: one summation of the fragments in registers. Forward repeats it if the mean is large.
+- *ring*: a thread's queue of vectors in shared memory, filled one *chunk* of steps at a time.
+- *round*: one task for each team, in a grid whose teams take several tasks each.
+- *wave*: as many blocks as are resident on the GPU at once.
+- *ticket*, *lag*: a block's place in the lagged kernel's order, and the number of tickets between
+  the two sweeps of a fragment.
+- *replicas*: two blocks that each sum the same whole task, and write half of its output.
 """
 
 import enum
@@ -27,9 +51,10 @@ from .constants import (
 )
 from .problem import DeviceLimits, Gradient, Problem, Stage, ceil_div, round_up
 
-CLEARED_BYTES = SMALL_KERNEL_THREADS * VECTOR_BYTES  # by one block of clear_scratch
-# What an SM reads while a task's totals are merged and posted, and during a whole lag. Small
-# tasks wait for totals more often, so they need the second. 25% less or more is about 4% slower.
+CLEARED_BYTES = SMALL_KERNEL_THREADS * VECTOR_BYTES  # what one block of clear_scratch clears
+# The lag is sized in bytes read per SM. The slack covers the time to merge and post a task's
+# totals. The second figure is the least for a whole lag, which small tasks need because they wait
+# for totals more often. 25% less or more is about 4% slower.
 _SLACK_BYTES, _LAG_BYTES = 36 * 1024, 100 * 1024
 
 
@@ -44,7 +69,7 @@ class Strategy(enum.Enum):
 
 
 class Kernel(enum.Enum):
-    """By the name of its function, and of its header."""
+    """The kernels that run a pass. Each value names both a function and its header."""
 
     REGISTERS = "register_kernel"
     LAGGED = "lagged_kernel"
@@ -52,15 +77,17 @@ class Kernel(enum.Enum):
 
 
 class Partition(NamedTuple):
+    """How a task is divided among the blocks of a team and their threads."""
+
     width: int  # elements per vector
     set_groups: int
     columns: int
-    column_threads: int  # contiguous: a power of two or a multiple of the warp
+    column_threads: int  # if contiguous, a power of two or a multiple of the warp size
     row_parts: int
 
 
 class RowLayout(NamedTuple):
-    """See kernels/parameters.cuh."""
+    """Where one family's rows of channel sums lie. runtime/parameters.py describes the fields."""
 
     offset: int
     per_sample: bool
@@ -71,16 +98,21 @@ class RowLayout(NamedTuple):
 
 @dataclass(slots=True)
 class Plan:
+    """A partition and a strategy that fit a device, with all that is needed to launch them.
+
+    resources.py makes plans. The fields from ``chunks_ahead`` on are set by ``ranking.with_hints``.
+    """
+
     problem: Problem
     strategy: Strategy
     partition: Partition
     threads: int
     team_size: int
     group_sets: int
-    teams: int  # launched; fewer than the tasks when each takes several in turn
+    teams: int  # how many are launched: fewer than the tasks if there are several rounds
     steps: int
-    register_steps: int  # that a thread has registers for; 0 for the ring kernel
-    kept_steps: int  # on chip between the sweeps
+    register_steps: int  # the steps that a thread has registers for; 0 in the ring kernel
+    kept_steps: int  # the steps that stay on chip between the two sweeps
     table_offset: int
     totals_offset: int
     inbox_offset: int
@@ -88,12 +120,12 @@ class Plan:
     sm_threads: int
     blocks_per_sm: int
     replicas: int = 1  # or 2
-    chunks_ahead: int = 0  # that the first sweep loads; fewer than the ring holds
+    chunks_ahead: int = 0  # how far ahead the first sweep loads; less than the ring holds
     prefetch_steps: int = 0
     prefetch_tasks: int = 0
     stagger_cycles: int = 0
     evicts_output_first: bool = False
-    lag: int = 0  # in tickets, between a fragment's two sweeps; at least the team_blocks of a team
+    lag: int = 0  # tickets between a fragment's two sweeps; at least team_blocks
     rotation_mask: int = 0
 
     @property
@@ -104,7 +136,7 @@ class Plan:
 
     @property
     def team_blocks(self) -> int:
-        """Of a team. In a stream, one more block merges the others' results."""
+        """The blocks launched per team. The lagged kernel adds one that merges the partials."""
         return self.team_size + (self.strategy is Strategy.LAGGED)
 
     @property
@@ -113,7 +145,7 @@ class Plan:
 
     @property
     def block_bytes(self) -> float:
-        """What a block reads of a task, on average."""
+        """How many bytes of a task one block reads, on average."""
         return self.problem.elements * self.problem.read_size / (self.tasks * self.team_size)
 
     @property
@@ -126,14 +158,20 @@ class Plan:
 
     @property
     def reuses_slots(self) -> bool:
-        """That costs each round two fences, so only where a slots per round would be too large."""
+        """Whether a grid's rounds cycle through a few sets of slots instead of having one each.
+
+        Reuse costs two fences per round, so it is chosen only if the slots would be too large.
+        """
         partials = self.tasks * self.team_size * self.partition.set_groups
         is_too_large = partials * partial_bytes(self.problem) > self.problem.spare_bytes
         return self.rounds > REUSED_SLOT_SETS and is_too_large
 
     @property
     def slot_bytes(self) -> int:
-        """A block's share of the global_partials, first in scratch memory but for a stream's counter."""
+        """The size of one block's slots.
+
+        The slots come first in scratch memory, after only the lagged kernel's ticket counter.
+        """
         problem, set_groups = self.problem, self.partition.set_groups
         if self.strategy in (Strategy.BLOCK, Strategy.CLUSTER) or problem.stage is Stage.APPLY:
             return 0
@@ -146,18 +184,19 @@ class Plan:
 
     @property
     def exchange_bytes(self) -> int:
+        """The scratch memory through which teams exchange their partials."""
         global_partials = self.teams * self.team_blocks * self.slot_bytes
         if self.strategy is Strategy.LAGGED:
             return round_up(TICKET_COUNTER_BYTES + global_partials, CLEARED_BYTES)
         return round_up(global_partials, 16)
 
     def rows_of(self, gradient: Gradient) -> int:
-        """Rows of channel sums that make one such gradient. More than one need a second kernel."""
+        """How many rows of channel sums add up to the gradient. Several need a second kernel."""
         samples = {Gradient.NONE: 0, Gradient.PER_SAMPLE: 1}.get(gradient, self.problem.samples)
         return samples * self.partition.row_parts
 
     def row_layouts(self) -> dict[str, RowLayout]:
-        """For each of the problem's pairs of gradients. Their rows follow the global_partials."""
+        """The layout of each family's rows, which follow the slots in scratch memory."""
         problem, layouts = self.problem, {}
         offset, first_block = self.exchange_bytes, 0
         for family, gradient in problem.gradients._asdict().items():
@@ -165,7 +204,7 @@ class Plan:
             if rows <= 1:
                 layouts[family] = RowLayout(-1, per_sample, 1, first_block, 0)
                 continue
-            # As many channels per block as leave each thread one batch of loads.
+            # A block takes as many channels as leaves each thread a single batch of loads.
             columns = max(SMALL_KERNEL_THREADS >> (ceil_div(rows, ROW_BATCH) - 1).bit_length(), 1)
             blocks = ceil_div(problem.channels, columns) * (problem.samples if per_sample else 1)
             layouts[family] = RowLayout(offset, per_sample, columns, first_block, blocks)
@@ -175,7 +214,7 @@ class Plan:
 
     @property
     def row_blocks(self) -> int:
-        """The blocks of the kernel that adds up the rows. With none, it is not launched."""
+        """The grid size of ``sum_rows``, which is not launched if this is 0."""
         return sum(layout.blocks for layout in self.row_layouts().values())
 
     @property
@@ -192,7 +231,7 @@ class Plan:
 
 
 def lag_in_tickets(plan: Plan, device: DeviceLimits) -> int:
-    """Long enough for a task's totals to be ready, and no longer, or its fragments leave L2."""
+    """A lag just long enough for a task's totals to be ready. With more, fragments leave L2."""
     slack, least = (
         math.ceil(size * device.sm_count / plan.block_bytes) for size in (_SLACK_BYTES, _LAG_BYTES)
     )
@@ -200,14 +239,16 @@ def lag_in_tickets(plan: Plan, device: DeviceLimits) -> int:
 
 
 def wave_teams(plan: Plan, device: DeviceLimits) -> int:
-    """How many are resident at once."""
+    """How many teams are resident on the GPU at once."""
     return plan.blocks_per_sm * device.sm_count // plan.team_size
 
 
 def prefetches_next_wave(plan: Plan, device: DeviceLimits) -> bool:
-    """Short-lived blocks spend much of their time with nothing in flight: up to 20% faster.
+    """Whether blocks prefetch the next wave's input into L2.
 
-    Contiguous fragments of three or four steps lose up to 7% by it unless there are many waves.
+    Short-lived blocks spend much of their time with no load in flight, so this is up to 20% faster.
+    Contiguous fragments of three or four steps are up to 7% slower with it, unless there are many
+    waves.
     """
     if plan.problem.backward or plan.steps > 4 or plan.rounds > 1 or plan.kernel is Kernel.LAGGED:
         return False
@@ -221,15 +262,16 @@ def row_vectors(problem: Problem, width: int) -> int:
 
 
 def chunk_steps(problem: Problem, width: int) -> int:
-    """Steps that a thread of the ring kernel unrolls: four vectors, of one tensor or of two.
+    """The steps in a chunk, which the ring kernel unrolls.
 
+    A chunk is four vectors: four of x in forward, or two each of x and the gradient in backward.
     Narrow vectors take four times as many, or the chunk's overhead would outweigh its work.
     """
     return (2 if problem.backward else 4) * (4 if width * problem.input.size <= 4 else 1)
 
 
 def most_edges(problem: Problem, width: int) -> int:
-    """The most elements of one row that lie outside its vectors."""
+    """The most edges that any one row has."""
     rest = 0 if problem.channels_last else problem.spatial % width
     return rest + width * (width - math.gcd(rest, width) > rest)
 
@@ -252,12 +294,12 @@ def thread_channels(problem: Problem, width: int) -> int:
 
 
 def bundle_channels(problem: Problem, width: int) -> int:
-    """How many neighbours among a thread's channels always share a group."""
+    """The size of a bundle: how many adjacent channels of a thread always share a group."""
     return math.gcd(problem.adjacent_group_channels, thread_channels(problem, width))
 
 
 def table_rows(problem: Problem, partition: Partition, register_steps: int) -> int:
-    """The entries that write_table in kernels/reduce.cuh leaves for one channel or bundle."""
+    """How many entries ``write_table`` in kernels/reduce/block.cuh writes per channel or bundle."""
     if not problem.channels_last:
         return ceil_div(partition.column_threads, WARP_SIZE)
     if register_steps or partition.columns > WARP_SIZE:
@@ -266,22 +308,22 @@ def table_rows(problem: Problem, partition: Partition, register_steps: int) -> i
 
 
 def most_groups(set_groups: int) -> int:
-    """Kernels whose fragments are in registers are compiled for a power of two."""
+    """Rounds up to a power of two, for which kernels with fragments in registers are compiled."""
     return 1 << (set_groups - 1).bit_length()
 
 
 def bundles_are_groups(problem: Problem, partition: Partition) -> bool:
-    """Whether within_block in kernels/team_sum.cuh can take its short way for many groups."""
+    """Whether ``within_block`` in kernels/reduce/team_sum.cuh can use its many-group shortcut."""
     is_bundle = bundle_channels(problem, partition.width) == problem.group_channels
     is_full = partition.set_groups == most_groups(partition.set_groups)
     return problem.channels_last and is_bundle and is_full and partition.set_groups > 2
 
 
 def sums_bytes(problem: Problem, set_groups: int) -> int:
-    """The size of kValues numbers in kernels/team_sum.cuh."""
+    """The size of a group set's sums: the ``kValues`` numbers of kernels/reduce/team_sum.cuh."""
     return SUMS_NUMBERS * most_groups(set_groups) * problem.real.size
 
 
 def partial_bytes(problem: Problem) -> int:
-    """The size of Sums or Moments in kernels/moments.cuh."""
+    """The size of ``Sums`` (backward) or ``Moments`` (forward) in kernels/common/moments.cuh."""
     return (SUMS_NUMBERS if problem.backward else MOMENTS_NUMBERS) * problem.real.size

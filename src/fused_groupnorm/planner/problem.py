@@ -1,4 +1,4 @@
-"""What the planner is given: a problem, and the limits of a device."""
+"""The planner's inputs: a problem, and the limits of a device."""
 
 import enum
 import math
@@ -20,7 +20,7 @@ FLOAT = Scalar("float", 4)
 DOUBLE = Scalar("double", 8)
 ABSENT = Scalar("Absent", 0)
 
-SECTOR_BYTES = 32  # the least that memory moves
+SECTOR_BYTES = 32  # the smallest unit that the memory system transfers
 MAX_BLOCKS = 2**31 - 1
 MAX_STEPS = 2**30
 MAX_ELEMENTS = 2**40  # several times the largest GPU, and few enough for the two limits above
@@ -44,7 +44,7 @@ class SmallGradients(NamedTuple):
 
 
 class Stage(enum.Enum):
-    """A shard of a tensor takes a pass in two stages, with the shards' totals merged between."""
+    """Which part of a pass to run. A shard runs two, and all shards' totals are merged between."""
 
     WHOLE = enum.auto()
     REDUCE = enum.auto()
@@ -66,16 +66,17 @@ class Problem(NamedTuple):
     backward: bool = False
     gradients: SmallGradients = SmallGradients()
     has_output: bool = True  # false in a backward pass that is wanted only for small gradients
-    activation: str = "SiLU"  # a struct of kernels/activation.cuh
+    activation: str = "SiLU"  # a struct of kernels/passes/activation.cuh
     add: Scalar = ABSENT
     modulation: Scalar = ABSENT  # of scale and shift
     stage: Stage = Stage.WHOLE
-    packed_rows: int = 1  # of the tensor, in each row of the problem
+    packed_rows: int = 1  # how many of the tensor's rows make one row of this problem
 
     def row_packings(self) -> list["Problem"]:
-        """The ways to join channels-last rows that are not whole vectors, the fewest rows first.
+        """This problem with 2, 4 or 8 rows packed into one, wherever that allows wider vectors.
 
-        Only for forward: backward would have to unfold its channel sums.
+        It helps channels-last rows that are not whole vectors. The fewest rows come first. Backward
+        never packs, because it would have to unpack its channel sums.
         """
         if not self.channels_last or self.backward:
             return []
@@ -88,20 +89,22 @@ class Problem(NamedTuple):
 
     @property
     def groups_interleave(self) -> bool:
-        """Whether a row holds each group in several pieces. A group_set must then be the whole row."""
+        """Whether each group recurs along a packed row. A group set must then be the whole row."""
         return self.packed_rows > 1 and self.groups > 1
 
     @property
     def adjacent_group_channels(self) -> int:
+        """How many channels of one group lie side by side in a row."""
         return self.group_channels // (self.packed_rows if self.groups_interleave else 1)
 
     @property
     def widest(self) -> int:
-        """The most elements of a vector that the alignment allows."""
+        """The largest vector width, in elements, that the alignment allows."""
         return max(self.alignment // max(self.input.size, self.result.size), 1)
 
     @property
     def operand_channels(self) -> int:
+        """The channels of the tensor itself, and of its small operands, before rows are packed."""
         return self.channels // self.packed_rows
 
     @property
@@ -119,7 +122,7 @@ class Problem(NamedTuple):
 
     @property
     def spare_bytes(self) -> int:
-        """What teams may use to swap results: well under 1% of the input plus 1 MB."""
+        """The budget for teams' exchanges in scratch memory: under 1% of the input plus 1 MB."""
         return self.elements * self.input.size // 128 + 2**19
 
     @property
@@ -133,12 +136,14 @@ class Problem(NamedTuple):
 
 
 class DeviceLimits(NamedTuple):
+    """What a GPU, or the part of it that a CUDA stream may use, offers. Memory is in bytes."""
+
     sm_count: int
     threads_per_sm: int
     blocks_per_sm: int
     shared_per_sm: int
     shared_per_block: int
-    shared_reserved: int  # what the system adds to each block
+    shared_reserved: int  # the shared memory that the system adds to each block's
     l2_bytes: int
     cluster_size: int  # the largest; 1 without clusters
     cooperative: bool

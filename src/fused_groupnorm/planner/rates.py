@@ -4,39 +4,39 @@ from typing import NamedTuple
 
 
 class Rates(NamedTuple):
-    """Times are in microseconds."""
+    """One kernel's constants for ``cost.microseconds``. Times are in microseconds."""
 
     memory: float  # bytes per microsecond and SM, when all SMs share the bus
     sm_port: float  # the most that one SM can move by itself
     l2_hit: float  # the cost of a byte that is read again from L2, against one from memory
     short_run: float  # bytes wasted per contiguous run that a block reads
-    gap: float  # more, if the runs beside it are read in another round
-    split_sector: float  # more, if runs do not end on sectors
-    split_line: float  # and if they do not end on the pairs of sectors that memory moves
+    gap: float  # more bytes, if the neighbouring runs are read in another round
+    split_sector: float  # more bytes, if runs do not end on sectors
+    split_line: float  # more bytes, if they do not end on the sector pairs that memory moves
     memory_latency: float
-    forward_element: float  # for one warp to handle one element per thread
+    forward_element: float  # the time for one warp to handle one element per thread
     summed_element: float  # the same, if it is only summed
     backward_element: float
     step: float  # a warp's addressing, per vector
-    edge: float  # a warp's scalar element
+    edge: float  # a warp's handling of one edge per thread
     task: float  # a warp's set-up, per task
-    merge: float  # a warp's merge of one value across one distance
+    merge: float  # a warp's merge of one value at one shuffle distance
     channel_sum: float  # a warp's sum of one channel per thread, for a small gradient
     half_rate_warps: float  # resident warps at which an SM issues at half its peak
     block_start: float
-    block_wait: float  # per task, with nothing to issue
-    warp_wait: float  # more for each warp, which may be the last to arrive
+    block_wait: float  # a block's time per task with nothing to issue
+    warp_wait: float  # added for each warp, since any may be the last to arrive
     cluster_wait: float
     cluster_member: float
     grid_wait: float
     slot_read: float  # per partial that one thread reads from scratch memory
-    later_wait: float  # the wait of a later wave, against that of the first
-    prefetched_wait: float  # the same, if the wave before it has fetched its fragments into L2
-    overlap: float  # how well moving and working overlap: 1 is not at all
+    later_wait: float  # a later wave's wait, as a share of the first wave's
+    prefetched_wait: float  # the same, if the previous wave prefetched its input into L2
+    overlap: float  # how well transfers and arithmetic overlap; 1 means not at all
     exposure: float  # the share of a lone block's work that no transfer hides
     last_wave: float  # the same for the last wave
-    round_gap: float  # between a grid's rounds, in which all blocks wait at once
-    round_warp: float  # more for each warp that sets up its next task then
+    round_gap: float  # the pause between a grid's rounds, when all blocks wait at once
+    round_warp: float  # added for each warp that sets up its next task in that pause
     cooperative_launch: float
     second_kernel: float
     row_sum: float  # the kernel that adds up rows of channel sums

@@ -1,4 +1,4 @@
-"""Fits a partition into an SM's registers and shared memory, which makes it a plan."""
+"""Turns a partition into a plan by fitting it into an SM's registers and shared memory."""
 
 from .constants import (
     LAGGED_MERGE_PARTS,
@@ -26,20 +26,20 @@ from .problem import ABSENT, DOUBLE, DeviceLimits, Problem, ceil_div, round_up
 
 _SHARED_GRANULE = 256  # the coarsest unit in which a supported GPU allocates shared memory
 MOST_THREAD_EDGES = 2
-_MOST_REGISTER_GROUPS = WARP_SIZE // 2  # a lane for each of their sums
+_MOST_REGISTER_GROUPS = WARP_SIZE // 2  # each of a group's two sums needs a lane of the warp
 
 
 def register_step_choices(problem: Problem, width: int) -> tuple[int, ...]:
-    """The sizes of a fragment in registers that kernels are compiled for."""
+    """The fragment sizes, in steps, for which kernels with fragments in registers are compiled."""
     return (2, 4) if problem.backward and width * problem.input.size >= 16 else (4, 8)
 
 
 def ring_sm_threads(problem: Problem, device: DeviceLimits, width: int) -> int:
-    """The threads that one SM's 65,536 registers are made to hold, and so the largest block.
+    """How many ring kernel threads share an SM's 65,536 registers. No block may be larger.
 
-    A thread of the ring kernel needs 128 registers with coefficients for more than two channels,
-    with float64, or where loads pass through registers (sm_75, which has the fewest thread slots).
-    Otherwise it needs 80 in backward and 64 in forward. With fewer, kernels spill.
+    A thread needs 128 registers if it has coefficients for more than two channels, if it uses
+    float64, or if loads pass through registers (on sm_75, recognised here by its low thread limit).
+    Otherwise it needs 80 in backward and 64 in forward. With fewer, the kernels spill.
     """
     has_many_channels = thread_channels(problem, width) > 2
     if has_many_channels or problem.real == DOUBLE or device.threads_per_sm <= 1024:
@@ -50,13 +50,15 @@ def ring_sm_threads(problem: Problem, device: DeviceLimits, width: int) -> int:
 def _register_sm_threads(
     problem: Problem, strategy: Strategy, partition: Partition, steps: int
 ) -> int:
-    """Counts a thread's registers: its fragments, its coefficients and what the arithmetic takes."""
+    """How many threads fit an SM, given the registers for fragment, coefficients and arithmetic."""
     width, words = partition.width, problem.real.size // 4
     fragment = steps * (ceil_div(width * problem.input.size, 4) + width * words * problem.backward)
     edges = thread_edges(problem, partition) * (2 + 2 * problem.backward)
-    if strategy is Strategy.LAGGED:  # it keeps no keep, but a second fragment's place and totals
+    # The lagged kernel keeps no dz, but it needs the second fragment's position and totals.
+    if strategy is Strategy.LAGGED:
         fragment = steps * ceil_div(width * problem.read_size, 4) + 12
-    # In forward they fit, or spill a few words, which costs less than fewer threads would.
+    # The terms (add, scale and shift) count only in backward. In forward they fit or spill a few
+    # words, which costs less than running fewer threads would.
     terms = problem.backward and (problem.add != ABSENT) + (problem.modulation != ABSENT) / 2
     coefficients = thread_channels(problem, width) * words * (3 + 3 * problem.backward + terms)
     own_groups = most_groups(partition.set_groups)
@@ -64,7 +66,7 @@ def _register_sm_threads(
         own_groups = width // problem.group_channels
     sums = 2 * own_groups + 4 if partition.set_groups > 4 else 0
     if strategy is Strategy.LAGGED and own_groups > 8:
-        sums += 6  # the words that it spills otherwise
+        sums += 6  # it would spill this many words otherwise
     polls = 4 * (strategy is Strategy.GRID and problem.channels_last)
     registers = fragment + coefficients + edges + (sums + polls + 24) * words
     return next((n for n in (1024, 768, 640, 512) if 2**16 // n // 8 * 8 >= registers), 256)
@@ -73,7 +75,7 @@ def _register_sm_threads(
 def in_registers(
     problem: Problem, device: DeviceLimits, strategy: Strategy, partition: Partition
 ) -> Plan | None:
-    """The plan for a partition whose fragments are held in registers, or None if there can be none."""
+    """The plan that holds this partition's fragments in registers, or None if it does not fit."""
     steps, threads, team_size = _sizes(problem, partition)
     room = next((n for n in register_step_choices(problem, partition.width) if n >= steps), 0)
     if (
@@ -104,7 +106,7 @@ def in_registers(
 def in_ring(
     problem: Problem, device: DeviceLimits, strategy: Strategy, partition: Partition, sharing: int
 ) -> Plan | None:
-    """The ring kernel's plan for a partition, with rings small enough for ``sharing`` blocks per SM."""
+    """The ring kernel's plan, with rings sized for ``sharing`` blocks per SM, or None."""
     steps, threads, team_size = _sizes(problem, partition)
     table_bytes = _table_bytes(problem, partition, 0)
     totals_bytes = _totals_bytes(problem, partition)
@@ -159,7 +161,11 @@ def _placed(
     shared_parts: tuple[int, int, int, int],
     most_sharing: int,
 ) -> Plan | None:
-    """Takes the bytes of what precedes the table, of the table, of the totals and of the inbox."""
+    """Lays out shared memory and works out the occupancy. Returns None if the plan cannot run.
+
+    ``shared_parts`` has the bytes of the ring (or the warps' sums), the table, the totals and the
+    inbox, in that order.
+    """
     steps, threads, team_size = _sizes(problem, partition)
     shared_bytes, most_threads = (
         sum(shared_parts),
@@ -177,7 +183,7 @@ def _placed(
     teams = problem.samples * group_sets
     if strategy is Strategy.GRID:
         most = min(blocks_per_sm, most_sharing) * device.sm_count // team_size
-        teams = most and ceil_div(teams, ceil_div(teams, most))  # equal rounds for all teams
+        teams = most and ceil_div(teams, ceil_div(teams, most))  # spread tasks evenly over rounds
     if blocks_per_sm == 0 or teams == 0 or shared_bytes > device.shared_per_block:
         return None
     return Plan(

@@ -27,15 +27,16 @@ from .problem import (
 )
 from .resources import in_registers, in_ring, register_step_choices, ring_sm_threads
 
-# Threads. Each size costs planning time, and these are the ones that win somewhere by 7% or more.
+# The block sizes to try. Each one costs planning time, so these are only the ones that win by 7% or
+# more on some problem.
 _RING_BLOCKS = (64, 128, 256, 384, 512, 1024)
 _REGISTER_BLOCKS = (128, 256, 384, 512, 768, 1024)
 _LAGGED_BLOCKS = (128, 256, 384, 512)
 _CLUSTER_ROW_PARTS = (1, 2, 4, 8, 16)
 _MOST_COLUMNS = 256
 _SMALL_SET_BYTES = 16 * 1024
-# A ring's block sends one for each group and member. With more it never wins, and can take 20 times
-# its estimate.
+# In a cluster, a block of the ring kernel sends one message for each group and member. A plan with
+# more than this never wins, and can take 20 times as long as estimated.
 _MOST_CLUSTER_MESSAGES = 256
 
 
@@ -64,7 +65,7 @@ def ring_plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
 
 
 def lagged_plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
-    problem = _forms(problem)[0]  # a stream cannot count the elements of groups that recur
+    problem = _forms(problem)[0]  # the lagged kernel cannot count interleaved groups' elements
     for partition in _lagged_partitions(problem, device) if problem.stage is Stage.WHOLE else ():
         steps = ceil_div(row_vectors(problem, partition.width), partition.column_threads)
         for row_parts in sorted(
@@ -73,23 +74,33 @@ def lagged_plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
             plan = in_registers(
                 problem, device, Strategy.LAGGED, partition._replace(row_parts=row_parts)
             )
-            if _can_launch(plan) and 2 * plan.blocks <= MAX_BLOCKS:  # the lag adds as many at most
+            if _can_launch(plan) and 2 * plan.blocks <= MAX_BLOCKS:  # the lag at most doubles them
                 yield plan
 
 
 def _forms(problem: Problem) -> list[Problem]:
-    """Folding costs a single group nothing. Several groups may do better in narrow group_sets."""
+    """The problem and its packed forms, as far as they are worth searching.
+
+    Packing rows costs nothing with a single group, so only the most packed form is kept. Several
+    groups may do better unpacked, where group sets can be narrower than a row.
+    """
     forms = [problem, *(problem.row_packings() if _can_merge_whole_rows(problem) else ())]
     return forms[-1:] if problem.groups == 1 else forms
 
 
 def _can_merge_whole_rows(problem: Problem) -> bool:
-    """Every block then merges every group: up to 5 times as slow if they are many and short."""
+    """Whether a group set may be a whole row.
+
+    Every block then merges every group, which is up to 5 times as slow with many short groups.
+    """
     return problem.groups <= max(64, problem.spatial // 64)
 
 
 def _lagged_partitions(problem: Problem, device: DeviceLimits) -> list[Partition]:
-    """A block must be able to count its elements: see block_group_elements in kernels/fragment.cuh."""
+    """The partitions in which a block can count its elements of each group.
+
+    ``block_group_elements`` in kernels/memory/fragment.cuh states the conditions.
+    """
     width = _vector_width(problem)
     if not problem.channels_last and row_vectors(problem, width) < WARP_SIZE:
         width = math.gcd(width, problem.spatial)
@@ -118,12 +129,12 @@ def _vector_width(problem: Problem) -> int:
         math.lcm(problem.group_channels, width) > _MOST_COLUMNS * width
         and not problem.groups_interleave
     ):
-        width = math.gcd(width, problem.group_channels)  # a column part lies within one group
+        width = math.gcd(width, problem.group_channels)  # a column part must lie within one group
     return width
 
 
 def _ring_widths(problem: Problem) -> list[int]:
-    """A thread that merges many groups may do better with half as many: by up to 22%."""
+    """The vector widths to try. If a vector spans many groups, half of it is up to 22% faster."""
     width = _vector_width(problem)
     bundles = thread_channels(problem, width) // bundle_channels(problem, width)
     return [width, width // 2] if bundles >= 4 and width == 8 else [width]
@@ -131,16 +142,17 @@ def _ring_widths(problem: Problem) -> list[int]:
 
 def _register_widths(problem: Problem) -> list[int]:
     width = _vector_width(problem)
-    if problem.channels_last:  # backward then has half the coefficients and channel sums
+    if problem.channels_last:  # half the width halves backward's coefficients and channel sums
         return [width, width // 2] if problem.backward and width == 8 else [width]
     is_short = problem.spatial % width and problem.spatial < 32 * width
     return [width, width // 2] if is_short else [width]
 
 
 def _group_sets(problem: Problem, width: int) -> Iterator[tuple[int, int]]:
-    """Groups per group_set, with columns per block."""
+    """Yields the pairs of (groups per group set, columns per block) to try."""
     group_channels, column_channels = problem.group_channels, thread_channels(problem, width)
-    # Whole rows, however wide, if group_sets would share sectors: writing part of one is very slow.
+    # If group sets would share sectors, try whole rows, however wide they are. Writing part of a
+    # sector is very slow.
     splits_sectors = problem.channels_last and problem.channels * problem.input.size % SECTOR_BYTES
     if (splits_sectors and _can_merge_whole_rows(problem)) or problem.groups_interleave:
         yield problem.groups, problem.channels // width
@@ -150,9 +162,8 @@ def _group_sets(problem: Problem, width: int) -> Iterator[tuple[int, int]]:
     columns = groups * group_channels // column_channels
     if columns > _MOST_COLUMNS:
         yield 1, ceil_div(columns, ceil_div(columns, _MOST_COLUMNS))
-    if (
-        not problem.channels_last
-    ):  # fewer columns leave each more column_threads, and so longer runs
+    if not problem.channels_last:
+        # With fewer columns in a block, each has more threads and is read in longer runs.
         parts = {n for n in (2, 4, 8) if columns % n == 0 and columns <= n * _MOST_COLUMNS}
         if columns > 64:
             parts |= {16, ceil_div(columns, 16)}
@@ -172,6 +183,7 @@ def _group_sets(problem: Problem, width: int) -> Iterator[tuple[int, int]]:
 def _block_partitions(
     problem: Problem, width: int, sizes: tuple[int, ...], most_threads: int
 ) -> list[Partition]:
+    """The partitions for blocks of about these sizes, each with a single row part so far."""
     vectors = row_vectors(problem, width)
     partitions: dict[Partition, None] = {}  # a set that keeps its order
     for set_groups, columns in _group_sets(problem, width):
@@ -195,6 +207,7 @@ def _block_partitions(
 def _ring_teams(
     problem: Problem, device: DeviceLimits, partition: Partition
 ) -> Iterator[Plan | None]:
+    """The ring kernel's plans for each strategy and team size. None is one that does not fit."""
     alone = in_ring(problem, device, Strategy.BLOCK, partition, 1)
     if alone is None:
         return
@@ -239,6 +252,7 @@ def _ring_teams(
 def _register_teams(
     problem: Problem, device: DeviceLimits, partition: Partition
 ) -> Iterator[Plan | None]:
+    """The same for the register kernel."""
     block_channels = partition.columns * thread_channels(problem, partition.width)
     column_parts = ceil_div(partition.set_groups * problem.group_channels, block_channels)
     steps = ceil_div(row_vectors(problem, partition.width), partition.column_threads)
@@ -251,8 +265,9 @@ def _register_teams(
     if column_parts == 1:
         for alone in filter(None, with_row_parts(Strategy.BLOCK, 1)):
             yield alone
-            # Up to 10% faster than any other plan without clusters; four replicas never are. In
-            # backward, most of the arithmetic comes before the sums and could not be shared.
+            # Two replicas are up to 10% faster than any other plan without clusters. Four never
+            # win. In backward, most of the arithmetic precedes the sums, so both would have to do
+            # it.
             if not problem.backward and 2 * alone.teams <= device.sm_count:
                 yield dataclasses.replace(alone, replicas=2)
     for row_parts in _CLUSTER_ROW_PARTS:

@@ -22,6 +22,8 @@ from .errors import KernelError
 from .interface import Device, KernelLaunch
 from .variant import ClearVariant, ExportVariant, PassVariant, SumRowsVariant, family_types
 
+# The C++ class that implements each strategy. The ring kernel is launched once for each name
+# listed.
 _REGISTER_TEAMS = {
     Strategy.BLOCK: "BlockSum",
     Strategy.CLUSTER: "ClusterSum",
@@ -39,6 +41,7 @@ _RING_TEAMS = {
 
 
 def kernel_launches(plan: Plan) -> list[KernelLaunch]:
+    """The kernels that the plan runs, helpers included, in the order of their launch."""
     problem, strategy = plan.problem, plan.strategy
     if plan.register_steps:
         teams = [_REGISTER_TEAMS[strategy]]
@@ -80,7 +83,7 @@ def kernel_launches(plan: Plan) -> list[KernelLaunch]:
 def _pass_variant(plan: Plan, team: str) -> PassVariant:
     problem, width = plan.problem, plan.partition.width
     edges = thread_edges(problem, plan.partition)
-    if plan.kernel is Kernel.RING:  # edges cost too little there to be worth a second variant
+    if plan.kernel is Kernel.RING:  # edges are too cheap there to compile a variant without them
         edges = int(not problem.channels_last and width > 1)
     return PassVariant(
         kernel=plan.kernel,
@@ -115,7 +118,10 @@ def choose_plan(problem: Problem, limits: DeviceLimits, device: Device) -> Plan:
 
 
 class Launcher:
-    """A plan with its kernels loaded and its geometry packed, for the stream it was made on."""
+    """A plan with its kernels loaded and its geometry packed.
+
+    It is valid only for the CUDA stream that was current when it was made.
+    """
 
     __slots__ = ("_geometry", "_starts", "plan", "scratch_bytes")
 
@@ -126,7 +132,7 @@ class Launcher:
         self._starts = [device.bind(launch, plan) for launch in kernel_launches(plan)]
 
     def run(self, pack: Packer, *fields: float) -> None:
-        """Takes the fields that ``pack`` was made for."""
+        """Launches the kernels. ``fields`` are the values of the fields that ``pack`` writes."""
         memory, pointers = thread_buffer.memory_and_pointers
         pack(memory, 0, self._geometry, *fields)
         for start in self._starts:

@@ -1,4 +1,4 @@
-"""What is fixed when a kernel is compiled, and the source text that fixes it.
+"""A variant is all that is fixed when a kernel is compiled. Its ``source()`` goes to NVRTC.
 
 Sizes and launch geometry are run-time values, so a new shape rarely needs a new variant.
 """
@@ -12,9 +12,8 @@ from ..spec.operands import FAMILIES
 
 ENTRY_POINT = "fused_groupnorm"
 
-FamilyTypes = tuple[
-    Scalar, ...
-]  # of each family's operands and gradients, in the order of FAMILIES
+# The element type of each family's operands and gradients, in the order of FAMILIES.
+FamilyTypes = tuple[Scalar, ...]
 
 
 def family_types(problem: Problem) -> FamilyTypes:
@@ -26,7 +25,7 @@ class PassVariant(NamedTuple):
 
     kernel: Kernel
     backward: bool
-    team: str  # a class of kernels/team_sum.cuh, or of exchange.cuh or shards.cuh
+    team: str  # a class of team_sum.cuh, exchange.cuh or shards.cuh in kernels/reduce
     activation: str
     real: Scalar
     input: Scalar  # x and its gradient
@@ -34,16 +33,16 @@ class PassVariant(NamedTuple):
     families: FamilyTypes
     channels_last: bool
     width: int  # elements per vector
-    bundle: int  # neighbouring channels of a thread that always share a group
-    bundles_are_groups: bool  # and a group_set has just most_groups of them
+    bundle: int  # how many adjacent channels of a thread always share a group
+    bundles_are_groups: bool  # each bundle is a group, and a group set has exactly most_groups
     has_packed_rows: bool
     groups_interleave: bool
     has_replicas: bool
-    thread_edges: int  # that a thread holds in registers; any but 0 in the ring kernel
+    thread_edges: int  # edges that a thread holds in registers; just a flag in the ring kernel
     chunk_steps: int
     register_steps: int
-    most_groups: int  # in a group_set; 0 for any number
-    sm_threads: int  # the compiler leaves registers for this many
+    most_groups: int  # the most groups in a group set; 0 for any number
+    sm_threads: int  # the compiler must leave enough registers for this many threads per SM
 
     def source(self) -> str:
         choices = {
@@ -67,14 +66,14 @@ class PassVariant(NamedTuple):
         }
         pass_name = "Backward" if self.backward else "Forward"
         function = f"{self.kernel.value}<Variant<Choices>, {pass_name}, {self.team}>"
-        # Told of one block per SM, the compiler fills every register. The ring kernel needs that;
-        # the others are no faster for it, and overshoot by a few.
+        # A launch bound of one block per SM makes the compiler use every register it may. The ring
+        # kernel needs that. The others gain no speed from it, and overshoot by a few registers.
         bounds = f"{self.sm_threads:d}" if self.register_steps else f"{self.sm_threads:d}, 1"
         return _entry_point(self.kernel.value, choices, function, bounds)
 
 
 class SumRowsVariant(NamedTuple):
-    """An instance of ``sum_rows`` in kernels/channel_sums.cuh."""
+    """An instance of ``sum_rows`` in kernels/passes/channel_sums.cuh."""
 
     real: Scalar
     families: FamilyTypes
@@ -84,7 +83,7 @@ class SumRowsVariant(NamedTuple):
 
 
 class ExportVariant(NamedTuple):
-    """An instance of ``export_totals`` in kernels/shards.cuh."""
+    """An instance of ``export_totals`` in kernels/reduce/shards.cuh."""
 
     backward: bool
     real: Scalar
@@ -102,9 +101,9 @@ class ClearVariant(NamedTuple):
 
 
 class EmptyVariant(NamedTuple):
-    """Never launched. The driver tells how large a cluster may be only for a given kernel."""
+    """A kernel that is never launched. The driver needs one to report the largest cluster size."""
 
-    name: str = ENTRY_POINT  # as tuples, two variants without fields would be equal
+    name: str = ENTRY_POINT  # without a field, this tuple would equal ClearVariant()
 
     def source(self) -> str:
         return f'extern "C" __global__ void {self.name}() {{}}\n'

@@ -1,4 +1,5 @@
-// Switches between stacks. By hand where we can: swapcontext makes a system call each time.
+// A Fiber is a stack that can be suspended and resumed. On x86-64 the switch is written in
+// assembly, because the portable swapcontext makes a system call each time.
 #pragma once
 
 #include <stddef.h>

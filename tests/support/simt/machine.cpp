@@ -1,7 +1,7 @@
-// Runs a kernel on the CPU, one fiber per thread, and reports what a GPU would get wrong silently.
+// Runs a kernel on the CPU, one fiber per thread, and reports faults that a GPU would hide.
 //
-// Each warp runs as far as it can before another gets a turn, in an order drawn from a seed: taking
-// turns evenly would hide a missing barrier. Shared memory starts as NaN, an asynchronous copy
+// Each warp runs as far as it can before another one runs, in an order drawn from a seed, because
+// fair scheduling would hide a missing barrier. Shared memory starts as NaN, an asynchronous copy
 // lands only when it is waited for, and global accesses must be aligned and inside a known tensor.
 #include "machine.h"
 
@@ -26,7 +26,7 @@ struct Launch {
   const void* parameters;
   unsigned parameter_bytes, blocks, threads, shared_bytes, cluster_size, cooperative, seed,
       region_count;
-  unsigned skipped_blocks;        // the first ones are not run
+  unsigned skipped_blocks;        // how many of the first blocks are not run
   const uintptr_t (*regions)[3];  // start, end, whether it may be written
 };
 
@@ -46,7 +46,7 @@ struct Thread {
   Fiber fiber;
   unsigned index, commits = 0, shuffles = 0, writes_at_spin = 0;
   bool done = false;
-  const unsigned* watched = nullptr;  // sleeps while this still holds `seen`
+  const unsigned* watched = nullptr;  // the thread sleeps while this word still equals `seen`
   unsigned seen = 0;
   std::vector<Copy> copies;
 };
@@ -58,14 +58,14 @@ struct Warp {
 struct Block {
   unsigned index, live, arrived = 0, generation = 0;
   int barrier_line = 0;
-  std::map<size_t, unsigned> bytes_awaited;  // by each open mailbox
+  std::map<size_t, unsigned> bytes_awaited;  // for each open mailbox, by its offset
   std::vector<Thread> threads;
   std::vector<Warp> warps;
   std::vector<char> shared;
 };
 
 Launch launch;
-std::vector<Block> blocks;  // those that run together
+std::vector<Block> blocks;  // the blocks that are running together
 Block* block;
 Thread* thread;
 Fiber scheduler;
@@ -127,6 +127,7 @@ bool run_warp(Block& owner, unsigned warp, bool reversed) {
   return ran;
 }
 
+// Runs `count` blocks at once, until they finish, fault or deadlock.
 void run_together(unsigned first, unsigned count, std::mt19937& random) {
   static std::unique_ptr<char[]> stacks;
   static size_t stack_count = 0;
@@ -254,8 +255,8 @@ unsigned add_and_release(unsigned* counter, unsigned amount) {
   return *counter - amount;
 }
 
-// Sleeps unless something has changed since the last time, so that a spin without end is seen as a
-// deadlock. So is one by less than a whole warp.
+// Puts the warp to sleep unless a coherent write has happened since its last poll, so an endless
+// polling loop is reported as a deadlock. The shuffle makes polling by part of a warp deadlock too.
 void spin() {
   const unsigned writes = shuffle(coherent_writes, 0);
   if (writes == thread->writes_at_spin && writes == coherent_writes)
@@ -306,7 +307,8 @@ extern "C" const char* simt_run(const Launch* requested) {
 
   std::mt19937 random(launch.seed);
   driver_word = random() & 1u << 31;
-  // Lone blocks run a few at a time, so that one can reach what another has yet to post.
+  // Independent blocks run three at a time, so that one can poll a slot that another has yet to
+  // post.
   const unsigned together = launch.cooperative        ? launch.blocks
                             : launch.cluster_size > 1 ? launch.cluster_size
                                                       : 3;

@@ -1,4 +1,4 @@
-// What a simulated thread may ask of the machine.
+// The simulator's interface. This folder's ptx.cuh calls it, and machine.cpp implements it.
 #pragma once
 
 namespace simt {
@@ -8,6 +8,7 @@ struct Kernel {
   unsigned max_threads, parameter_bytes;
 };
 
+// Describes the thread that is running now. The scheduler updates it at each switch.
 struct Place {
   unsigned thread, block, block_threads, grid_blocks;
   char* shared;

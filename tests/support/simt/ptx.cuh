@@ -1,17 +1,17 @@
-// Stands in for kernels/ptx.cuh, so that g++ can compile the kernels for machine.cpp to run.
+// Stands in for kernels/common/ptx.cuh, so that g++ can compile the kernels for machine.cpp to run.
 #pragma once
 
 #define FG_DEVICE inline
 
-// Not from their headers, which would take g++ twice as long as a kernel does.
+// These are declared here because their headers would take g++ twice as long as a kernel does.
 extern "C" {
 float expf(float), erff(float);
 double exp(double), erf(double), sqrt(double);
 }
 #define memcpy __builtin_memcpy
 
-#include "machine.h"
 #include "common/types.cuh"
+#include "machine.h"
 
 #define FG_KERNEL(name, Parameters, max_threads, ...)                                           \
   static void name##_body(const Parameters& parameters);                                        \

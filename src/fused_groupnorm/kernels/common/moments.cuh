@@ -1,17 +1,19 @@
-// The partial results that threads and blocks merge. For each, {} is the result over no elements.
+// The partial results that threads and blocks merge. For each type, {} is the result over no
+// elements, so merging with it changes nothing.
 #pragma once
 
 #include "common/ptx.cuh"
 
-// The mean is mean_hi + mean_lo. One float cannot hold the mean of 100 + 0.01 * randn to better
-// than 4e-4 of a deviation; the mean_lo keeps the rest, and costs the inner loops nothing.
+// The count, mean and spread of some elements. The mean is mean_hi + mean_lo, because one float
+// cannot hold the mean of 100 + 0.01 * randn to better than 4e-4 of a standard deviation. mean_lo
+// keeps the remainder. It goes into each channel's offset, so it costs the inner loops nothing.
 template <class Real>
 struct alignas(16) Moments {
   Real count, mean_hi, mean_lo;
   Real m2;  // the sum of squared deviations from the mean
 };
 
-// Merges by the difference of the means, so a large mean never meets a square.
+// Works from the difference of the two means, so a large mean is never squared.
 template <class Real>
 FG_DEVICE Moments<Real> merge(const Moments<Real>& a, const Moments<Real>& b) {
   const Real count = a.count + b.count;
@@ -23,14 +25,14 @@ FG_DEVICE Moments<Real> merge(const Moments<Real>& a, const Moments<Real>& b) {
   return {count, mean_hi, move - (mean_hi - start), a.m2 + b.m2 + shift * a.count * gap};
 }
 
-// What forward saves for backward, per sample and group.
+// Forward saves these for backward, for each sample and group.
 template <class Real>
 struct Statistics {
   Real mean_hi, mean_lo, inverse_deviation;
 };
 
-// The sums of some values, and of their products with others: in forward of deviations with
-// themselves, in backward of a gradient with the normalised input.
+// A sum of values and a sum of products. Forward sums deviations and their squares. Backward sums a
+// gradient and its product with the normalised input.
 template <class Real>
 struct alignas(2 * sizeof(Real)) Sums {
   Real plain, product;
@@ -45,7 +47,8 @@ FG_DEVICE Sums<Real> merge(const Sums<Real>& a, const Sums<Real>& b) {
   return {a.plain + b.plain, a.product + b.product};
 }
 
-// From the sums of x - pivot. Accurate while the pivot lies among the values.
+// Converts the sums of x - pivot and of its square. The result is accurate as long as the pivot
+// lies among the values.
 template <class Real>
 FG_DEVICE Moments<Real> moments_about(Real pivot, Real count, const Sums<Real>& sums) {
   const Real offset = sums.plain * reciprocal(count);

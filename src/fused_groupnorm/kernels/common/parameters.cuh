@@ -1,4 +1,4 @@
-// What a kernel is told. The compile-time choices come from runtime/variant.py. The run-time
+// A kernel's parameters. The compile-time choices come from runtime/variant.py. The run-time
 // structs (Parameters, Geometry, Tensors and their parts) are defined and described in
 // runtime/parameters.py, which generates their header.
 #pragma once
@@ -6,9 +6,11 @@
 #include "common/ptx.cuh"
 #include "generated/parameters.cuh"
 
+// The compile-time choices and what follows from them. Every template parameter V is one of these.
 template <class Choices>
 struct Variant : Choices {
-  // The channels of one thread. A bundle is neighbours among them that always share a group.
+  // A thread has kChannels channels. They form kBundles bundles: runs of adjacent channels that
+  // always belong to one group.
   static constexpr int kChannels = Choices::kChannelsLast ? Choices::kWidth : 1;
   static constexpr int kBundles = kChannels / Choices::kBundleChannels;
   static constexpr bool kHasEdges = Choices::kThreadEdges > 0;
@@ -21,7 +23,7 @@ struct Variant : Choices {
   }
 };
 
-// These take one multiplication in place of a division. The number must be under 2^31.
+// These divide by multiplying with a precomputed reciprocal. The number must be under 2^31.
 FG_DEVICE u32 operator/(u32 number, const Divisor& divisor) {
   return (multiply_high(number, divisor.multiplier) + number) >> divisor.shift;
 }
@@ -29,7 +31,8 @@ FG_DEVICE u32 operator%(u32 number, const Divisor& divisor) {
   return number - number / divisor * divisor.value;
 }
 
-// A small operand, with a value for each sample and channel. Its channels are adjacent.
+// Locates a small operand, which has a value for each sample and channel. Its channels are adjacent
+// in memory, and a sample_stride of 0 shares them among all samples.
 struct Term {
   const void* values;  // null if the call does not have this operand
   i64 sample_stride;

@@ -1,9 +1,11 @@
-// Every intrinsic and every access to global memory. The tests' simulator replaces this file.
+// Every intrinsic and every access to global memory is in this file, so that the tests' simulator
+// can replace it. Add any new function to tests/support/simt/ptx.cuh too.
 #pragma once
 
 #include "common/types.cuh"
 
-// The bounds are the most threads of a block and, if given, the fewest blocks of an SM.
+// Declares a kernel. The last arguments are its launch bounds: the most threads per block and,
+// optionally, the fewest blocks per SM.
 #define FG_KERNEL(name, Parameters, ...) \
   extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const Parameters parameters)
 
@@ -60,7 +62,8 @@ FG_DEVICE double exp_of_negative(double value) { return exp(-value); }
 FG_DEVICE double inverse_sqrt(double value) { return rsqrt(value); }
 FG_DEVICE double error_function(double value) { return erf(value); }
 
-// Hides from the compiler where a value came from, and what it has derived from it.
+// Makes the compiler forget where a value came from and what it has derived from it. This emits no
+// instruction, and is used to control what stays in registers.
 FG_DEVICE void make_opaque(u32& word) { asm volatile("" : "+r"(word)); }
 FG_DEVICE void make_opaque(u16& word) { asm volatile("" : "+h"(word)); }
 template <class T>
@@ -102,7 +105,8 @@ FG_DEVICE u32 round_to_bfloats(float low, float high) {
 
 // ---- Global memory
 
-// Volatile, so that a load written early to hide its latency is not moved down to its use.
+// The loads are volatile, so that the compiler does not move an early load down to its first use,
+// which would expose its latency.
 #define FG_LOAD(instruction)                                                                    \
   Bits<kBytes> bits;                                                                            \
   auto& w = bits.word;                                                                          \
@@ -121,13 +125,13 @@ FG_DEVICE u32 round_to_bfloats(float low, float high) {
   }                                                                                             \
   return bits
 
-// For data that nothing writes while the kernel runs.
+// Loads data that nothing writes while the kernel runs.
 template <int kBytes>
 FG_DEVICE Bits<kBytes> load_constant(const void* source) {
   FG_LOAD("ld.global.nc");
 }
 
-// For data that another block wrote: skips L1, which is not coherent.
+// Loads data that another block wrote. It bypasses L1, which is not coherent.
 template <int kBytes>
 FG_DEVICE Bits<kBytes> load_coherent(const void* source) {
   FG_LOAD("ld.relaxed.gpu.global");
@@ -155,7 +159,7 @@ FG_DEVICE void store(void* target, const Bits<kBytes>& bits) {
   FG_STORE("st.global");
 }
 
-// For data that another block may be reading.
+// Stores data that another block may be polling.
 template <int kBytes>
 FG_DEVICE void store_coherent(void* target, const Bits<kBytes>& bits) {
   FG_STORE("st.relaxed.gpu.global");
@@ -172,22 +176,22 @@ FG_DEVICE void prefetch_to_l2(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
 }
 
-// ---- Copies from global to shared memory that bypass registers. A thread waits for its own.
+// ---- Copies from global to shared memory that bypass registers. Each thread waits for its own.
 
 template <int kBytes>
 constexpr bool kCanCopyAsync = __CUDA_ARCH__ >= 800 && kBytes >= 4;
 
-// The same address, by way of a shuffle, so that the assembler cannot see the sum that made it.
-// From a whole warp.
+// Returns the same address, passed through a shuffle so that the assembler cannot see how it was
+// computed. copy_async says why. The whole warp must call it.
 template <class T>
 FG_DEVICE T* hidden_shared_address(T* pointer) {
   const u32 address = shuffle_word_from(shared_address(pointer), thread_index() % kWarpSize);
   return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
-// kIsLastRead marks the line as the first to leave L2. The target must then be a hidden address
-// plus a constant: if it can be split into a thread's part and a warp's, assemblers before CUDA
-// 13.4 emit an illegal instruction.
+// Starts a copy. kIsLastRead marks the line as the first to leave L2. The target must then be a
+// hidden_shared_address plus a constant: if the address can be split into a per-thread and a
+// per-warp part, assemblers before CUDA 13.4 emit an illegal instruction.
 template <bool kIsLastRead, int kBytes>
 FG_DEVICE void copy_async(Bits<kBytes>* target, const void* source) {
   if constexpr (kBytes == 16 && kIsLastRead) {
@@ -224,7 +228,7 @@ FG_DEVICE void wait_for_copies() {
 
 // ---- Between the blocks of a grid
 
-// Returns the value before.
+// Returns the counter's previous value, as add_and_release does.
 FG_DEVICE u32 increment(u32* counter) { return atomicAdd(counter, 1u); }
 
 FG_DEVICE u32 add_and_release(u32* counter, u32 amount) {
@@ -244,12 +248,12 @@ FG_DEVICE u32 poll_and_acquire(const u32* counter) {
 
 FG_DEVICE void fence_device() { __threadfence(); }
 
-// Marks each turn of poll_as_warp, for the simulator.
+// Does nothing on a GPU. The simulator uses it to see each iteration of poll_as_warp.
 FG_DEVICE void spin() {}
 
-// The driver gives each cooperative launch a barrier word whose low 31 bits are zero, and which
-// must be left so. Its place is part of the driver's ABI: every binary that calls grid.sync() has
-// it compiled in. Using it saves a memset before the kernel.
+// The driver gives each cooperative launch a barrier word whose low 31 bits are zero, and the
+// kernel must leave them zero. Its location is part of the driver's ABI, since every binary that
+// calls grid.sync() has it compiled in. Using it saves a memset before the kernel.
 FG_DEVICE u32* grid_barrier_word() {
   u32 high, low;
   asm("mov.u32 %0, %%envreg1; mov.u32 %1, %%envreg2;" : "=r"(high), "=r"(low));
@@ -272,7 +276,8 @@ FG_DEVICE void open_mailbox(u64* mailbox, u32 bytes) {
 FG_DEVICE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 FG_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-// `target` and `mailbox` are addresses in this block, and stand for the same ones in block `rank`.
+// Writes a word into the shared memory of block `rank`, and counts it in that block's mailbox.
+// `target` and `mailbox` are addresses in this block, and are mapped to the same offsets there.
 FG_DEVICE void send_to_block(u32 rank, u32* target, u32 word, u64* mailbox) {
   asm volatile(
       "{ .reg .b32 t, m;"
@@ -284,7 +289,7 @@ FG_DEVICE void send_to_block(u32 rank, u32* target, u32 word, u64* mailbox) {
       : "memory");
 }
 
-// From a whole warp.
+// Returns once all the expected bytes have arrived. The whole warp must call it.
 FG_DEVICE void wait_for_mailbox(u64* mailbox) {
   u32 complete;
   do {
@@ -295,10 +300,10 @@ FG_DEVICE void wait_for_mailbox(u64* mailbox) {
         : "=r"(complete)
         : "r"(shared_address(mailbox))
         : "memory");
-  } while (!all_in_warp(complete));  // as in poll_as_warp
+  } while (!all_in_warp(complete));  // the lanes leave together: see poll_as_warp
 }
 
-// ---- Between kernels: one launched as a dependent may start early, and waits here for its data.
+// ---- Between kernels. A dependent launch may start early, and must wait here for its data.
 
 FG_DEVICE void let_dependent_kernel_start() {
 #if __CUDA_ARCH__ >= 900

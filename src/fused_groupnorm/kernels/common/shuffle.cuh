@@ -1,4 +1,4 @@
-// Passes values of any type between the threads of a warp. All of them must take part.
+// Warp shuffles for any type made of 32-bit words. Every lane of the warp must take part.
 #pragma once
 
 #include "common/ptx.cuh"
@@ -29,9 +29,9 @@ FG_DEVICE T shuffle_from(T value, u32 lane) {
   return word_by_word(value, [=](u32 word) { return shuffle_word_from(word, lane); });
 }
 
-// The way to wait for a store to global memory: is_ready() is called until it is true in every
-// lane. Lanes must not leave such a loop one by one. NVRTC 13.0 can then take the warp to be whole
-// again when it is not, drop even a __syncwarp, and shuffle garbage.
+// Calls is_ready() until it is true in every lane. Use this for every wait on a store to global
+// memory. If lanes leave such a loop one by one, NVRTC 13.0 can assume that the warp has
+// reconverged when it has not, drop even a __syncwarp, and shuffle garbage.
 template <class IsReady>
 FG_DEVICE void poll_as_warp(IsReady is_ready) {
   while (!all_in_warp(is_ready())) spin();

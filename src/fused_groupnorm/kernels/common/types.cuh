@@ -1,4 +1,4 @@
-// The vocabulary of every other header. NVRTC has no standard library to take it from.
+// Basic types and helpers for every other header. NVRTC has no standard library to supply them.
 #pragma once
 
 #ifndef FG_DEVICE
@@ -20,10 +20,10 @@ struct BFloat16 {
   u16 bits;
 };
 
-// The type of an operand that a call does not have.
+// Stands for the element type of an operand that the call does not have.
 struct Absent {};
 
-// What one load or store moves.
+// The raw bytes that one load or store moves.
 template <int kBytes>
 struct alignas(kBytes < 16 ? kBytes : 16) Bits {
   u32 word[kBytes / 4];

@@ -1,8 +1,9 @@
-// Elements as they lie in memory, and their conversion to and from the type of the arithmetic.
+// Vectors of elements in their storage format, and conversions to and from the arithmetic type.
 #pragma once
 
 #include "common/ptx.cuh"
 
+// Holds kCount elements of type T, packed as they are in memory.
 template <class T, int kCount>
 struct Vector {
   static constexpr int kBytes = sizeof(T) * kCount;
@@ -21,14 +22,15 @@ struct Vector {
     return {bit_cast<Bits<kBytes>>(elements)};
   }
 
-  // For small operands, whose alignment the planner is not told.
+  // Loads from any element's address. The planner does not know how small operands are aligned.
   FG_DEVICE static Vector load_unaligned(const T* source) {
     if (kCount > 1 && reinterpret_cast<u64>(source) % alignof(Bits<kBytes>) != 0)
       return gather(source, [](int i) { return i; });
     return load(source, 0);
   }
 
-  // Between two uses, stops 16-bit elements from being kept unpacked, in twice the registers.
+  // Call this between two uses of the vector. Otherwise the compiler keeps 16-bit elements
+  // converted to float, which takes twice the registers.
   FG_DEVICE void keep_unconverted() {
 #pragma unroll
     for (auto& word : bits.word) make_opaque(word);
@@ -53,8 +55,8 @@ struct Vector {
     return vector;
   }
 
-  // A float, or a double for doubles. `i` must be known at compile time, or `bits` leaves
-  // registers.
+  // Returns element i as a float, or as a double if T is double. `i` must be known at compile time,
+  // or the compiler moves `bits` from registers to local memory.
   FG_DEVICE auto operator[](int i) const {
     if constexpr (kSameType<T, Half>) {
       return half_to_float(u16(bits.word[i / 2] >> i % 2 * 16));
@@ -75,7 +77,7 @@ FG_DEVICE void store_rounded(void* base, i64 offset, Real value) {
   store(static_cast<T*>(base) + offset, Vector<T, 1>::rounded(values).bits);
 }
 
-// Partial results pass between blocks and kernels through these.
+// These two pass partial results between blocks and between kernels, so they bypass L1.
 template <class T>
 FG_DEVICE void store_partial(T* target, const T& value) {
   store_coherent(target, bit_cast<Bits<sizeof(T)>>(value));

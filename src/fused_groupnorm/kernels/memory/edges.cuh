@@ -1,4 +1,5 @@
-// A thread's share of the elements of its row that lie outside whole vectors, held in registers.
+// Edges are the elements of a contiguous row that lie before its first or after its last aligned
+// vector. The threads of a column share them out, and this class holds one thread's in registers.
 #pragma once
 
 #include "memory/inputs.cuh"
@@ -17,7 +18,8 @@ class Edges {
   }
 
   FG_DEVICE const Item& item(int i) {
-    // Or it is unpacked beside its load, and the thread's later loads wait for this one to land.
+    // Otherwise the compiler converts the element right after its load, and the thread's later
+    // loads wait for this one to land.
     loaded[i].x.keep_unconverted();
     if constexpr (kWithGradient) loaded[i].gradient.keep_unconverted();
     return loaded[i];

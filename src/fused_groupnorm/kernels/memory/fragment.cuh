@@ -1,15 +1,16 @@
-// Which elements a thread owns. In both layouts it keeps the same channels and steps along the
-// spatial dimension, so its coefficients are constants of the inner loops.
+// Maps a thread to the elements that it owns. In both layouts a thread keeps the same channels and
+// steps along the spatial dimension, so its coefficients are constant in the inner loops.
 #pragma once
 
 #include "common/parameters.cuh"
 
-// A thread's place in its team, which is the same in every task.
+// A thread's position in its team, which is the same for every task. `member` is its block's index
+// in the team, and `column_thread` is its index among the block's threads of the same column.
 template <class V>
 struct ThreadCoord {
   u32 team, member, row_part, column, column_thread;
-  u32 first_channel;  // of this block, counted from the start of the group_set
-  u32 channel;        // of this thread, likewise
+  u32 first_channel;  // the block's first, counted from the start of the group set
+  u32 channel;        // the thread's first, counted likewise
 
   FG_DEVICE ThreadCoord(const Geometry& g, u32 block, bool is_alone = false) {
     team = is_alone ? block : block / g.team_blocks;
@@ -28,11 +29,12 @@ struct ThreadCoord {
     return {team / g.group_sets, team % g.group_sets};
   }
 
-  // Counted from the start of the group_set.
+  // Returns the group of one of the thread's bundles, counted from the start of the group set.
   FG_DEVICE u32 group(const Geometry& g, int bundle) const {
     if (V::kMostGroups == 1) return 0;
     u32 first = channel;
-    make_opaque(first);  // or every bundle's group takes a register for the whole kernel
+    // Recompute the group each time. Otherwise each bundle's takes a register for the whole kernel.
+    make_opaque(first);
     first += bundle * V::kBundleChannels;
     return (V::kGroupsInterleave ? first % g.operand_channels : first) / g.group_channels;
   }
@@ -45,18 +47,18 @@ FG_DEVICE Task advance(Task task, Task distance, const Geometry& g) {
           wraps ? group_set - g.group_sets.value : group_set};
 }
 
-// Vectors that are g.step_stride apart. Zero or fewer steps are none.
+// A sequence of `steps` vectors that are g.step_stride elements apart. It is empty if steps <= 0.
 struct Run {
   i64 offset;
   int steps;
 };
 
-// A thread's share of one task.
+// One thread's share of one task: a run of vectors, and any edges.
 template <class V>
 struct Fragment : Run {
   u32 channel;
-  u32 team_thread;    // among the threads of the whole team that share the column
-  bool has_channels;  // false in threads that pad a block or a group_set
+  u32 team_thread;    // its index among all the team's threads of this column
+  bool has_channels;  // false in threads that only pad a block or a group set
 
   FG_DEVICE Fragment(const Geometry& g, const ThreadCoord<V>& coord, Task task) {
     channel = task.group_set * g.set_channels + coord.channel;
@@ -69,7 +71,7 @@ struct Fragment : Run {
       offset = (task.sample * g.spatial + team_thread) * g.channels + channel;
     } else {
       row_start = (task.sample * g.channels + channel) * g.spatial;
-      if constexpr (V::kHasEdges && !V::kIsLagged) {  // so that warps start on cache lines
+      if constexpr (V::kHasEdges && !V::kIsLagged) {  // rotate, to start warps on cache lines
         team_thread += -((u32(row_start) + head()) / V::kWidth) & g.rotation_mask;
         if (team_thread >= team_threads(g)) team_thread -= team_threads(g);
       }
@@ -78,8 +80,8 @@ struct Fragment : Run {
     steps = has_channels ? g.base_steps + (team_thread < longer_threads(g)) : 0;
   }
 
-  // How many elements of one group the whole block has. A row with edges must have the block to
-  // itself, with a column_thread for each edge.
+  // Returns how many elements of one group the whole block has. If rows have edges, the block must
+  // have a single column, with at least one thread for each edge.
   FG_DEVICE u32 block_group_elements(const Geometry& g, const ThreadCoord<V>& coord) const {
     const u32 channels = smaller(smaller(g.columns * V::kChannels, g.group_channels.value),
                                  g.set_channels - coord.first_channel);
@@ -89,7 +91,8 @@ struct Fragment : Run {
     return channels * vectors * (V::kWidth / V::kChannels) + (coord.row_part == 0 ? edges(g) : 0);
   }
 
-  // A contiguous row need not start or end on a vector. The elements outside are its edges.
+  // Returns how many edges the row has. A contiguous row need not start or end on a vector
+  // boundary, and its edges are the elements outside its aligned vectors.
   FG_DEVICE u32 edges(const Geometry& g) const {
     if (!V::kHasEdges || !has_channels) return 0;
     return head() + (u32(g.spatial) - head()) % V::kWidth;
@@ -116,9 +119,11 @@ struct Fragment : Run {
  private:
   i64 row_start;
 
+  // Returns how many elements precede the row's first aligned vector.
   FG_DEVICE u32 head() const { return V::kHasEdges ? -u32(row_start) % V::kWidth : 0; }
 
-  // A row with a long head holds one vector fewer.
+  // Returns how many of the column's threads take one step more than g.base_steps. A row whose head
+  // is longer than spatial % width has one vector fewer than the others.
   FG_DEVICE u32 longer_threads(const Geometry& g) const {
     return g.longer_threads - (head() > u32(g.spatial) % V::kWidth);
   }

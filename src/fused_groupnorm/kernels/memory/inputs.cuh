@@ -1,10 +1,10 @@
-// The full-size tensors that a pass reads.
+// Reads the full-size tensors of a pass: x and, in backward, the gradient of y.
 #pragma once
 
 #include "common/vector.cuh"
 #include "memory/fragment.cuh"
 
-// The same place in each of them.
+// Pointers to the same element of both tensors.
 template <class V, bool kWithGradient>
 struct Source {
   const typename V::Input* x;
@@ -20,7 +20,7 @@ struct Source {
   }
 };
 
-// The elements of x at one place, and in backward those of y's gradient.
+// Holds kCount elements of x and, in backward, the matching elements of y's gradient.
 template <class V, int kCount, bool kWithGradient>
 struct Inputs {
   using X = Vector<typename V::Input, kCount>;
@@ -41,7 +41,7 @@ struct Inputs {
   }
 };
 
-// Keeps memory busy while this block reduces and waits, with the start of a later task.
+// Prefetches part of a later task into L2, to keep memory busy while this block reduces and waits.
 template <class V, bool kWithGradient>
 FG_DEVICE void prefetch_ahead(const Parameters& parameters, const ThreadCoord<V>& coord,
                               Task task) {

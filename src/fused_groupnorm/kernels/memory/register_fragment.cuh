@@ -1,4 +1,5 @@
-// A thread's vectors and edges, held in registers.
+// Holds a thread's whole fragment, vectors and edges, in registers. The constructor starts the
+// loads. keep() must be called before for_each() or apply().
 #pragma once
 
 #include "memory/edges.cuh"
@@ -12,7 +13,8 @@ class RegisterFragment {
   FG_DEVICE RegisterFragment(const Parameters& parameters, const Fragment<V>& fragment)
       : g(parameters.geometry), fragment(fragment), loaded_edges(g, fragment) {
     auto source = Source<V, P::kReadsGradient>::start(parameters.tensors) + fragment.offset;
-    make_opaque(source.x);  // or each step's address is worked out from scratch
+    // Make the compiler advance one pointer. Otherwise it recomputes the full address at each step.
+    make_opaque(source.x);
     if constexpr (P::kReadsGradient) make_opaque(source.gradient);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step, source = source + g.step_stride) {
@@ -21,7 +23,7 @@ class RegisterFragment {
     loaded_edges.load(parameters.tensors);
   }
 
-  // Replaces what was loaded by what the pass wants to keep of it.
+  // Converts what was loaded into what the pass keeps for its second sweep.
   FG_DEVICE void keep(P& pass) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -36,7 +38,7 @@ class RegisterFragment {
     loaded_edges.for_each([&](int i) { visit(edges[i]); });
   }
 
-  // To the steps whose bits are set in `chosen`. The edges go with the first.
+  // Writes the output of the steps whose bits are set in `chosen`. Bit 0 also selects the edges.
   FG_DEVICE void apply(P& pass, u32 chosen) {
     typename P::Output* target = pass.output() + fragment.offset;
     make_opaque(target);
@@ -60,7 +62,9 @@ class RegisterFragment {
   template <class Visit>
   FG_DEVICE void for_each_vector(Visit visit) {
     u32 steps = fragment.steps;
-    make_opaque(steps);  // or each step's test is kept from one sweep to the next
+    // Redo the comparisons below in each sweep. Otherwise the compiler keeps all their results
+    // live.
+    make_opaque(steps);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       if (step >= int(steps)) break;

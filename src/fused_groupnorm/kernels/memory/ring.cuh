@@ -1,6 +1,6 @@
-// A thread's private queue of vectors in shared memory, filled a chunk at a time. No other thread
-// touches it, so it needs no barrier. In the ring kernel, whatever it holds after the first sweep
-// of a fragment is not read from global memory again; when the fragment fits, that is all of it.
+// A ring is a thread's private queue of vectors in shared memory, filled one chunk at a time. No
+// other thread touches it, so it needs no barrier. The ring kernel does not reload what the ring
+// still holds after the first sweep, so a fragment that fits is read from global memory only once.
 #pragma once
 
 #include "memory/inputs.cuh"
@@ -23,7 +23,7 @@ class Ring {
             smaller(fragment.steps - index * kSteps, kSteps)};
   }
 
-  // Returns once every load has landed but the latest `pending`.
+  // Returns once all but the latest `pending` calls of load() have landed.
   FG_DEVICE void await_all_but(u32 pending) const {
     if constexpr (kAsync) wait_for_all_but<7>(pending);
   }
@@ -41,7 +41,8 @@ class Ring {
     for_each_step<kUnrolled>(run, [&](int step, i64 at) { visit(item(step), at); });
   }
 
-  // Starts loading `chunk`, `distance` places after the oldest. An empty one counts as a load too.
+  // Starts loading `chunk` into the place `distance` after the oldest. An empty chunk also counts
+  // as a load for await_all_but.
   FG_DEVICE void load(Run chunk, u32 distance) {
     const u32 place = wrapped(oldest + distance);
     if constexpr (kAsync) {
@@ -68,7 +69,8 @@ class Ring {
     }
   }
 
-  // A stream's one load, after which L2 need not keep the fragment. From a whole warp.
+  // Starts the lagged kernel's second read of a fragment, and tells L2 that it need not keep the
+  // data. The whole warp must call it.
   FG_DEVICE void load_for_last_time(Run fragment) {
     if constexpr (kAsync) {
       X* xs = hidden_shared_address(x_slot(0, 0));
@@ -87,7 +89,7 @@ class Ring {
     }
   }
 
-  // Makes the oldest chunk the newest.
+  // Advances the ring by one chunk, so that the oldest place becomes the newest.
   FG_DEVICE void turn() { oldest = wrapped(oldest + 1); }
 
  private:
@@ -111,7 +113,7 @@ class Ring {
     return place >= g.ring_chunks ? place - g.ring_chunks : place;
   }
   FG_DEVICE u32 slot(u32 place, int step) const {
-    if constexpr (V::kIsLagged)  // a thread's steps are a constant apart
+    if constexpr (V::kIsLagged)  // copy_async needs a thread's steps to be a constant apart
       return (thread_index() / kWarpSize * g.ring_steps + step) * kWarpSize +
              thread_index() % kWarpSize;
     return (place * kSteps + step) * block_threads() + thread_index();
@@ -121,7 +123,8 @@ class Ring {
     return shared_at<Gradient>(g.ring_steps * block_threads() * X::kBytes) + slot(place, step);
   }
 
-  // The instruction takes a constant. Waiting for more than was asked is always right.
+  // The wait instruction takes only a constant, so this steps down from kMost to `pending`. If
+  // `pending` is above kMost it waits for more loads than it must, which is always safe.
   template <int kMost>
   FG_DEVICE static void wait_for_all_but(u32 pending) {
     wait_for_copies<kMost>();

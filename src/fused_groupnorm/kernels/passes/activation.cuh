@@ -1,10 +1,11 @@
-// An activation gives its value at z, and a gradient times its slope there. Both must be finite for
-// every finite z, and the value must be NaN if z is.
+// Each activation is a struct with value(z), and backward(gradient, z), which multiplies the
+// gradient by the slope at z. Both must be finite for every finite z, and value(z) must be NaN if z
+// is. DEFINITIONS in spec/activations.py refers to the structs by name.
 #pragma once
 
 #include "common/ptx.cuh"
 
-// Not through tanh.approx, which is cheaper but cancels in the negative tail.
+// This avoids tanh.approx, which is cheaper but suffers cancellation in the negative tail.
 template <class Real>
 FG_DEVICE Real sigmoid(Real z) {
   return reciprocal(1 + exp_of_negative(z));
@@ -58,14 +59,14 @@ struct GELU {
   }
 };
 
-// (1 + tanh(u)) / 2 is sigmoid(2 u).
+// Uses the identity (1 + tanh(u)) / 2 = sigmoid(2 u).
 template <class Real>
 struct GELUTanh {
   FG_DEVICE static Real value(Real z) { return z * gate(z); }
 
   FG_DEVICE static Real backward(Real gradient, Real z) {
     const Real s = gate(z);
-    const Real bell = z * (s - s * s);  // zero long before z * z overflows
+    const Real bell = z * (s - s * s);  // reaches zero long before z * z overflows
     return gradient * (s + bell * kLinear + bell * z * z * (3 * kCubic));
   }
 
@@ -88,6 +89,6 @@ struct Mish {
   }
 
  private:
-  // Above this the gate is 1 even in a double, and n would soon overflow a float.
+  // Above 30 the gate is 1 even in a double, and n would soon overflow a float.
   FG_DEVICE static Real capped(Real z) { return z > 30 ? 30 : z; }
 };

@@ -1,9 +1,11 @@
-// The backward pass. With n the normalised input, z = w * n + b, where w and b include scale and
-// shift, and dz = dy * activation'(z):
-//   dx = inverse_deviation * (w * dz - mean(w * dz) - n * mean(w * dz * n))
-// with means over the group. The first sweep sums dz and dz * n per channel, which gives those
-// means and the gradients of weight, bias, scale and shift. The second sums dx, for that of add.
-// dz is never rounded: it is kept in full, or computed again.
+// The backward pass. Let n be the normalised input, z = w * n + b, where w and b include scale and
+// shift, and dz = dy * activation'(z). Then, with means taken over the group,
+//   dx = inverse_deviation * (w * dz - mean(w * dz) - n * mean(w * dz * n)).
+// The first sweep sums dz and dz * n for each channel, which gives those means and the gradients of
+// weight, bias, scale and shift. The second sweep writes dx, and sums it for the gradient of add.
+// dz is never rounded to the storage type: it is either kept in full or computed again.
+//
+// passes/pass.cuh describes the methods that the kernels call.
 #pragma once
 
 #include "passes/channel_sums.cuh"
@@ -72,8 +74,9 @@ class Backward : public Pass<V> {
 
   // ---- For the ring kernel.
 
-  // A contiguous thread adds all its elements to one channel, so each run is summed apart, against
-  // drift. Channels-last has shorter sums, and no registers to spare.
+  // In the contiguous layout all of a thread's elements go into one channel's sums, so each run is
+  // summed separately to limit rounding drift. Channels-last has shorter sums, and no registers to
+  // spare for this.
   template <class Item, class ForEachItem>
   FG_DEVICE void accumulate(const Item&, int, ForEachItem for_each_item) {
     Partial run[V::kChannels] = {};
@@ -81,7 +84,7 @@ class Backward : public Pass<V> {
     if (!V::kChannelsLast) sums[0] = merge(sums[0], run[0]);
   }
 
-  // ---- For both.
+  // ---- For all kernels.
 
   FG_DEVICE void partials(Partial (&out)[V::kBundles]) const {
 #pragma unroll
@@ -160,8 +163,8 @@ class Backward : public Pass<V> {
   Statistics<Real> statistics[V::kBundles] = {};
   Partial sums[V::kChannels] = {};  // of dz, and of dz * (x + add - mean_hi)
   Real dx_sums[V::kChannels] = {};
-  Real slope[V::kBundles],
-      intercept[V::kBundles];  // dx = gain * dz + slope * (x + add - mean_hi) + intercept
+  // dx = gain * dz + slope * (x + add - mean_hi) + intercept
+  Real slope[V::kBundles], intercept[V::kBundles];
 
   template <int kCount>
   FG_DEVICE Real dz_of(const Inputs<V, kCount, true>& item, int i) const {
@@ -183,7 +186,7 @@ class Backward : public Pass<V> {
     }
   }
 
-  // Of dz, and of dz * n.
+  // Returns one channel's sums of dz and of dz * n.
   FG_DEVICE Partial channel_sums(int c) const {
     const Statistics<Real>& s = statistics[V::bundle_of(c)];
     return {sums[c].plain, (sums[c].product - s.mean_lo * sums[c].plain) * s.inverse_deviation};

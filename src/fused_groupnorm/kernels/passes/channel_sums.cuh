@@ -1,10 +1,13 @@
-// The small gradients, which come in pairs. Each block of the backward pass writes a row of sums
-// over its share of each channel. Where a gradient has several rows, a second kernel adds them up.
+// Sums the gradients of the small operands. Each backward block sums its share of each of its
+// channels, and writes that into a row of channel sums. There is a row for each sample and row
+// part. If a gradient needs several rows, they go to scratch memory and the sum_rows kernel adds
+// them up.
 #pragma once
 
 #include "common/vector.cuh"
 #include "reduce/block.cuh"
 
+// The outputs for one family's gradients, which are the two fields of a Sums.
 template <class T>
 struct GradientPair {
   void *of_plain, *of_product;  // either may be null
@@ -18,6 +21,7 @@ struct GradientPair {
     if (of_product != nullptr) store_rounded<T>(of_product, at, sums.product);
   }
 
+  // Writes into the rows in scratch memory or, if one row is enough, straight into the gradients.
   // `at` counts from the start of the first row.
   template <class Real>
   FG_DEVICE void store_in_row(char* scratch, i64 at, const Sums<Real>& sums) const {
@@ -44,9 +48,8 @@ FG_DEVICE GradientPair<typename V::Add> add_gradient(const Parameters& p) {
   return {p.tensors.grad_add, nullptr, p.geometry.add_rows};
 }
 
-// Takes each thread's sums for its channels. For each of the block's channels, calls
-// finish(channel, its place in the rows, total) in one thread. Every thread of the block must call
-// it.
+// Adds up the threads' sums for each of the block's channels, and calls finish(channel, its index
+// in the rows, total) in one thread. Every thread of the block must call it.
 template <class V, class Real, class Finish>
 FG_DEVICE void reduce_channels(Sums<Real> (&sums)[V::kChannels], const Geometry& g,
                                const ThreadCoord<V>& coord, Task task, Finish finish) {
@@ -64,7 +67,8 @@ FG_DEVICE void reduce_channels(Sums<Real> (&sums)[V::kChannels], const Geometry&
       [&](u32 own, const Sums<Real>& total) { finish(first + own, start + own, total); });
 }
 
-// A block adds up some channels, a power of two, in an order fixed by the launch alone.
+// Adds up one family's rows. Each block takes a power-of-two number of channels. The order of the
+// additions depends only on the launch, so results repeat bit for bit.
 template <class Real, class T>
 FG_DEVICE void sum_rows_of(const GradientPair<T>& pair, const Parameters& parameters) {
   const Geometry& g = parameters.geometry;
@@ -104,13 +108,14 @@ FG_DEVICE void sum_rows_of(const GradientPair<T>& pair, const Parameters& parame
   }
   auto* table = shared_at<Sums<Real>>(0);
   table[column * column_threads + column_thread] = total;
-  sync_block();  // every column_thread's total is written
+  sync_block();  // every thread's total is written
   reduce_segments<Sums<Real>>(
       smaller(columns, g.channels - first), column_threads,
       [&](u32 own, u32 i) { return table[own * column_threads + i]; },
       [&](u32 own, const Sums<Real>& sums) { pair.store(start + own, sums); });
 }
 
+// The helper kernel that follows a backward kernel. Each family has its own range of blocks.
 template <class V>
 FG_DEVICE void sum_rows(const Parameters& parameters) {
   using Real = typename V::Real;

@@ -1,4 +1,5 @@
-// The forward pass: moments in the first sweep, y = activation(normalised x) in the second.
+// The forward pass. The first sweep computes each group's moments, and the second writes y =
+// activation(normalised x). passes/pass.cuh describes the methods that the kernels call.
 #pragma once
 
 #include "passes/pass.cuh"
@@ -23,7 +24,7 @@ class Forward : public Pass<V> {
   FG_DEVICE bool has_output() const { return true; }
   FG_DEVICE Output* output() const { return static_cast<Output*>(tensors.output); }
 
-  // ---- For fragments in registers, which can be looked at again for free.
+  // ---- For fragments in registers, which can be summed again without another load.
 
   template <int kCount>
   using Kept = Inputs<V, kCount, false>;
@@ -33,11 +34,13 @@ class Forward : public Pass<V> {
     return item;
   }
 
-  // Sums deviations from a pivot, zero at first. If the mean turns out to be more than a standard
-  // deviation away, the variance has cancelled, and the mean becomes the pivot of another attempt.
-  // The third attempt is for groups whose spread is below the rounding of the first mean.
+  // Returns the moments of this lane's group, team.lane_group(), of which the team has `count`
+  // elements.
   //
-  // The result is for this column_thread's group, of which the team has `count` elements.
+  // It sums deviations from a pivot, which is zero at first. If the mean turns out to be more than
+  // a standard deviation from the pivot, the variance has lost bits to cancellation, so another
+  // attempt uses that mean as its pivot. The third attempt is for groups whose spread is smaller
+  // than the rounding error of the first mean.
   template <class Held, class Team>
   FG_DEVICE Partial reduce_held(Held& held, const Team& team, Real count) {
     Real pivot = 0;
@@ -54,11 +57,12 @@ class Forward : public Pass<V> {
 
 #pragma unroll
     for (int b = 0; b < V::kBundles; ++b) mean_hi[b] = 0;
-    // Apart from the loop, so that the compiler drops this attempt's subtraction.
+    // The first attempt is outside the loop, so that the compiler can drop its subtraction of zero.
     if (__builtin_expect(all_are_sound_after(0), true)) return result;
 #pragma unroll 1
     for (u32 attempt = 1; attempt < kMostAttempts; ++attempt) {
-      if (!is_sound) pivot += result.mean_lo;  // the others' bits must not depend on this group
+      // A sound group keeps its pivot, so that its bits do not depend on the other groups.
+      if (!is_sound) pivot += result.mean_lo;
 #pragma unroll
       for (int b = 0; b < V::kBundles; ++b) mean_hi[b] = team.for_bundle(b, pivot);
       if (all_are_sound_after(attempt)) break;
@@ -69,8 +73,9 @@ class Forward : public Pass<V> {
 
   // ---- For the ring kernel, which may see each element only once.
 
-  // A run sums deviations from the thread's mean so far. The first has none, and takes the mean of
-  // its first item: one element could be an outlier. Runs are short, so their sums cannot drift.
+  // Adds one run of items to the thread's moments, by summing deviations from the thread's mean so
+  // far. The first run has no such mean, and uses that of its first item, since a single element
+  // could be an outlier. Runs are short, so rounding errors cannot build up in their sums.
   template <class Item, class ForEachItem>
   FG_DEVICE void accumulate(const Item& first, int items, ForEachItem for_each_item) {
     constexpr int kPerBundle = Item::kElements / V::kBundles;
@@ -102,14 +107,15 @@ class Forward : public Pass<V> {
     }
   }
 
-  // ---- For both.
+  // ---- For all kernels.
 
   FG_DEVICE Total conclude(const Partial& total) const {
     const Real variance = total.m2 * reciprocal(total.count);
     return {total.mean_hi, total.mean_lo, inverse_sqrt(variance + Real(tensors.eps))};
   }
 
-  // From one thread of each block.
+  // Saves a group's statistics for backward. One thread of each block calls it for each group, and
+  // only the team's first block writes.
   FG_DEVICE void save(u32 group, const Total& statistics) const {
     if (tensors.statistics == nullptr || this->coord.member != 0) return;
     if (group >= g.set_groups || this->task.group_set * g.set_groups + group >= g.groups) return;
@@ -147,7 +153,7 @@ class Forward : public Pass<V> {
     }
   }
 
-  // Pairwise, so that the mean of equal values is exact.
+  // Averages pairwise, so that the mean of equal values is exact.
   template <int kCount, class X>
   FG_DEVICE Real mean_of(const X& x, int first) const {
     if constexpr (kCount == 1) {

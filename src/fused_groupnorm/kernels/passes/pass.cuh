@@ -1,11 +1,23 @@
-// What the forward and backward passes share: a thread's view of one task, and its coefficients.
+// The base of Forward and Backward. A pass object holds one thread's arithmetic for one task, and
+// the kernels decide where the data waits. They call, in this order:
+//
+// - prepare(), before the first sweep.
+// - keep() and reduce_held() for a fragment in registers, or accumulate() and partials() in the
+//   ring kernel. This is the first sweep, and it yields Partials, which can be merged.
+// - conclude(), which turns a whole group's Partial into its Total.
+// - receive(), which gives each of the thread's bundles its group's Total.
+// - apply() on each vector and edge, which writes the output. This is the second sweep.
+//
+// save() stores a Total for backward. write_first_sweep_gradients() and
+// write_second_sweep_gradients() each follow their sweep, and do nothing in forward.
 #pragma once
 
 #include "common/moments.cuh"
 #include "memory/inputs.cuh"
 #include "passes/activation.cuh"
 
-// A small operand's values at a thread's channels, still packed.
+// A small operand's values for a thread's channels, still in their storage format. They are all
+// kIfAbsent if the operand's address is null.
 template <class V, class T, int kIfAbsent>
 class ChannelValues {
   using Real = typename V::Real;
@@ -35,12 +47,14 @@ struct ChannelValues<V, Absent, kIfAbsent> {
   FG_DEVICE ChannelValues(Term, const Geometry&, const Fragment<V>&, Task) {}
 };
 
+// Holds the small operands and the coefficients that follow from them.
 template <class V>
 class Pass {
  public:
   using Real = typename V::Real;
 
-  // Only starts the loads: they are first used once the fragment's own loads are under way.
+  // This only starts the small operands' loads. Nothing uses them until the fragment's own loads
+  // are under way, so the latencies overlap.
   FG_DEVICE Pass(const Parameters& parameters, const ThreadCoord<V>& coord,
                  const Fragment<V>& fragment, Task task)
       : tensors(parameters.tensors),
@@ -93,7 +107,7 @@ class Pass {
     }
   }
 
-  // What is normalised.
+  // Returns element i of x + add, which is what gets normalised.
   template <class X>
   FG_DEVICE Real value(const X& x, int i) const {
     if constexpr (kAdds) {
@@ -113,7 +127,7 @@ class Pass {
     return centred(x, i) * gain[V::channel_of(i)] + offset[V::channel_of(i)];
   }
 
-  // The three saved Reals of a group of this group_set.
+  // Returns the address of a group's Statistics. `group` counts from the start of the group set.
   FG_DEVICE Real* saved_statistics(u32 group) const {
     const i64 index = task.sample * g.groups + (task.group_set * g.set_groups + group);
     return static_cast<Real*>(tensors.statistics) + kStatisticsNumbers * index;

@@ -1,4 +1,5 @@
-// Reductions within a block, in a fixed order. Every thread of the block must call each of them.
+// Reductions within a block. Their order is fixed, so results repeat bit for bit. Every thread of
+// the block must call write_table and reduce_segments.
 #pragma once
 
 #include "common/moments.cuh"
@@ -7,7 +8,8 @@
 
 FG_DEVICE int ceil_log2(u32 value) { return 32 - leading_zeros(value - 1); }
 
-// The place of a group_set's bundle once those of each group are brought together.
+// Returns a bundle's index once the group set's bundles are sorted by group. This changes the index
+// only if packed rows make the groups interleave.
 template <class V>
 FG_DEVICE u32 in_order_of_groups(u32 bundle, const Geometry& g) {
   if (!V::kGroupsInterleave) return bundle;
@@ -16,15 +18,15 @@ FG_DEVICE u32 in_order_of_groups(u32 bundle, const Geometry& g) {
          channel / g.operand_channels;
 }
 
-// Merges each thread's values with those of its column in the same warp, and writes them to
-// table[(column * kCount + i) * g.table_rows + row]. So a channel's entries, and a group's, are
-// adjacent. The caller synchronises.
+// Merges each thread's values with those of the same column in its warp, and writes them to
+// table[(column * kCount + i) * g.table_rows + row]. This makes the entries of a channel, and of a
+// group, adjacent. The caller must pass a barrier before it reads the table.
 template <class V, class T, int kCount>
 FG_DEVICE void write_table(T* table, T (&values)[kCount], const Geometry& g,
                            const ThreadCoord<V>& coord) {
   const u32 lane = thread_index() % kWarpSize;
-  // Tiles in registers leave shared memory to spare, and a row for each column_thread beats the
-  // shuffles.
+  // Kernels that hold fragments in registers have shared memory to spare, and there a table row for
+  // each of a column's threads is faster than the shuffles.
   const bool row_per_thread = V::kChannelsLast && (V::kRegisterSteps > 0 || g.columns > kWarpSize);
   const u32 nearest = row_per_thread ? kWarpSize : V::kChannelsLast ? g.columns : 1;
   const u32 reach = V::kChannelsLast ? kWarpSize : smaller(g.column_threads, kWarpSize);
@@ -48,16 +50,16 @@ FG_DEVICE void write_table(T* table, T (&values)[kCount], const Geometry& g,
   }
 }
 
-// For entries that need no waiting for.
+// The default for reduce_segments, for entries that are already written.
 struct AlwaysReady {};
 
-// For each of `count` segments, merges read(segment, 0 .. length - 1) and calls
-// finish(segment, total) in one thread. A segment gets as much of a warp as the block can spare.
-// Entries are read again until is_ready(an array of them).
+// For each of `count` segments, merges read(segment, 0 .. length - 1) and calls finish(segment,
+// total) in one thread. Each segment gets as many lanes of one warp as the block can spare. If
+// is_ready is given, each batch of entries is read again until is_ready(batch) is true.
 template <class T, class Read, class Finish, class IsReady = AlwaysReady>
 FG_DEVICE void reduce_segments(u32 count, u32 length, Read read, Finish finish,
                                IsReady is_ready = {}) {
-  constexpr int kBatch = 64 / sizeof(T);  // reads in flight: they may come from L2
+  constexpr int kBatch = 64 / sizeof(T);  // reads in flight at once, to hide L2's latency
   const int spare = 31 - leading_zeros(block_threads()) - ceil_log2(count);
   const int shift = smaller(smaller(5, ceil_log2(length)), spare > 0 ? spare : 0);
   const u32 width = 1u << shift;

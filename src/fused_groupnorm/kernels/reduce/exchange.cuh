@@ -1,13 +1,15 @@
 // The ring kernel's strategies: how the blocks of a team turn their partials into a group's total.
 //
-// For each task, a block calls prepare() from all threads and passes a barrier. It then calls
-// publish(group, partial, conclude) once per group, from any one thread, and gather(task,
-// conclude) from all. conclude(group, total) has then been called once per group.
+// For each task, all threads of a block call prepare() and pass a barrier. Any one thread then
+// calls publish(group, partial, conclude) for each group, and all threads call
+// gather(task, conclude). By the end, conclude(group, total) has been called once for each group in
+// every block.
 #pragma once
 
 #include "reduce/block.cuh"
 #include "reduce/messages.cuh"
 
+// The base of the strategies. kReduces and kApplies say which sweeps the kernel runs.
 template <class V, class Partial>
 struct Exchange {
   static constexpr bool kReduces = true, kApplies = true;
@@ -25,7 +27,7 @@ struct Exchange {
  protected:
   FG_DEVICE u32 entry(u32 group, u32 member) const { return group * g.team_blocks.value + member; }
 
-  // The team's partials in scratch memory.
+  // Returns the team's slots in scratch memory, one for each group and member.
   FG_DEVICE Partial* slots() const {
     const i64 entries = g.set_groups * g.team_blocks.value;
     return reinterpret_cast<Partial*>(parameters.tensors.scratch) + coord.team * entries;
@@ -40,7 +42,7 @@ struct Exchange {
   }
 };
 
-// One block is the whole team.
+// The team is a single block, so its partials are already the totals.
 template <class V, class Partial>
 struct WithinBlock : Exchange<V, Partial> {
   using Exchange<V, Partial>::Exchange;
@@ -55,9 +57,9 @@ struct WithinBlock : Exchange<V, Partial> {
   FG_DEVICE void gather(Task, Conclude) {}
 };
 
-// The team is a cluster, and handles one task. Each block sends its partials into the shared
-// memory of all. None can exit before it has received everything, so nothing is sent to a block
-// that is gone.
+// The team is a cluster, and handles one task. Each block sends its partials into the shared memory
+// of every block. No block exits before it has received everything, so nothing is ever sent to a
+// block that has exited.
 template <class V, class Partial>
 struct WithinCluster : Exchange<V, Partial> {
   using Base = Exchange<V, Partial>;
@@ -91,8 +93,9 @@ struct WithinCluster : Exchange<V, Partial> {
   FG_DEVICE Partial* inbox() const { return shared_at<Partial>(g.inbox_offset + kMailboxBytes); }
 };
 
-// A cooperative launch, so all blocks run at once. Each team takes one task per round, and has a
-// slots for each round or, where that would be too much memory, three that it uses in turn.
+// The launch is cooperative, so all blocks run at once and may poll each other's slots. Each team
+// takes one task per round. It has a set of slots for each round or, if that would take too much
+// memory, three sets that it cycles through.
 template <class V, class Partial>
 struct WithinGrid : Exchange<V, Partial> {
   using Base = Exchange<V, Partial>;
@@ -101,7 +104,7 @@ struct WithinGrid : Exchange<V, Partial> {
 
   FG_DEVICE WithinGrid(const Parameters& parameters, const ThreadCoord<V>& coord)
       : Base(parameters, coord), global_partials(parameters) {
-    sync_block();  // only for speed: behind the block's loads, the release would be slow
+    sync_block();  // only for speed: the release would be slow if the block's loads came first
     if (g.stagger_cycles > 0) idle_for(coord.team * g.stagger_cycles);
   }
 
@@ -118,7 +121,9 @@ struct WithinGrid : Exchange<V, Partial> {
   FG_DEVICE void gather(Task, Conclude conclude) {
     const auto finish = [&](u32 group, const Partial& total) {
       conclude(group, total);
-      if (g.reuses_slots)  // all have posted this round, so they are done with the one before
+      // All blocks have posted this round, so they have finished reading the previous round's
+      // slots.
+      if (g.reuses_slots)
         GlobalPartials::clear_for_reuse(slots_of((round + kReusedSlotSets - 1) % kReusedSlotSets) +
                                         this->entry(group, this->coord.member));
     };
@@ -136,7 +141,8 @@ struct WithinGrid : Exchange<V, Partial> {
   }
 };
 
-// Two kernels, with a team for every task. No block waits for another, so a team may be any size.
+// The split strategy runs two kernels, with a team for every task. The first stores each block's
+// partials, and the second merges them. No block waits for another, so a team may be any size.
 template <class V, class Partial>
 struct SplitReduce : Exchange<V, Partial> {
   using Exchange<V, Partial>::Exchange;

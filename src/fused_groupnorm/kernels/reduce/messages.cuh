@@ -1,11 +1,12 @@
-// How a block passes a value to the others of its team.
+// The two ways in which a block passes a value to the other blocks of its team.
 #pragma once
 
 #include "common/parameters.cuh"
 #include "common/shuffle.cuh"
 #include "common/vector.cuh"
 
-// In a cluster. `target` and `mailbox` stand for the same addresses in block `rank`.
+// Sends a value within a cluster. `target` and `mailbox` are addresses in this block, and are
+// mapped to the same offsets in block `rank`.
 template <class T>
 FG_DEVICE void send(u32 rank, T* target, const T& value, u64* mailbox) {
   const auto bits = bit_cast<Bits<sizeof(T)>>(value);
@@ -14,10 +15,12 @@ FG_DEVICE void send(u32 rank, T* target, const T& value, u64* mailbox) {
     send_to_block(rank, reinterpret_cast<u32*>(target) + i, bits.word[i], mailbox);
 }
 
-// Through scratch memory. A value is its own signal: readers poll until it is no longer clear,
-// which saves two trips to L2 against a counter. Scratch arrives dirty, so the blocks of a
-// cooperative launch first clear it and meet at the driver's barrier, while their input is on its
-// way.
+// Passes values through slots in scratch memory. A slot is clear while its bits are all ones, and
+// readers poll it until it is not. That takes two fewer trips to L2 than a separate counter would.
+//
+// Scratch memory starts with arbitrary contents. In a cooperative launch, the constructor clears
+// the block's share and arrives at the driver's grid barrier, while the input is still loading. The
+// lagged kernel uses only the static methods, and has a helper kernel clear its slots.
 class GlobalPartials {
  public:
   FG_DEVICE explicit GlobalPartials(const Parameters& parameters) {
@@ -33,7 +36,8 @@ class GlobalPartials {
     on_arrival = add_and_release(grid_barrier_word(), amount);
   }
 
-  // The block may post and read after this and a barrier.
+  // Waits until every block has cleared its share. Only the first warp waits, so the block must
+  // also pass a barrier before it posts or reads.
   FG_DEVICE void await_cleared() const {
     if (thread_index() >= kWarpSize) return;
     poll_as_warp([&] {
@@ -42,8 +46,9 @@ class GlobalPartials {
     });
   }
 
-  // A word that looks clear is a NaN, and stays one, or the low half of a double, which moves 1
-  // ulp.
+  // Writes a value to a slot. A word of all ones would look clear, so it is lowered by one. Such a
+  // word is either part of a NaN, which stays a NaN, or the low half of a double, which moves
+  // 1 ulp.
   template <class T>
   FG_DEVICE static void post(T* target, const T& value) {
     store_partial(target,
@@ -55,8 +60,8 @@ class GlobalPartials {
     store_partial(target, word_by_word(T{}, [](u32) { return u32(kEmpty); }));
   }
 
-  // For a place that all have read. The fences order this after what told the caller so, and before
-  // its block's next post.
+  // Clears a slot that every reader has finished with. The first fence orders the store after the
+  // reads that told the caller so, and the second orders it before this block's next post.
   template <class T>
   FG_DEVICE static void clear_for_reuse(T* target) {
     fence_device();
@@ -64,7 +69,7 @@ class GlobalPartials {
     fence_device();
   }
 
-  // A wide store may arrive in pieces, so every word counts.
+  // A wide store may arrive in pieces, so every word is checked.
   template <class T>
   FG_DEVICE static bool is_posted(const T& value) {
     const auto bits = bit_cast<Bits<sizeof(T)>>(value);

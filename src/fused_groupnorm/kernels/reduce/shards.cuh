@@ -1,10 +1,11 @@
-// A tensor in shards takes the two halves of a split pass, with the caller merging between them.
+// Support for sharded tensors. Each shard runs the two kernels of the split strategy, and between
+// them the caller collects the totals of all shards.
 #pragma once
 
 #include "reduce/exchange.cuh"
 
-// This kernel of one block per team follows SplitReduce, and hands the
-// shard's totals to the caller.
+// This helper kernel follows SplitReduce, with one block for each team. It merges the team's
+// partials, and writes the shard's totals to tensors.totals for the caller.
 template <class Partial>
 FG_DEVICE void export_totals(const Parameters& parameters) {
   const Geometry& g = parameters.geometry;
@@ -22,8 +23,8 @@ FG_DEVICE void export_totals(const Parameters& parameters) {
       [&](u32 group, const Partial& total) { store_partial(totals + group, total); });
 }
 
-// A shard may be tiny and far from the rest. Starting from the larger keeps the mean's move, and so
-// its rounding, within a deviation.
+// A shard may be tiny, with a mean far from the rest. Starting from the larger side keeps the
+// change of the mean within a standard deviation, which bounds its rounding error.
 template <class Real>
 FG_DEVICE Moments<Real> merge_shards(const Moments<Real>& a, const Moments<Real>& b) {
   return a.count >= b.count ? merge(a, b) : merge(b, a);
@@ -34,7 +35,7 @@ FG_DEVICE Sums<Real> merge_shards(const Sums<Real>& a, const Sums<Real>& b) {
   return merge(a, b);
 }
 
-// The caller brings the totals of all shards.
+// Takes the place of SplitApply. It merges the totals of all shards, which the caller supplies.
 template <class V, class Partial>
 struct ImportTotals : Exchange<V, Partial> {
   using Exchange<V, Partial>::Exchange;
@@ -49,7 +50,8 @@ struct ImportTotals : Exchange<V, Partial> {
     const auto read = [&](u32 group, u32 shard) {
       return load_partial(totals + (shard * g.samples + task.sample) * g.groups + group);
     };
-    // In one order, whatever the block's size: every rank must arrive at the same bits.
+    // One thread merges a group's shards in order, whatever the block size, because every rank must
+    // get the same bits.
     const u32 groups = smaller(g.set_groups, g.groups - first);
 #pragma unroll 1
     for (u32 group = thread_index(); group < groups; group += block_threads()) {

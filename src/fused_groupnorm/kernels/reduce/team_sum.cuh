@@ -1,14 +1,16 @@
-// For fragments in registers: how every thread of a team gets its groups' Sums.
+// The strategies for fragments in registers: how every thread of a team gets its groups' Sums.
 //
-// A group_set has at most V::kMostGroups groups here, so its sums are a few numbers, kValues. Lane
-// i of every warp ends up with the total of number i % kValues. The order of the additions is
-// fixed, and all copies of a total have the same bits, so the whole team may branch on them.
+// A group set has at most V::kMostGroups groups here, with two sums each, which makes kValues
+// numbers. Lane i of every warp ends up with the total of number i % kValues. The order of the
+// additions is fixed and all copies of a total have the same bits, so the whole team may branch on
+// them. All threads call prepare() once, then team_sum() once for each attempt.
 #pragma once
 
 #include "common/moments.cuh"
 #include "memory/fragment.cuh"
 #include "reduce/messages.cuh"
 
+// Sums within one block. It is the strategy for teams of one block, and the base of the others.
 template <class V>
 class BlockSum {
  public:
@@ -21,19 +23,22 @@ class BlockSum {
   FG_DEVICE void prepare() {}
   FG_DEVICE Real across_blocks(Real value, u32) const { return value; }
 
-  // The group whose totals this lane gets, and whether it is the block's first lane to get them.
+  // lane_group() is the group whose totals this lane receives. speaks_for_group() is true in just
+  // one thread of the block for each group.
   FG_DEVICE static u32 lane_group() { return thread_index() % kValues / 2; }
   FG_DEVICE static bool speaks_for_group() { return thread_index() == 2 * lane_group(); }
 
-  // What the column_threads of this bundle's group have made of its totals.
+  // Each lane passes a value for its lane_group(), and gets back the one for the group of `bundle`.
   template <class T>
   FG_DEVICE T for_bundle(int bundle, const T& of_lane_group) const {
     if (V::kMostGroups == 1) return of_lane_group;
     return shuffle_from(of_lane_group, 2 * coord.group(g, bundle) % kValues);
   }
 
+  // Returns the block's total of number lane % kValues.
   FG_DEVICE Real within_block(const Sums<Real> (&sums)[V::kBundles], u32 attempt) const {
-    // A thread starts with numbers for every group or, if its bundles are groups, just for those.
+    // A thread starts with two numbers for every group of the set or, if each of its bundles is a
+    // whole group, only for its own groups.
     constexpr u32 kOwn = V::kBundlesAreGroups ? 2 * V::kBundles : kValues,
                   kColumns = kValues / kOwn;
     Real values[kOwn];
@@ -63,12 +68,13 @@ class BlockSum {
   const Geometry& g;
   const ThreadCoord<V>& coord;
 
-  // The team's blocks have kValues entries each.
+  // Each block of the team contributes kValues entries to an exchange.
   FG_DEVICE u32 team_entries() const { return g.team_blocks.value * kValues; }
   FG_DEVICE u32 own_entry() const { return coord.member * kValues + thread_index() % kValues; }
   FG_DEVICE Real* inboxes() const { return shared_at<Real>(g.inbox_offset + kMailboxBytes); }
 
-  // Takes a term of one number from each thread: the same number from column_threads kValues apart.
+  // Sums over the block. Each thread brings a term of the sum that `number` names, and lanes that
+  // are kValues apart must name the same sum. Returns the total of number lane % kValues.
   FG_DEVICE static Real across_threads(Real value, u32 number, Real* memory, u32 attempt) {
     const Real of_warp = across_lanes(value);
     const u32 entries = block_threads() / kWarpSize * kValues;
@@ -93,7 +99,8 @@ class BlockSum {
  private:
   static constexpr u32 kMostWarps = V::kMostThreads / kWarpSize;
 
-  // Partners each keep half of the numbers, so all of them take hardly more shuffles than one.
+  // In each round, two lanes swap halves of their numbers and each sums the half that it keeps.
+  // Reducing all the numbers this way takes hardly more shuffles than reducing one.
   template <u32 kHalf, u32 kSpacing, u32 kCount>
   FG_DEVICE static void halve_by_butterfly(Real (&values)[kCount]) {
     const bool keeps_upper = thread_index() & kHalf * kSpacing;
@@ -113,7 +120,8 @@ class BlockSum {
   }
 };
 
-// No block can exit before it has received everything, so nothing is sent to one that is gone.
+// The team is a cluster. Each block sends its sums into the shared memory of every block. No block
+// exits before it has received everything, so nothing is ever sent to a block that has exited.
 template <class V>
 class ClusterSum : public BlockSum<V> {
   using Base = BlockSum<V>;
@@ -151,7 +159,8 @@ class ClusterSum : public BlockSum<V> {
   }
 };
 
-// A cooperative launch with a team for every task.
+// The launch is cooperative, with a team for every task. Each block posts its sums to slots in
+// scratch memory, and polls those of the whole team.
 template <class V>
 class GridSum : public BlockSum<V> {
   using Base = BlockSum<V>;
@@ -188,14 +197,15 @@ class GridSum : public BlockSum<V> {
   }
 
  private:
-  // Polls in flight: each is a trip to L2. Contiguous group_sets have few groups, and so few
-  // entries.
+  // How many polls a thread has in flight, each of them a trip to L2. Contiguous group sets have
+  // few groups, and so few entries to poll.
   static constexpr u32 kBatch = V::kChannelsLast ? 4 : 2;
   GlobalPartials global_partials;
   char* scratch;
 };
 
-// The team's totals for this lane's group. `attempt` counts the calls so far.
+// Returns the team's totals for this lane's group. `attempt` is the number of earlier calls, and
+// selects memory that they have not used.
 template <class Team, class Real, int kBundles>
 FG_DEVICE Sums<Real> team_sum(const Team& team, const Sums<Real> (&sums)[kBundles], u32 attempt) {
   const Real own = team.across_blocks(team.within_block(sums, attempt), attempt);
