@@ -107,7 +107,7 @@ def test_compiles_again_only_when_an_ingredient_changes(folder, monkeypatch):
     assert len(compilations) == 1
 
     compiler.binary_for(variant, 86)
-    compiler.binary_for(variant._replace(affine=HALF), 80)
+    compiler.binary_for(variant._replace(families=(HALF, ABSENT, ABSENT)), 80)
     edited = {name: text + "\n" for name, text in compiler.headers().items()}
     monkeypatch.setattr(compiler, "headers", lambda: edited)
     compiler.binary_for(variant, 80)
