@@ -1,11 +1,13 @@
 """Properties of every plan, over seeded random problems and several devices."""
 
+import dataclasses
 import math
+import operator
 import random
 
 import pytest
 
-from fused_groupnorm.planner.plan import Strategy, chunk_steps, most_edges, row_vectors
+from fused_groupnorm.planner.plan import Plan, Strategy, chunk_steps, most_edges, row_vectors
 from fused_groupnorm.planner.problem import (
     BFLOAT16,
     DOUBLE,
@@ -24,6 +26,7 @@ from fused_groupnorm.runtime.launch import kernel_launches
 from hardware import GPUS, TINY
 
 DEVICES = {**GPUS, "tiny": TINY, "no cooperation": GPUS["T4"]._replace(cooperative=False)}
+fields_of = operator.attrgetter(*(field.name for field in dataclasses.fields(Plan)))
 
 
 def random_problem(rng):
@@ -130,6 +133,7 @@ def test_every_problem_gets_valid_plans(name):
         assert any(plan.strategy in (Strategy.BLOCK, Strategy.SPLIT) for plan in plans), problem
         for plan in plans:
             assert_valid(plan, DEVICES[name])
+        assert len(set(map(fields_of, plans))) == len(plans), f"a plan is listed twice: {problem}"
         if name in GPUS and not any(problem.gradients) and problem.stage is Stage.WHOLE:
             assert plans[0].scratch_bytes < problem.elements * problem.input.size / 100 + 1e6
 

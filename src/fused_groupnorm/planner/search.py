@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterable, Iterator
 from typing import TypeGuard
 
 from .constants import WARP_SIZE
@@ -38,6 +39,7 @@ _SMALL_SET_BYTES = 16 * 1024
 # In a cluster, a block of the ring kernel sends one message for each group and member. A plan with
 # more than this never wins, and can take 20 times as long as estimated.
 _MOST_CLUSTER_MESSAGES = 256
+_FIELDS_OF = operator.attrgetter(*(field.name for field in dataclasses.fields(Plan)))
 
 
 def plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
@@ -52,7 +54,7 @@ def register_plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
             for partition in _block_partitions(
                 form, width, _REGISTER_BLOCKS, device.threads_per_sm
             ):
-                yield from filter(_can_launch, _register_teams(form, device, partition))
+                yield from _distinct(_register_teams(form, device, partition))
 
 
 def ring_plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
@@ -61,7 +63,7 @@ def ring_plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
             for partition in _block_partitions(
                 form, width, _RING_BLOCKS, ring_sm_threads(form, device, width)
             ):
-                yield from filter(_can_launch, _ring_teams(form, device, partition))
+                yield from _distinct(_ring_teams(form, device, partition))
 
 
 def lagged_plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
@@ -115,6 +117,11 @@ def _lagged_partitions(problem: Problem, device: DeviceLimits) -> list[Partition
 
 def _can_launch(plan: Plan | None) -> TypeGuard[Plan]:
     return plan is not None and plan.blocks <= MAX_BLOCKS and plan.steps <= MAX_STEPS
+
+
+def _distinct(plans: Iterable[Plan | None]) -> Iterable[Plan]:
+    """Those that can launch, once each: several requests may be cut down to the same plan."""
+    return {_FIELDS_OF(plan): plan for plan in plans if _can_launch(plan)}.values()
 
 
 def _vector_width(problem: Problem) -> int:
