@@ -1,6 +1,7 @@
 """NVRTC builds the kernels for every supported GPU. None is needed for that."""
 
 import importlib.util
+import inspect
 import itertools
 import re
 import subprocess
@@ -29,10 +30,13 @@ from fused_groupnorm.runtime.errors import KernelError
 from fused_groupnorm.runtime.launch import kernel_launches
 from fused_groupnorm.spec.activations import DEFINITIONS
 
+from build_cache import cached
 from hardware import BY_ARCHITECTURE
 from ways import WAYS, way_of
 
-every_architecture = pytest.mark.parametrize("architecture", BY_ARCHITECTURE)
+every_architecture = pytest.mark.parametrize(
+    "architecture", [pytest.param(number, marks=pytest.mark.matrix) for number in BY_ARCHITECTURE]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -45,8 +49,16 @@ def spilled_bytes(variant, architecture):
     if compiler.target_for(architecture) != f"sm_{architecture}":
         pytest.skip("this NVRTC is older than the architecture")
     options = "-Xptxas=-v", "--minimal"  # the same code, a little sooner
-    binary, log = compiler.compile_source(variant.source(), f"sm_{architecture}", *options)
-    assert binary.startswith(b"\x7fELF")
+
+    def make(folder):
+        binary, log = compiler.compile_source(variant.source(), f"sm_{architecture}", *options)
+        assert binary.startswith(b"\x7fELF")
+        (folder / "log").write_text(log)
+        return folder / "log"
+
+    sources = {"kernel.cu": variant.source(), **compiler.headers()}
+    setting = inspect.getsource(compiler), compiler.nvrtc_version(), architecture, options
+    log = cached(sources, setting, make).read_text()
     assert "warning" not in log, log
     return max(int(size) for size in re.findall(r"(\d+) bytes (?:spill stores|stack frame)", log))
 

@@ -2,18 +2,15 @@
 
 import ctypes
 import functools
-import hashlib
-import os
-import re
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
 
+from build_cache import cached
+
 HERE = Path(__file__).parent
-CACHE = HERE / "__pycache__" / "built"
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-Wno-unknown-pragmas"]
 
 
@@ -23,26 +20,23 @@ def own_sources(*names):
 
 def build(files, main, *flags):
     """The path of a shared library built from `main`, which like its headers is in `files`."""
-    code = {name: re.sub("//.*", "", text).split() for name, text in files.items()}
-    key = hashlib.sha256(repr((code, main, FLAGS, flags)).encode()).hexdigest()[:24]
-    library = CACHE / f"{key}.so"
-    if not library.exists():
+
+    def make(folder):
         if shutil.which("g++") is None:
             pytest.exit(
                 "Without a GPU the tests run the kernels in a simulator, which needs g++. "
                 "Install it (Debian, Ubuntu: apt-get install g++) and run them again.",
                 returncode=1,
             )
-        CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            for name, text in files.items():
-                Path(folder, name).parent.mkdir(exist_ok=True)
-                Path(folder, name).write_text(text)
-            command = ["g++", *FLAGS, *flags, "-I.", main, "-o", "built.so"]
-            result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-            assert result.returncode == 0, result.stderr
-            os.replace(Path(folder, "built.so"), library)
-    return library
+        for name, text in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text(text)
+        command = ["g++", *FLAGS, *flags, "-I.", main, "-o", "built.so"]
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return folder / "built.so"
+
+    return cached(files, (main, FLAGS, flags), make)
 
 
 @functools.cache
