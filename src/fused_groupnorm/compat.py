@@ -234,6 +234,6 @@ def unshare_children(copy: nn.Module) -> None:
 
 
 def convolve(conv: Any, input: Tensor, bias: Tensor | None) -> Tensor:
-    """With another bias. Without this method, no convolution counts as plain, so none comes here."""
+    """With another bias. If PyTorch drops this method, no convolution counts as plain."""
     output: Tensor = conv._conv_forward(input, conv.weight, bias)
     return output

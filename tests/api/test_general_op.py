@@ -1,16 +1,21 @@
 """`group_norm`: the activations, and add, scale and shift."""
 
+import functools
+
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 from fused_groupnorm import GroupNorm, explain, group_norm
+from fused_groupnorm.spec.activations import DEFINITIONS
 
 from checks import (
     ACTIVATIONS,
     check_general,
     in_layout,
     make,
+    results,
     scripted_if_possible,
     trainable,
     unfused_general,
@@ -61,6 +66,18 @@ def test_activation_tails_and_nan(device, activation):
 @every_activation
 def test_activation_on_the_pytorch_path(activation, layout):
     check_general(4, activation, **with_all_terms("cpu", layout))
+
+
+def test_negative_slope_on_every_path(any_path):
+    input, weight, bias = make((2, 8, 16, 16), any_path)
+    for slope in (0.2, -1.5):  # the second call must not be taken for the first
+        ours = functools.partial(group_norm, activation="leaky_relu", negative_slope=slope)
+
+        def stock(*arguments, slope=slope):
+            return F.leaky_relu(F.group_norm(*arguments), slope)
+
+        arguments = input, 2, weight, bias, torch.randn_like(input)
+        assert_close(results(ours, *arguments), results(stock, *arguments), rtol=1e-4, atol=1e-4)
 
 
 def test_terms_on_every_path(any_path, layout):
@@ -175,6 +192,14 @@ def test_compiles_whole(device, launches, add, dynamic):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("activation", DEFINITIONS)
+def test_every_definition_scripts_and_has_an_oracle(activation):
+    module, input = GroupNorm(4, 32, activation=activation), torch.randn(SHAPE)
+    for form in (module, *scripted_if_possible(module)):
+        assert_close(form(input), unfused_general(input, 4, activation=activation))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("activation", [None, "mish"])
 def test_module_and_its_exports(activation):
     module = GroupNorm(4, 32, activation=activation)
@@ -196,6 +221,8 @@ def test_module_and_its_exports(activation):
         ({"activation": "swish"}, ValueError, "activation.*'silu'.*'swish'"),
         ({"activation": torch.nn.SiLU()}, TypeError, r"activation.*SiLU\(\)"),
         ({"activation": ["silu"]}, TypeError, "activation"),
+        ({"activation": "leaky_relu", "negative_slope": "0.2"}, TypeError, "negative_slope.*'0.2'"),
+        ({"activation": "relu", "negative_slope": 0.2}, ValueError, "negative_slope.*'relu'"),
         ({"add": torch.ones(32)}, RuntimeError, r"add of shape \[32\].*\[32, 1, 1\]"),
         ({"scale": torch.ones(2, 32, 1, 1)}, RuntimeError, r"scale of shape \[2, 32, 1, 1\]"),
         ({"scale": torch.ones(1, 1, 1, 1, 1)}, RuntimeError, "scale.*adding dimensions"),

@@ -34,7 +34,7 @@ def test_saves_the_input_parameters_and_statistics_only(device, dtype):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         group_norm_silu(tensors[0], 2, *tensors[1:])
-    *given, statistics = saved
+    statistics, *given = saved
     assert [t.data_ptr() for t in given] == [t.data_ptr() for t in tensors]
     assert statistics.shape == (3, 2, 3)
     assert statistics.dtype == torch.promote_types(dtype, torch.float32)

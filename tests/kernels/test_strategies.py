@@ -7,6 +7,7 @@ import torch
 
 from fused_groupnorm import group_norm_silu
 from fused_groupnorm.planner.plan import Plan, bundles_are_groups
+from fused_groupnorm.runtime.launch import kernel_launches
 
 from checks import check, check_general, make, results
 from ways import WAYS
@@ -126,6 +127,17 @@ def test_replicas_share_the_writing(device, force, launches, layout):
     input, weight, bias = make((2, 16, 19, 23), device, layout=layout)
     check(100 + input, 2, weight, bias, beat_pytorch=True)
     assert launches[0].blocks == 2 * launches[0].tasks
+
+
+@pytest.mark.parametrize(("frozen", "second_sweeps"), [((), 1), (("input",), 0)])
+def test_split_backward_skips_a_sweep_that_nobody_wants(
+    device, force, launches, frozen, second_sweeps
+):
+    force(WAYS["ring-split"])
+    input, weight, bias = make((2, 8, 16, 16), device)
+    check_general(2, "silu", input=input, weight=weight, bias=bias, frozen=frozen)
+    teams = [getattr(launch.variant, "team", None) for launch in kernel_launches(launches[-1])]
+    assert (teams.count("SplitReduce"), teams.count("SplitApply")) == (1, second_sweeps)
 
 
 def test_same_bits_every_time(any_path, layout):

@@ -169,7 +169,7 @@ def check_statistics_have_the_same_bits(device):
         local = input.to(device).expand(-1, -1, -1, 2).contiguous(memory_format=torch.channels_last)
         with path():
             output = group_norm_silu(local.requires_grad_(), 128, process_group=dist.group.WORLD)
-        first, *others = of_all_ranks(output.grad_fn.saved_tensors[6])
+        first, *others = of_all_ranks(output.grad_fn.saved_tensors[0])
         assert first.shape == (2, 128, 3)
         assert all(torch.equal(first, other) for other in others)
     assert len(launched) == 2

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fused_groupnorm import GroupNormSiLU, fuse, group_norm
+from fused_groupnorm import GroupNormSiLU, explain, fuse, group_norm
 from fused_groupnorm.runtime import devices
 
 from checks import assert_accurate, in_layout, unfused_general
@@ -89,6 +89,18 @@ def check_dtensors_get_kernels(device):
         assert stages() == BOTH_PASSES * devices.has_kernels(device)
     else:
         assert stages() == [(False, "WHOLE"), (True, "WHOLE")]
+
+
+def check_explain(device):
+    values = torch.randn(4, 8, 8, 8).to(device)
+    by_rows, by_samples = (explain(placed(values, mesh_of(device), [dim]), 2) for dim in (2, 0))
+    by_group = explain(values, 2, process_group=dist.group.WORLD)
+    has_kernels = devices.has_kernels(device)
+    assert by_rows.path == by_group.path == ("kernel" if has_kernels else "pytorch")
+    assert ("all-gather over 4" in by_rows.details) == has_kernels
+    assert ("all-gather over 4" in by_group.details) == has_kernels
+    assert "all-gather" not in by_samples.details
+    assert not launched
 
 
 def check_double_backward_of_a_split_batch(device):
@@ -179,6 +191,7 @@ def test_on_four_cpu_ranks(tmp_path):
         check_a_line_of_ranks,
         check_a_grid_of_ranks,
         check_dtensors_get_kernels,
+        check_explain,
         check_double_backward_of_a_split_batch,
         check_compiled_dtensors,
         check_what_is_refused,

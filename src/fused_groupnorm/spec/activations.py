@@ -1,6 +1,5 @@
 """The activations. Each has one row in ``DEFINITIONS``, and a struct in the kernels."""
 
-import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -94,23 +93,25 @@ def slope(z: Tensor, activation: Activation) -> Tensor | float:
     return definition.slope(z)
 
 
-@functools.cache
-def _scriptable_activate() -> Callable[..., Tensor]:
-    """TorchScript has no tables of functions, so it gets ours as a chain of comparisons."""
-    lines = ["def by_name(z: Tensor, name: str, negative_slope: float) -> Tensor:"]
-    for name, definition in DEFINITIONS.items():
-        if definition.op:
-            arguments = ["z", *["negative_slope"] * definition.has_negative_slope]
-            arguments += [f"{key}={value!r}" for key, value in definition.options.items()]
-            call = f"torch.{definition.op}({', '.join(arguments)})"
-            lines.append(f"  if name == {name!r}:\n    return {call}")
-    lines.append("  raise ValueError('unknown activation ' + name)\n")
-    by_name = torch.jit.CompilationUnit("\n".join(lines)).by_name  # type: ignore[attr-defined, unused-ignore]
+def _scripted_activate(z: Tensor, name: str | None, negative_slope: float) -> Tensor:
+    """TorchScript has no tables of functions. A test holds this to ``DEFINITIONS``."""
+    if name is None:
+        return z
+    if name == "silu":
+        z = torch.ops.aten.silu(z)
+    elif name == "relu":
+        z = torch.ops.aten.relu(z)
+    elif name == "leaky_relu":
+        z = torch.ops.aten.leaky_relu(z, negative_slope)
+    elif name == "gelu":
+        z = torch.ops.aten.gelu(z)
+    elif name == "gelu_tanh":
+        z = torch.ops.aten.gelu(z, approximate="tanh")
+    elif name == "mish":
+        z = torch.ops.aten.mish(z)
+    else:
+        raise ValueError("unknown activation " + name)
+    return z
 
-    def activate(z: Tensor, name: str | None, negative_slope: float) -> Tensor:
-        return z if name is None else by_name(z, name, negative_slope)
 
-    return activate
-
-
-activate.__prepare_scriptable__ = _scriptable_activate  # type: ignore[attr-defined]
+activate.__prepare_scriptable__ = lambda: _scripted_activate  # type: ignore[attr-defined]
