@@ -111,7 +111,7 @@ def _scripted_activate(z: Tensor, name: str | None, negative_slope: float) -> Te
         z = torch.ops.aten.mish(z)
     else:
         raise ValueError("unknown activation " + name)
-    return z
+    return z  # type: ignore[no-any-return]
 
 
 activate.__prepare_scriptable__ = lambda: _scripted_activate  # type: ignore[attr-defined]
