@@ -76,9 +76,10 @@ class Bench:
             tensors["grad_weight"], tensors["grad_bias"] = self.grads
         else:
             tensors["output"] = output
-        names = [name for name in Tensors.fields if name in tensors]
-        pack, addresses = packer("eps", *names), [tensors[name].data_ptr() for name in names]
-        return lambda: launcher.run(pack, 1e-5, *addresses)
+        values = {"eps": 1e-5} | {name: tensor.data_ptr() for name, tensor in tensors.items()}
+        names = [name for name in Tensors.fields if name in values]
+        fields = [values[name] for name in names]
+        return lambda: launcher.run(packer(*names), fields)
 
     def time_plan(self, plan, device):
         launcher = Launcher(plan, device, {})

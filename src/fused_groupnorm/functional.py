@@ -11,13 +11,14 @@ from . import reference
 from .compat import is_exporting, may_autocast
 from .execution import ops
 from .execution.context import (
+    PLAIN_TYPES,
     is_autocast,
     is_compiling,
     is_jit_tracing,
     is_plain_eager,
     is_transforming,
 )
-from .execution.dispatch import look_up, plain_picker
+from .execution.dispatch import look_up
 from .execution.spatial_terms import run_with_any_terms
 from .runtime import devices
 from .sharding import distributed
@@ -108,18 +109,21 @@ def _run(
     out_dtype: torch.dtype | None,
 ) -> Tensor:
     """Each line here shows in the host time of a call, which can outlast a small kernel."""
-    if not (is_plain_eager() and (pick := plain_picker(*map(type, operands)))):
+    if not (is_plain_eager() and type(operands[0]) in PLAIN_TYPES):
         return _run_observed(Operands(*operands), num_groups, eps, activation, out_dtype)
 
     if type(num_groups) is not int or type(eps) is not float:
         num_groups, eps = plain_numbers(num_groups, eps)
     autocast = may_autocast() and is_autocast(operands[0])
-    call = look_up(pick, operands, num_groups, activation, out_dtype, autocast)
-    if not call.has_per_channel_terms:
-        options = num_groups, eps, call.activation, call.out_dtype
-        return run_with_any_terms(_run, Operands(*operands), *options)
-    if call.on_cpu is not None:
-        return call.on_cpu.forward(Operands(*operands), eps)
+    call = look_up(operands, num_groups, activation, out_dtype, autocast)
+    if call is None:
+        return _run_observed(Operands(*operands), num_groups, eps, activation, out_dtype)
+    if call.kernels is None:
+        if not call.has_per_channel_terms:
+            options = num_groups, eps, call.activation, call.out_dtype
+            return run_with_any_terms(_run, Operands(*operands), *options)
+        if call.on_cpu is not None:
+            return call.on_cpu.forward(Operands(*operands), eps)
     if _is_grad_enabled() and call.is_for_kernels:
         for operand in operands:
             if operand is not None and operand.requires_grad:

@@ -64,5 +64,5 @@ def test_last_sample_past_32_bit_offsets(layout):
     last_sample(input).copy_(sample)
     addresses = [tensor.data_ptr() for tensor in (output, input, weight, bias)]
     launcher = Launcher(plan, Simulator(GPUS["H100"], last_blocks=plan.group_sets), {})
-    launcher.run(packer("eps", "output", "input", "weight", "bias"), 1e-5, *addresses)
+    launcher.run(packer("eps", "output", "input", "weight", "bias"), [1e-5, *addresses])
     torch.testing.assert_close(last_sample(output), unfused(sample, 2, weight, bias))

@@ -98,3 +98,10 @@ def test_header_declares_every_constant():
         for name, value in vars(constants).items()
         if not name.startswith("_")
     }
+
+
+def test_plain_forward_reads_its_tensors_from_one_line_of_constant_memory():
+    first_parameter = 0x210  # on sm_90
+    start = first_parameter + Parameters.c_type.tensors.offset
+    names = "eps", "output", "statistics", "scratch", "input", "weight", "bias"
+    assert len({(start + getattr(Tensors.c_type, name).offset) // 64 for name in names}) == 1

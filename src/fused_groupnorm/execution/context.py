@@ -22,12 +22,13 @@ PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 _AUTOCAST_WIDENS = frozenset({"cuda", "mps", "xpu", "mtia"})  # the CPU's leaves group_norm alone
 
 is_compiling = torch.compiler.is_compiling
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 
 def is_plain_eager() -> bool:
     """Whether nothing is watching the ops that run, so that a kernel may be launched unseen."""
     return not (
-        is_compiling()
+        _is_dynamo_compiling()  # the other compilers trace under a dispatch mode
         or has_dispatch_mode()
         or has_function_mode()
         or has_func_transform()

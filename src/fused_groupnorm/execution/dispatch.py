@@ -1,11 +1,8 @@
 """Runs a pass on real tensors: with a kernel, or with PyTorch's ops if no kernel can be had."""
 
 import functools
-import operator
-import types
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,18 +16,19 @@ from ..runtime.memory import allocator
 from ..spec.activations import Activation, checked_activation
 from ..spec.dtypes import real_dtype
 from ..spec.layout import dense_strides, spatial_terms
-from ..spec.operands import Gradients, InOrder, Needs, Operands
+from ..spec.operands import Gradients, InOrder, Needs, Operands, Picker, given, picker
 from ..spec.validation import checked_out_dtype
 from . import context
 from .cpu import CpuCall
 
-Picker = Callable[[InOrder], tuple[Any, ...]]
-
 _CALLS_REMEMBERED = 2048
 _RECENT_PER_OUTLINE = 8
 
+# The places of the absent operands, what picks the others, a test of those, and the call.
+_Recent = tuple[list[int], Picker, Callable[..., bool], "Call"]
+
 _calls: dict[tuple[object, ...], "Call"] = {}
-_recent: dict[tuple[object, ...], tuple[tuple[Callable[..., bool], "Call"], ...]] = {}
+_recent: dict[tuple[object, ...], tuple[_Recent, ...]] = {}
 _warned: set[str] = set()
 
 
@@ -115,37 +113,38 @@ class Call:
             )
 
 
-@functools.lru_cache(maxsize=256)
-def plain_picker(*operand_types: type) -> Picker | None:
-    """A function that picks the given operands, or None if one of them is not a plain tensor."""
-    places = [place for place, cls in enumerate(operand_types) if cls is not types.NoneType]
-    if places[:1] != [0] or not {operand_types[place] for place in places} <= context.PLAIN_TYPES:
-        return None
-    return operator.itemgetter(*places) if len(places) > 1 else operator.itemgetter(slice(1))
-
-
 def look_up(
-    pick: Picker,
     operands: InOrder,
     num_groups: int,
     activation: tuple[str | None, float],
     out_dtype: torch.dtype | None,
     autocast: bool,
-) -> Call:
-    """Checks and plans once per signature, and tries recent calls before spelling that out."""
-    given = pick(operands)
+) -> Call | None:
+    """Checks and plans once per signature, and tries recent calls before spelling that out.
+
+    The input must be a plain tensor. Returns None if another operand is not.
+    """
     try:
-        outline = operands[0].shape, pick, num_groups, activation, out_dtype, autocast
+        outline = operands[0].shape, num_groups, activation, out_dtype, autocast
         recent = _recent.get(outline, ())
-        for matches, call in recent:
-            if matches(*given):
-                return call
+        for absent, pick, matches, call in recent:
+            for place in absent:
+                if operands[place] is not None:
+                    break
+            else:
+                if matches(*pick(operands)):
+                    return call
+        if not context.are_plain(operands):
+            return None
         call = _look_up_in_full(Operands(*operands), num_groups, activation, out_dtype, autocast)
     except (RuntimeError, TypeError):  # maybe a tensor without strides, or an unhashable argument
         checked_activation(*activation)
         checked_out_dtype(Operands(*operands), num_groups, out_dtype, autocast)
         raise
-    _recent[outline] = (compat.matcher(given), call), *recent[: _RECENT_PER_OUTLINE - 1]
+    absent = [place for place, operand in enumerate(operands) if operand is None]
+    pick = picker(tuple(given(Operands(*operands))))
+    newest = absent, pick, compat.matcher(pick(operands)), call
+    _recent[outline] = newest, *recent[: _RECENT_PER_OUTLINE - 1]
     return call
 
 
@@ -153,9 +152,9 @@ def look_up_checked(
     operands: InOrder, num_groups: int, activation: tuple[str | None, float], out_dtype: torch.dtype
 ) -> Call:
     """For arguments that were checked before: autocast's rules admit whatever passed then."""
-    if pick := plain_picker(*map(type, operands)):
-        return look_up(pick, operands, num_groups, activation, out_dtype, True)
-    return _look_up_in_full(Operands(*operands), num_groups, activation, out_dtype, True)
+    options = num_groups, activation, out_dtype, True
+    call = look_up(operands, *options) if type(operands[0]) in context.PLAIN_TYPES else None
+    return call or _look_up_in_full(Operands(*operands), *options)
 
 
 def look_up_part(

@@ -16,7 +16,7 @@ from ..spec.activations import Activation
 from ..spec.layout import output_format
 from ..spec.operands import NAMES, Gradients, Operands, for_autograd, needs_from
 from . import context
-from .dispatch import Call, look_up, look_up_checked, plain_picker, statistics_layout
+from .dispatch import Call, look_up, look_up_checked, statistics_layout
 
 _library = torch.library.Library("fused_groupnorm", "DEF")
 _TAGS = compat.KEEPS_STRIDES_TAG, torch.Tag.pt2_compliant_tag  # the output follows the strides
@@ -101,14 +101,18 @@ def _differentiate(ctx: Any, grad_output: Tensor, *_: Tensor) -> tuple[Tensor | 
     statistics, operands = saved[0], saved[1:]
     num_groups, eps, activation = ctx.options
     flags = ctx.needs_input_grad
-    needs, pick = needs_from(flags), plain_picker(*map(type, operands))
+    needs = needs_from(flags)
     gradients: Gradients
     if context.needs_differentiable_backward(grad_output):
         named = Operands(*operands)
         gradients = reference.backward(grad_output, named, num_groups, eps, activation, needs)
-    elif pick and type(grad_output) is Tensor and context.is_plain_eager():
+    elif (
+        type(grad_output) is Tensor
+        and type(operands[0]) in context.PLAIN_TYPES
+        and context.is_plain_eager()
         # Looked up anew: saved-tensor hooks may hand back other strides than forward saw.
-        call = look_up(pick, operands, num_groups, activation, grad_output.dtype, True)
+        and (call := look_up(operands, num_groups, activation, grad_output.dtype, True))
+    ):
         gradients = call.backward(grad_output, operands, eps, statistics, needs)
     else:
         wanted = [name in needs for name in NAMES]

@@ -1,6 +1,7 @@
 """Fills the structs of parameters.py."""
 
 import ctypes
+import functools
 import struct
 import threading
 from collections.abc import Callable, Mapping
@@ -21,6 +22,7 @@ from .parameters import Divisor, Geometry, Parameters, RowLayout, Task, Tensors
 Packer = Callable[..., None]
 
 
+@functools.cache
 def packer(*names: str) -> Packer:
     """A function that writes ``Parameters`` from a packed geometry and these fields of ``Tensors``.
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,14 +26,23 @@ from ..planner.problem import (
 from ..spec.activations import DEFINITIONS, Activation
 from ..spec.dtypes import real_dtype
 from ..spec.layout import dense_strides, output_format
-from ..spec.operands import BEFORE_NORM, FAMILIES, NAMES, Gradients, InOrder, Needs, Operands
+from ..spec.operands import (
+    BEFORE_NORM,
+    FAMILIES,
+    NAMES,
+    Gradients,
+    InOrder,
+    Needs,
+    Operands,
+    given,
+    picker,
+)
 from . import devices
-from .arguments import packer
+from .arguments import Packer, packer
 from .errors import LaunchRefusedError
 from .family import Family, gradient_from_copy
 from .launch import Launcher, choose_plan
 from .memory import allocator
-from .parameters import GRADIENT_FIELDS
 
 SCALARS = {
     torch.float16: HALF,
@@ -43,15 +52,16 @@ SCALARS = {
 }
 _LAUNCHERS_REMEMBERED = 256  # there is one for each pass, alignment and stream
 
-_FORWARD_FIELDS = packer(
-    "eps", "negative_slope", "output", "statistics", "scratch", "totals", "shards", *NAMES
-)
-_MOMENTS_FIELDS = packer("scratch", "totals", *NAMES)
-_BACKWARD_FIELDS = packer(
-    *("negative_slope", "statistics", "scratch", "totals", "shards", "grad_output"),
-    *NAMES,
-    *GRADIENT_FIELDS,
-)
+_FORWARD_FIELDS = "negative_slope", "eps", "output", "statistics", "scratch"
+_BACKWARD_FIELDS = "negative_slope", "grad_output", "statistics", "scratch"
+_SHARD_FIELDS = "totals", "shards"
+_WHOLE = Stage.WHOLE  # an enum is slow to find its members
+
+
+class _BackwardLayout(NamedTuple):
+    pack: Packer
+    # The name, shape, strides and dtype of each gradient that is written.
+    gradients: list[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype]]
 
 
 class KernelCall:
@@ -78,6 +88,10 @@ class KernelCall:
         self._strides = dense_strides(self._shape, self.memory_format)
         self._empty = allocator(input.device)
         self._negative_slope = activation.negative_slope
+        self._given = tuple(given(operands))
+        self._pick = picker(self._given)
+        self._forward_fields = packer(*_FORWARD_FIELDS, *self._given)
+        self._backward_layouts: dict[tuple[Needs, bool], _BackwardLayout] = {}
 
         self._families = {name: Family(operands, names) for name, names in FAMILIES.items()}
         self._gradient_layouts = {"input": (self._shape, self._strides, input.dtype)}
@@ -122,27 +136,29 @@ class KernelCall:
         ``moments`` is a contiguous stack of what ``moments()`` returned for each shard of a tensor.
         With it, the input is normalised as a part of that tensor.
         """
-        readable = self._readable(operands) if self._copies else operands
-        addresses = [0 if operand is None else operand.data_ptr() for operand in readable]
-        input_address = addresses[0]
-        launcher = self._launchers.get((input_address % VECTOR_BYTES, self._current_stream()))
+        tensors = self._pick(self._readable(operands) if self._copies else operands)
+        address = tensors[0].data_ptr()
+        launcher = self._launchers.get((address % VECTOR_BYTES, self._current_stream()))
         if launcher is None or moments is not None:
-            stage = Stage.WHOLE if moments is None else Stage.APPLY
-            launcher = self.launcher(input_address, None, stage)
+            launcher = self.launcher(address, None, Stage.WHOLE if moments is None else Stage.APPLY)
         output = self._empty(self._shape, self._strides, self.out_dtype)
         scratch = self._new_scratch(launcher) if launcher.scratch_bytes else None
+        pack = self._forward_fields
+        fields = [
+            self._negative_slope,
+            eps,
+            output.data_ptr(),
+            0 if statistics is None else statistics.data_ptr(),
+            0 if scratch is None else scratch.data_ptr(),
+            address,
+        ]
+        for tensor in tensors[1:]:
+            fields.append(tensor.data_ptr())
+        if moments is not None:
+            pack = packer(*_FORWARD_FIELDS, *self._given, *_SHARD_FIELDS)
+            fields += moments.data_ptr(), moments.shape[0]
         try:
-            launcher.run(
-                _FORWARD_FIELDS,
-                eps,
-                self._negative_slope,
-                output.data_ptr(),
-                0 if statistics is None else statistics.data_ptr(),
-                0 if scratch is None else scratch.data_ptr(),
-                0 if moments is None else moments.data_ptr(),
-                0 if moments is None else moments.shape[0],
-                *addresses,
-            )
+            launcher.run(pack, fields)
         except LaunchRefusedError:
             self._launchers.clear()
             return self.forward(operands, eps, statistics, moments)
@@ -155,8 +171,8 @@ class KernelCall:
         shape = self.problem.samples, self.problem.groups, MOMENTS_NUMBERS
         moments = self._empty(shape, dense_strides(shape), real_dtype(operands.input))
         scratch = self._new_scratch(launcher)
-        addresses = [0 if operand is None else operand.data_ptr() for operand in readable]
-        launcher.run(_MOMENTS_FIELDS, scratch.data_ptr(), moments.data_ptr(), *addresses)
+        addresses = [tensor.data_ptr() for tensor in (scratch, *self._pick(readable), moments)]
+        launcher.run(packer("scratch", *self._given, "totals"), addresses)
         return moments
 
     def backward(
@@ -174,37 +190,39 @@ class KernelCall:
         them, and can give the gradients of the operands that come after the norm. The second takes
         their means over the whole tensor, and can give the gradients of those before it.
         """
-        readable = self._readable(operands) if self._copies else operands
-        addresses = [0 if operand is None else operand.data_ptr() for operand in readable]
+        tensors = self._pick(self._readable(operands) if self._copies else operands)
         if not self._is_dense(grad_output) or compat.may_have_no_memory(grad_output):
             grad_output = self._dense_copy(grad_output)
         statistics = statistics.contiguous()
-        input_address, grad_address = addresses[0], grad_output.data_ptr()
-        launcher = self.launcher(input_address | grad_address, needs, stage)
+        address, grad_address = tensors[0].data_ptr(), grad_output.data_ptr()
+        launcher = self.launcher(address | grad_address, needs, stage)
 
-        # The kernel sums the gradient of add while it writes that of the input.
-        written = needs if "input" in needs or not needs & BEFORE_NORM else needs | {"input"}
-        empty, layouts = self._empty, self._gradient_layouts
-        gradients = {name: empty(*layouts[name]) for name in NAMES if name in written}
+        request = needs, sums is not None
+        pack, layouts = self._backward_layouts.get(request) or self._lay_out(*request)
         scratch = self._new_scratch(launcher) if launcher.scratch_bytes else None
+        fields = [
+            self._negative_slope,
+            grad_address,
+            statistics.data_ptr(),
+            0 if scratch is None else scratch.data_ptr(),
+            address,
+        ]
+        for tensor in tensors[1:]:
+            fields.append(tensor.data_ptr())
+        gradients, empty = {}, self._empty
+        for name, shape, strides, dtype in layouts:
+            gradients[name] = gradient = empty(shape, strides, dtype)
+            fields.append(gradient.data_ptr())
+        if sums is not None:
+            fields += sums.data_ptr(), sums.shape[0]
         try:
-            launcher.run(
-                _BACKWARD_FIELDS,
-                self._negative_slope,
-                statistics.data_ptr(),
-                0 if scratch is None else scratch.data_ptr(),
-                0 if sums is None else sums.data_ptr(),
-                0 if sums is None else sums.shape[0],
-                grad_address,
-                *addresses,
-                *[gradients[name].data_ptr() if name in written else 0 for name in NAMES],
-            )
+            launcher.run(pack, fields)
         except LaunchRefusedError:
             self._launchers.clear()
             return self.backward(grad_output, operands, statistics, needs, stage, sums)
 
-        if written is not needs:
-            del gradients["input"]
+        if "input" not in needs:
+            gradients.pop("input", None)
         for name in self._copied:
             if name in needs:
                 operand = getattr(Operands(*operands), name)
@@ -237,10 +255,21 @@ class KernelCall:
             backward=True, gradients=SmallGradients(**wanted), has_output=bool(needs & BEFORE_NORM)
         )
 
+    def _lay_out(self, needs: Needs, is_shard: bool) -> _BackwardLayout:
+        # The kernel sums the gradient of add while it writes that of the input.
+        written = needs | {"input"} if needs & BEFORE_NORM else needs
+        names = [name for name in NAMES if name in written]
+        fields = *_BACKWARD_FIELDS, *self._given, *(f"grad_{name}" for name in names)
+        layout = self._backward_layouts[needs, is_shard] = _BackwardLayout(
+            packer(*fields, *_SHARD_FIELDS) if is_shard else packer(*fields),
+            [(name, *self._gradient_layouts[name]) for name in names],
+        )
+        return layout
+
     def _launcher_key(self, address: int, needs: Needs | None, stage: Stage) -> Hashable:
         """``forward`` spells out the shortest of these itself, to save a call."""
         key = address % VECTOR_BYTES, self._current_stream()
-        if stage is not Stage.WHOLE:
+        if stage is not _WHOLE:
             return key, needs, stage
         return key if needs is None else (key, needs)
 

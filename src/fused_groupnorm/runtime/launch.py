@@ -1,6 +1,6 @@
 """Turns a plan into kernel launches, and runs them on raw addresses."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ..planner.constants import SMALL_KERNEL_THREADS
 from ..planner.plan import (
@@ -131,7 +131,7 @@ class Launcher:
         self._geometry = pack_geometry(plan, sample_strides)
         self._starts = [device.bind(launch, plan) for launch in kernel_launches(plan)]
 
-    def run(self, pack: Packer, *fields: float) -> None:
+    def run(self, pack: Packer, fields: Sequence[float]) -> None:
         """Launches the kernels. ``fields`` are the values of the fields that ``pack`` writes."""
         memory, pointers = thread_buffer.memory_and_pointers
         pack(memory, 0, self._geometry, *fields)

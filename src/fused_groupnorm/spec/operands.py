@@ -6,6 +6,8 @@ This module does not import PyTorch, because the kernels' parameters are generat
 import enum
 import functools
 import itertools
+import operator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, NamedTuple, get_args
 
 if TYPE_CHECKING:
@@ -54,6 +56,7 @@ if TYPE_CHECKING:
 else:
     InOrder = tuple
 
+Picker = Callable[[InOrder], tuple["Tensor", ...]]
 Needs = frozenset[str]  # the operands whose gradients are wanted
 Gradients = dict[str, "Tensor"]  # by the name of the operand
 
@@ -61,6 +64,13 @@ Gradients = dict[str, "Tensor"]  # by the name of the operand
 def given(operands: Operands, names: tuple[str, ...] = NAMES) -> dict[str, "Tensor"]:
     """Those of the named operands that the call has."""
     return {name: getattr(operands, name) for name in names if getattr(operands, name) is not None}
+
+
+@functools.cache
+def picker(names: tuple[str, ...]) -> Picker:
+    """A function that takes the named operands, the input among them, faster than a loop would."""
+    places = [NAMES.index(name) for name in names]
+    return operator.itemgetter(*places) if len(places) > 1 else operator.itemgetter(slice(1))
 
 
 @functools.cache
