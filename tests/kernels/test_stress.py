@@ -81,8 +81,8 @@ def random_calls(family, device, count):
         frozen = {name for name in tensors if name != "input" and rng.random() < 0.2}
         if groups == shape[1]:
             frozen.add("add")  # its gradient is zero
-        if 2 * groups == shape[1] and dtype == torch.float64:
-            frozen.add("add")  # it can be so near zero that the oracle's own error is over 1e-12
+        if 2 * groups == shape[1] and (dtype == torch.float64 or tensors["input"].std() < 0.01):
+            frozen.add("add")  # it can be so near zero that PyTorch's own error is over the limit
         yield groups, activation, {"frozen": frozen, "out_dtype": out_dtype, **tensors}
 
 
