@@ -74,9 +74,9 @@ def group_norm(
     Returns:
         A tensor that is channels-last if the input is, otherwise contiguous.
     """
-    operands, asked = (input, weight, bias, add, scale, shift), (activation, negative_slope)
+    operands, asked = (input, weight, bias, add, scale, shift, None), (activation, negative_slope)
     if process_group is None:
-        return _run(operands, num_groups, eps, asked, out_dtype)
+        return run(operands, num_groups, eps, asked, out_dtype)
     return _run_across_ranks(Operands(*operands), num_groups, eps, asked, out_dtype, process_group)
 
 
@@ -93,7 +93,7 @@ def group_norm_silu(
     """``F.silu(F.group_norm(input, num_groups, weight, bias, eps))``: see ``group_norm``."""
     operands: Any = (input, weight, bias) + _NO_TERMS  # noqa: RUF005 (faster than unpacking)
     if process_group is None:
-        return _run(operands, num_groups, eps, _SILU, out_dtype)
+        return run(operands, num_groups, eps, _SILU, out_dtype)
     return _run_across_ranks(Operands(*operands), num_groups, eps, _SILU, out_dtype, process_group)
 
 
@@ -101,7 +101,7 @@ group_norm.__prepare_scriptable__ = lambda: reference.standard_ops  # type: igno
 group_norm_silu.__prepare_scriptable__ = lambda: reference.standard_silu_ops  # type: ignore[attr-defined]
 
 
-def _run(
+def run(
     operands: InOrder,
     num_groups: int,
     eps: float,
@@ -121,7 +121,7 @@ def _run(
     if call.kernels is None:
         if not call.has_per_channel_terms:
             options = num_groups, eps, call.activation, call.out_dtype
-            return run_with_any_terms(_run, Operands(*operands), *options)
+            return run_with_any_terms(run, Operands(*operands), *options)
         if call.on_cpu is not None:
             return call.on_cpu.forward(Operands(*operands), eps)
     if _is_grad_enabled() and call.is_for_kernels:
@@ -161,7 +161,7 @@ def _run_observed(
     out_dtype = checked_out_dtype(operands, num_groups, out_dtype, is_autocast(input))
     options = num_groups, eps, activation, out_dtype
     if spatial_terms(operands):
-        return run_with_any_terms(_run, operands, *options)
+        return run_with_any_terms(run, operands, *options)
     if is_exporting():
         output = reference.in_standard_ops(operands, *options)
         return reference.in_format(output, output_format(input))
@@ -196,14 +196,14 @@ def _run_across_ranks(
             distributed.report_bad_arguments(operands.input, process_group)
         raise
 
-    def run(local: Operands, process_groups: Sequence["ProcessGroup"]) -> Tensor:
+    def run_locally(local: Operands, process_groups: Sequence["ProcessGroup"]) -> Tensor:
         options = num_groups, eps, activation, dtype
-        if process_groups or local.input.numel() <= num_groups:  # _run refuses a tensor this small
+        if process_groups or local.input.numel() <= num_groups:  # run refuses a tensor this small
             return distributed.run_on_slice(local, *options, process_groups)
-        return _run(local, *options)
+        return run(local, *options)
 
     if process_group is None:
         from .sharding import dtensor
 
-        return dtensor.run_on_local(run, operands)
-    return run(operands, [process_group])
+        return dtensor.run_on_local(run_locally, operands)
+    return run_locally(operands, [process_group])

@@ -54,7 +54,7 @@ class CpuCall:
             values = input if add is None else input.to(self._real) + add.to(self._real)
             output = self._normalised(values, weight, bias, eps, has_graph)
             if output is not None:
-                output = reference.modulated(output, scale, shift)
+                output = reference.modulated(output, scale, shift, None)
                 output = activate(output, *self._activation, in_place=not has_graph)
         if output is None:
             options = self._activation, self._out_dtype

@@ -66,7 +66,8 @@ class Call:
         if self.is_for_kernels and self.has_per_channel_terms:
             self.kernels = KernelCall(operands, num_groups, activation, out_dtype)
         self.on_cpu: CpuCall | None = None
-        if input.is_cpu and input.numel() > 0 and not self.is_for_kernels:
+        is_for_cpu = input.is_cpu and input.numel() > 0 and operands.factor is None
+        if is_for_cpu and not self.is_for_kernels:
             self.on_cpu = CpuCall(input, num_groups, activation, out_dtype)
 
     def forward(self, operands: InOrder, eps: float, statistics: Tensor | None = None) -> Tensor:

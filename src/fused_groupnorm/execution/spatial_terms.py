@@ -37,8 +37,14 @@ def run_with_any_terms(
     real, memory_format = real_dtype(operands.input), output_format(operands.input)
     operands = with_per_channel_add(operands)
     if spatial_terms(operands):
-        z = run(operands._replace(scale=None, shift=None), num_groups, eps, Activation(), real)
-        z = reference.modulated(z, operands.scale, operands.shift)
+        z = run(
+            operands._replace(scale=None, shift=None, factor=None),
+            num_groups,
+            eps,
+            Activation(),
+            real,
+        )
+        z = reference.modulated(z, operands.scale, operands.shift, operands.factor)
         output = activate(z, *activation).to(out_dtype)
     else:
         output = run(operands, num_groups, eps, activation, out_dtype)

@@ -43,7 +43,7 @@ def forward(
     input = operands.input
     normalised = _normalised(operands, statistics).reshape(input.shape)
     z = whole.affine(normalised, operands.weight, operands.bias)
-    z = whole.modulated(z, operands.scale, operands.shift)
+    z = whole.modulated(z, operands.scale, operands.shift, operands.factor)
     output = torch.empty_like(input, dtype=out_dtype, memory_format=output_format(input))
     return output.copy_(activate(z, *activation))
 

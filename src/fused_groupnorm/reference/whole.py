@@ -27,6 +27,7 @@ def standard_ops(
     out_dtype: torch.dtype | None = None,
     process_group: None = None,  # any other value fails to compile
     negative_slope: float = DEFAULT_NEGATIVE_SLOPE,
+    factor: Tensor | None = None,
 ) -> Tensor:
     """What an exported graph holds. TorchScript compiles it, so it keeps to that subset."""
     real = real_dtype(input)
@@ -40,7 +41,7 @@ def standard_ops(
     # Contiguous, as PyTorch's channels-last CPU kernel cancels at large means. Not F.group_norm,
     # which users may replace, even by our own function.
     z = torch.ops.aten.group_norm(values.contiguous(), num_groups, weight, bias, eps)
-    z = modulated(z, scale, shift)
+    z = modulated(z, scale, shift, factor)
     output = activate(z, activation, negative_slope)
     return output.to(input.dtype if out_dtype is None else out_dtype)
 
@@ -71,7 +72,11 @@ def in_standard_ops(
     )
 
 
-def modulated(z: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
+def modulated(
+    z: Tensor, scale: Tensor | None, shift: Tensor | None, factor: Tensor | None
+) -> Tensor:
+    if factor is not None:
+        z = z * factor.to(z.dtype)
     if scale is not None:
         z = z * (1 + scale.to(z.dtype))
     return z if shift is None else z + shift.to(z.dtype)
@@ -144,9 +149,9 @@ def first_sweep(
     """The gradient of the normalised ``groups``, and those of weight, bias, scale and shift."""
     normalised = groups.reshape(operands.input.shape)
     z = affine(normalised, operands.weight, operands.bias)
-    preactivation = modulated(z, operands.scale, operands.shift)
+    preactivation = modulated(z, operands.scale, operands.shift, operands.factor)
     dz = grad_output.to(groups.dtype) * slope(preactivation, activation)
-    d_affine = modulated(dz, operands.scale, None)
+    d_affine = modulated(dz, operands.scale, None, operands.factor)
 
     def by_channels(values: Tensor) -> Tensor:
         return values.sum([0, *range(2, values.dim())])
@@ -156,6 +161,7 @@ def first_sweep(
         "bias": lambda: by_channels(d_affine),
         "scale": lambda: dz * z,
         "shift": lambda: dz,
+        "factor": lambda: dz * z,
     }
     gradients = {
         name: _summed(formula(), getattr(operands, name))

@@ -53,7 +53,7 @@ SCALARS = {
 _LAUNCHERS_REMEMBERED = 256  # there is one for each pass, alignment and stream
 
 _FORWARD_FIELDS = "negative_slope", "eps", "output", "statistics", "scratch"
-_BACKWARD_FIELDS = "negative_slope", "grad_output", "statistics", "scratch"
+_BACKWARD_FIELDS = "negative_slope", "statistics", "scratch"
 _SHARD_FIELDS = "totals", "shards"
 _WHOLE = Stage.WHOLE  # an enum is slow to find its members
 
@@ -202,13 +202,13 @@ class KernelCall:
         scratch = self._new_scratch(launcher) if launcher.scratch_bytes else None
         fields = [
             self._negative_slope,
-            grad_address,
             statistics.data_ptr(),
             0 if scratch is None else scratch.data_ptr(),
             address,
         ]
         for tensor in tensors[1:]:
             fields.append(tensor.data_ptr())
+        fields.append(grad_address)
         gradients, empty = {}, self._empty
         for name, shape, strides, dtype in layouts:
             gradients[name] = gradient = empty(shape, strides, dtype)
@@ -259,7 +259,7 @@ class KernelCall:
         # The kernel sums the gradient of add while it writes that of the input.
         written = needs | {"input"} if needs & BEFORE_NORM else needs
         names = [name for name in NAMES if name in written]
-        fields = *_BACKWARD_FIELDS, *self._given, *(f"grad_{name}" for name in names)
+        fields = *_BACKWARD_FIELDS, *self._given, "grad_output", *(f"grad_{name}" for name in names)
         layout = self._backward_layouts[needs, is_shard] = _BackwardLayout(
             packer(*fields, *_SHARD_FIELDS) if is_shard else packer(*fields),
             [(name, *self._gradient_layouts[name]) for name in names],

@@ -78,12 +78,12 @@ Geometry = Struct(
 Tensors = Struct(
     "Tensors",
     negative_slope=DOUBLE,
-    grad_output=READ,
     eps=DOUBLE,
     output=WRITTEN,
     statistics=WRITTEN,  # forward writes them if the address is given, and backward reads them
     scratch=BYTES,
     **dict.fromkeys(NAMES, READ),
+    grad_output=READ,
     **{f"grad_{name}": WRITTEN for name in NAMES},
     totals=WRITTEN,  # [shards, samples, groups] partial results that leave or enter the call
     shards=I64,

@@ -36,6 +36,9 @@ class Operands(NamedTuple):
     add: Annotated["Tensor | None", Role(Kind.TERM, "add", before_norm=True)] = None
     scale: Annotated["Tensor | None", Role(Kind.TERM, "modulation")] = None
     shift: Annotated["Tensor | None", Role(Kind.TERM, "modulation")] = None
+    # Takes the place of ``1 + scale``, in which a small factor would be lost. Only the graph pass
+    # gives it, and never together with ``scale``.
+    factor: Annotated["Tensor | None", Role(Kind.TERM, "modulation")] = None
 
 
 NAMES = Operands._fields

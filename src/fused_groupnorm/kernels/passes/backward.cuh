@@ -135,8 +135,8 @@ class Backward : public Pass<V> {
       if constexpr (Base::kModulates) {
         const Real w = look_up<typename V::Affine>({tensors.weight, 0}, channel, 1);
         const Real b = look_up<typename V::Affine>({tensors.bias, 0}, channel, 0);
-        const Real factor =
-            1 + look_up<typename V::Modulation>({tensors.scale, g.scale_stride}, channel, 0);
+        const Real factor = this->multiplier_base() +
+                            look_up<typename V::Modulation>(this->multiplier(), channel, 0);
         const Partial of_modulation = {total.plain, w * total.product + b * total.plain};
         modulation.store_in_row(tensors.scratch, at, of_modulation);
         total = {factor * total.plain, factor * total.product};

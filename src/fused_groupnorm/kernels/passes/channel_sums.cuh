@@ -40,7 +40,8 @@ FG_DEVICE GradientPair<typename V::Affine> affine_gradients(const Parameters& p)
 
 template <class V>
 FG_DEVICE GradientPair<typename V::Modulation> modulation_gradients(const Parameters& p) {
-  return {p.tensors.grad_shift, p.tensors.grad_scale, p.geometry.modulation_rows};
+  void* of_multiplier = p.tensors.factor != nullptr ? p.tensors.grad_factor : p.tensors.grad_scale;
+  return {p.tensors.grad_shift, of_multiplier, p.geometry.modulation_rows};
 }
 
 template <class V>

@@ -65,7 +65,7 @@ class Pass {
         add({tensors.add, g.add_stride}, g, fragment, task),
         weight({tensors.weight, 0}, g, fragment, task),
         bias({tensors.bias, 0}, g, fragment, task),
-        scale({tensors.scale, g.scale_stride}, g, fragment, task),
+        scale(multiplier(), g, fragment, task),
         shift({tensors.shift, g.shift_stride}, g, fragment, task) {}
 
  protected:
@@ -92,8 +92,15 @@ class Pass {
     }
   }
 
+  // The norm's result is multiplied by multiplier_base() + multiplier().
+  FG_DEVICE Real multiplier_base() const { return tensors.factor == nullptr; }
+  FG_DEVICE Term multiplier() const {
+    if (tensors.factor != nullptr) return {tensors.factor, g.factor_stride};
+    return {tensors.scale, g.scale_stride};
+  }
+
   FG_DEVICE Real scaled(Real value, int channel) const {
-    if constexpr (kModulates) value += value * scale[channel];
+    if constexpr (kModulates) value *= multiplier_base() + scale[channel];
     return value;
   }
 
