@@ -4,6 +4,7 @@ Each private name has a fallback that uses public ones, or that gives the cautio
 release of PyTorch that drops a name can make us slower, but not wrong, and cannot break the import.
 """
 
+import contextlib
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -149,6 +150,11 @@ is_batched: Callable[[Tensor], bool] = _private(
     "torch._C:_functorch.is_legacy_batchedtensor", lambda tensor: _raises(tensor.data_ptr)
 )
 
+# Whether ``torch.func`` has wrapped it.
+is_wrapped: Callable[[Tensor], bool] = _private(
+    "torch._C:_functorch.is_functorch_wrapped_tensor", _yes
+)
+
 _TensorGuards = _private("torch._C:_dynamo.guards.TensorGuards", None)
 
 
@@ -237,3 +243,44 @@ def convolve(conv: Any, input: Tensor, bias: Tensor | None) -> Tensor:
     """With another bias. If PyTorch drops this method, no convolution counts as plain."""
     output: Tensor = conv._conv_forward(input, conv.weight, bias)
     return output
+
+
+# ---- torch.compile. Dynamo takes seconds to import, so these look their names up when called.
+
+REPLICATE_METHOD = "_replicate_for_data_parallel"
+_FEWEST_RECOMPILES = 64
+
+
+def is_checkpoint(target: object) -> bool:
+    return getattr(target, "__name__", "") == "tag_activation_checkpoint"
+
+
+def checkpoint_context(body: torch.fx.GraphModule) -> Any:
+    return body.meta.get("_checkpoint_context_fn")
+
+
+def dynamo_settings() -> contextlib.AbstractContextManager[object]:
+    """For the length of one call of a model that ``fuse`` has compiled.
+
+    After a graph break, each width and size of a block needs a graph, and at Dynamo's limit of 8
+    the rest would run unfused. And DDP need not cut up a graph that runs op by op.
+    """
+    config = getattr(sys.modules.get("torch._dynamo"), "config", None)
+    if not all(hasattr(config, name) for name in ("patch", "recompile_limit", "optimize_ddp")):
+        return contextlib.nullcontext()
+    limit = max(config.recompile_limit, _FEWEST_RECOMPILES)  # type: ignore[union-attr]
+    settings: contextlib.AbstractContextManager[object] = config.patch(  # type: ignore[union-attr]
+        recompile_limit=limit, optimize_ddp=False
+    )
+    return settings
+
+
+def compile_with_inductor(
+    module: torch.fx.GraphModule, inputs: Sequence[object], mode: str | None, options: Any
+) -> Callable[..., Any]:
+    """As ``torch.compile`` does by default, which changes no global configuration."""
+    backend = _private("torch:_TorchCompileInductorWrapper", None)
+    if backend is None:
+        raise RuntimeError("this PyTorch has moved Inductor. Use backend='fused_groupnorm'")
+    compiled: Callable[..., Any] = backend(mode, options, None)(module, inputs)
+    return compiled

@@ -1,6 +1,7 @@
 """``fuse`` and ``unfuse``."""
 
 import collections
+from collections.abc import Container
 from typing import Any
 
 from torch import nn
@@ -8,24 +9,33 @@ from torch import nn
 from .. import modules
 from ..sharding.distributed import check_stored_process_group
 from . import diffusers, layouts, weight_layout
+from .graph import attach
+from .graph.ledger import is_norm_module
 from .guards import trust_pytorch
 from .report import Report
 from .survey import ALREADY_OURS, Survey
 from .swapping import is_swapped, stock_class, swap
 
 
-def fuse(model: object, *, channels_last: bool = False, process_group: Any = None) -> Report:
+def fuse(
+    model: object, *, graph: bool = False, channels_last: bool = False, process_group: Any = None
+) -> Report:
     """Rewrites a model in place to use the fused kernel. Its parameters stay the same objects.
 
     Args:
         model: An ``nn.Module`` or a diffusers pipeline.
+        graph: Rewrite the graphs that ``torch.compile`` traces, and no class. This fuses more, in
+            any model, and takes some seconds in the first call.
         channels_last: Also store convolution weights, and so activations, in channels-last.
         process_group: Every norm takes its statistics over the spatial shards of this group.
 
     Returns:
         A report to print: which norms were fused, which only got the kernel, which were skipped.
+        With ``graph=True`` it fills as the model runs.
     """
     named = _named_modules(model)
+    if graph:
+        return _fuse_graphs(_roots(model), named, channels_last, process_group)
     check_stored_process_group(process_group)
     trust_pytorch()
     survey = Survey(named)
@@ -36,12 +46,12 @@ def fuse(model: object, *, channels_last: bool = False, process_group: Any = Non
         if process_group is not None and isinstance(module, modules.GroupNorm):
             module.process_group = process_group
     if channels_last:
-        _apply_channels_last(_roots(model), survey)
+        _apply_channels_last(_roots(model), survey.norms, survey.report)
     return survey.report
 
 
 def unfuse(model: object) -> None:
-    """Undoes ``fuse``, with its ``channels_last`` and ``process_group``."""
+    """Undoes ``fuse``, with all its options."""
     named = _named_modules(model)
     for name, module in named.items():
         if hasattr(type(module), "_stock_class") and not is_swapped(module):
@@ -50,6 +60,7 @@ def unfuse(model: object) -> None:
                 f"to {type(module).__name__}. Undo that first"
             )
     for module in named.values():
+        attach.detach(module)
         weight_layout.restore(module)
         layouts.forget_choice(module)
         if is_swapped(module):
@@ -58,20 +69,33 @@ def unfuse(model: object) -> None:
             swap(module, stock_class(type(module)))
 
 
-def _apply_channels_last(roots: dict[str, nn.Module], survey: Survey) -> None:
+def _fuse_graphs(
+    roots: dict[str, nn.Module], named: dict[str, nn.Module], channels_last: bool, group: Any
+) -> Report:
+    if group is not None:
+        raise ValueError("graph=True does not support process_group. Leave one of the two out")
+    report = attach.attach(roots, named, channels_last)
+    if channels_last:
+        _apply_channels_last(roots, set(filter(is_norm_module, named.values())), report)
+    return report
+
+
+def _apply_channels_last(
+    roots: dict[str, nn.Module], converted: Container[nn.Module], report: Report
+) -> None:
     """Only to models with a converted norm: PyTorch's own may turn the layout back each time."""
     for name, root in roots.items():
         unapplied = f"channels_last=True was not applied to {name or 'the model'}"
-        norms = [module for module in root.modules() if module in survey.norms]
+        norms = [module for module in root.modules() if module in converted]
         if not norms:
             if weight_layout.has_convolutions(root) or len(roots) == 1:
-                survey.report.notes.append(f"{unapplied}: none of its norms was converted.")
+                report.notes.append(f"{unapplied}: none of its norms was converted.")
             continue
         if not weight_layout.has_convolutions(root):
-            survey.report.notes.append(f"{unapplied}: it has no 2-D or 3-D convolution.")
+            report.notes.append(f"{unapplied}: it has no 2-D or 3-D convolution.")
             continue
         reasons = collections.Counter(map(weight_layout.to_channels_last, root.modules()))
-        survey.report.notes.extend(
+        report.notes.extend(
             f"{unapplied} in {count} convolution(s): {reason}."
             for reason, count in reasons.items()
             if reason is not None

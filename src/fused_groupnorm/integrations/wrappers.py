@@ -20,22 +20,26 @@ def follows_class(module: nn.Module) -> bool:
     if forward is None or is_own_forward(module, forward):
         return True
     origin = getattr(getattr(forward, "func", None), "__module__", None)
-    return origin in _KNOWN_WRAPPERS and bool(_saved_forwards(module))
+    return origin in _KNOWN_WRAPPERS and bool(saved_forwards(module))
 
 
 def change_class(module: nn.Module, cls: type[nn.Module]) -> None:
-    saved = _saved_forwards(module)
+    saved = saved_forwards(module)
     module.__class__ = cls
     for holder, name in saved:
         holder[name] = MethodType(cls.forward, module)
 
 
-def _saved_forwards(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+def saved_forwards(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
     """Where accelerate and diffusers keep the method that they wrapped."""
-    links = getattr(vars(module).get("_diffusers_hook"), "_fn_refs", [])
     return [
-        (vars(holder), name)
-        for holder in (module, *links)
+        (holder, name)
+        for holder in holders(module)
         for name in ("forward", "_old_forward", "original_forward", "_original_forward")
-        if is_own_forward(module, vars(holder).get(name))
+        if is_own_forward(module, holder.get(name))
     ]
+
+
+def holders(module: nn.Module) -> list[dict[str, Any]]:
+    links = getattr(vars(module).get("_diffusers_hook"), "_fn_refs", [])
+    return [vars(holder) for holder in (module, *links)]

@@ -12,10 +12,9 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolEx
 import torch
 
 from ...planner.problem import DeviceLimits, Problem
-from ...planner.ranking import candidates
 from ...runtime import compiler, devices
 from ...runtime.errors import KernelError
-from ...runtime.launch import kernel_launches
+from ...runtime.precompile import cores, first_launches
 from ...runtime.variant import Variant
 from .cases import Case
 from .measure import run_compiled_once
@@ -47,13 +46,13 @@ def kernels(jobs: Sequence[Job], limits: DeviceLimits, capability: int) -> None:
     passes = {(case, backward) for case, mode in jobs for backward in (False, mode == "train")}
     problems = list({case.problem(backward) for case, backward in passes})
     variants = set().union(*_planned_variants(problems, limits))
-    with ThreadPoolExecutor(_cores()) as pool:
+    with ThreadPoolExecutor(cores()) as pool:
         list(pool.map(compiler.binary_for, variants, itertools.repeat(capability)))
 
 
 def compiled_baselines(jobs: Sequence[Job], device: torch.device) -> None:
     """In processes, since Inductor holds the GIL. None is left running."""
-    count = min(_cores(), len(jobs), _MOST_WORKERS)
+    count = min(cores(), len(jobs), _MOST_WORKERS)
     if device.type == "cuda" and jobs:
         needed = _CONTEXT_BYTES + 8 * max(case.bytes for case, _ in jobs)
         count = min(count, int(torch.cuda.mem_get_info(device)[0] / needed))
@@ -88,7 +87,7 @@ def _compile_share(jobs: Sequence[Job], device: torch.device) -> None:
 
 def _planned_variants(problems: list[Problem], limits: DeviceLimits) -> list[set[Variant]]:
     arguments = problems, itertools.repeat(limits)
-    count = min(_cores(), len(problems) // _PLANS_PER_PROCESS, _MOST_WORKERS)
+    count = min(cores(), len(problems) // _PLANS_PER_PROCESS, _MOST_WORKERS)
     if count > 1 and sys.platform == "linux":
         # The planner touches neither PyTorch nor CUDA, so a fork is safe, and imports nothing.
         fork = multiprocessing.get_context("fork")
@@ -98,8 +97,4 @@ def _planned_variants(problems: list[Problem], limits: DeviceLimits) -> list[set
 
 
 def variants_of(problem: Problem, limits: DeviceLimits) -> set[Variant]:
-    return {launch.variant for launch in kernel_launches(next(candidates(problem, limits)))}
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return {launch.variant for launch in first_launches(problem, limits)}

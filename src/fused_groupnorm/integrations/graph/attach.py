@@ -1,0 +1,180 @@
+"""``fuse(graph=True)``: has a model's entry points compiled, without changing any class.
+
+Each entry point becomes a bound method in the module's own ``__dict__``. So hooks run outside the
+graph, a deep copy binds it to the copy, and a pickle holds the stock method.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ... import compat
+from ...execution import context
+from ...runtime import devices
+from .. import wrappers
+from ..report import Report
+from .ledger import Ledger, is_norm_module
+
+_MARK = "_fused_groupnorm_entry"
+_CODERS = {"encode": "encoder", "decode": "decoder"}
+
+
+class _Entry:
+    """One compiled method. The copies of a module share it."""
+
+    def __init__(self, function: Any, ledger: Ledger, prefix: str, is_own: bool) -> None:
+        self.function, self.ledger, self.prefix = function, ledger, prefix
+        self.is_own = is_own  # whether the module had no such attribute before
+        self.compiled: Callable[..., Any] | None = None
+        self.backend = ledger.backend(prefix)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bool, ()  # accelerate copies a function's attributes onto wrappers that it pickles
+
+    def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if context.sees_every_op():
+            return self.function(module, *args, **kwargs)
+        if not _reaches_gpu(module, *args, *kwargs.values()):
+            self.ledger.skip_waiting(self.prefix, "it is not on an NVIDIA GPU")
+            return self.function(module, *args, **kwargs)
+        if self.compiled is None:
+            self.compiled = torch.compile(self.function, backend=self.backend)
+        with compat.dynamo_settings():
+            return self.compiled(module, *args, **kwargs)
+
+
+def attach(
+    roots: dict[str, nn.Module], named: dict[str, nn.Module], is_channels_last: bool
+) -> Report:
+    """A second call goes on with the first one's report."""
+    entries = [entry for module in named.values() for entry in _entries_of(module)]
+    is_same_model = entries and entries[0].ledger.is_for(named)
+    ledger = entries[0].ledger if is_same_model else Ledger(named)
+    ledger.may_change_dropout |= is_channels_last
+    if is_same_model:
+        return ledger.report
+    for module in named.values():
+        detach(module)
+    names = {module: name for name, module in named.items()}
+    for root_name, root in roots.items():
+        if root_name and not any(map(is_norm_module, root.modules())):
+            continue  # such as a pipeline's text encoder
+        for module, method in dict.fromkeys(_entry_points(root)):
+            _wrap(module, method, ledger, names[module])
+    return ledger.report
+
+
+def detach(module: nn.Module) -> None:
+    for holder, name in _places(module):
+        entry = _entry_in(holder.get(name))
+        if entry is None:
+            continue
+        if entry.is_own and holder is vars(module) and name == entry.function.__name__:
+            del holder[name]
+        else:
+            holder[name] = MethodType(entry.function, module)
+    if getattr(vars(module).get(compat.REPLICATE_METHOD), "__func__", None) is _replicate:
+        del vars(module)[compat.REPLICATE_METHOD]
+
+
+def _entry_points(module: nn.Module, is_covered: bool = False) -> Iterator[tuple[nn.Module, str]]:
+    """The outermost ``forward``, and whatever ``encode`` and ``decode`` run, which bypass it."""
+    coders = []
+    for method, name in _CODERS.items():
+        if not inspect.isfunction(getattr(type(module), method, None)):
+            continue
+        # The method itself loops over tiles or frames, which a graph would unroll.
+        if isinstance(coder := getattr(module, name, None), nn.Module):
+            coders.append(coder)
+        else:
+            yield module, method
+    inside = {part for coder in coders for part in coder.modules()}
+    is_delegated = coders and all(m in inside for m in module.modules() if is_norm_module(m))
+    if not (is_covered or is_delegated) and _can_wrap_forward(module):
+        is_covered = True
+        yield module, "forward"
+    for child in module.children():
+        if child in coders or any(map(is_norm_module, child.modules())):
+            yield from _entry_points(child, is_covered and child not in coders)
+
+
+def _can_wrap_forward(module: nn.Module) -> bool:
+    has_forward = type(module).forward is not nn.Module.forward
+    return (
+        has_forward and inspect.isfunction(type(module).forward) and bool(_slots(module, "forward"))
+    )
+
+
+def _slots(module: nn.Module, name: str) -> list[tuple[dict[str, Any], str]]:
+    """Where the method goes. Beneath offloading's wrappers, which should not be compiled."""
+    present = vars(module).get(name)
+    if present is None or (isinstance(present, MethodType) and present.__self__ is module):
+        return [(vars(module), name)]
+    return (
+        wrappers.saved_forwards(module)
+        if name == "forward" and wrappers.follows_class(module)
+        else []
+    )
+
+
+def _wrap(module: nn.Module, name: str, ledger: Ledger, prefix: str) -> None:
+    for holder, key in _slots(module, name):
+        function = holder[key].__func__ if key in holder else getattr(type(module), name)
+        holder[key] = MethodType(
+            _method(_Entry(function, ledger, prefix, key not in holder), name), module
+        )
+        vars(module).setdefault(compat.REPLICATE_METHOD, MethodType(_replicate, module))
+
+
+def _method(entry: _Entry, name: str) -> Callable[..., Any]:
+    function = entry.function
+
+    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return function(self, *args, **kwargs)
+        return entry.call(self, *args, **kwargs)
+
+    functools.update_wrapper(method, function, updated=())
+    # accelerate would follow __wrapped__ past us. Pickle finds a method by its name.
+    vars(method).update({"__signature__": inspect.signature(function), _MARK: entry})
+    del vars(method)["__wrapped__"]
+    method.__name__ = name
+    return method
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    """DataParallel copies the module's attributes, whose methods are bound to the original."""
+    replica: nn.Module = getattr(type(module), compat.REPLICATE_METHOD)(module)
+    detach(replica)
+    return replica
+
+
+_replicate.__name__ = compat.REPLICATE_METHOD
+
+
+def _places(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+    return [(holder, name) for holder in wrappers.holders(module) for name in list(holder)]
+
+
+def _entries_of(module: nn.Module) -> list[_Entry]:
+    return [entry for holder, name in _places(module) if (entry := _entry_in(holder[name]))]
+
+
+def _entry_in(attribute: object) -> _Entry | None:
+    function = attribute.__func__ if isinstance(attribute, MethodType) else None
+    entry = getattr(function, _MARK, None)
+    return entry if entry and not hasattr(function, "__wrapped__") else None
+
+
+def _reaches_gpu(module: nn.Module, /, *arguments: object) -> bool:
+    """Offloading may leave either the inputs or the weights elsewhere."""
+    for argument in arguments:
+        if isinstance(argument, Tensor) and devices.runs_kernels(argument.device):
+            return True
+    tensors = *module.parameters(), *module.buffers()
+    return not tensors or any(t.is_meta or devices.runs_kernels(t.device) for t in tensors)

@@ -1,0 +1,186 @@
+"""The one account of which values may share memory, and of what may change it.
+
+Every rewrite asks here before it moves a read, removes a copy or changes a layout. Each answer errs
+on the safe side: an op that is not listed may return a view, and one that is not PyTorch's own may
+do anything.
+"""
+
+import bisect
+import collections
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from .calls import (
+    CASTS,
+    CONVOLUTIONS,
+    ELEMENTWISE,
+    NORM,
+    POOLS,
+    REORDER,
+    RESHAPES,
+    input_of,
+    is_size_query,
+    name_of,
+)
+from .values import value_of
+
+_ALLOCATES = (
+    CONVOLUTIONS
+    | ELEMENTWISE
+    | POOLS
+    | {NORM, "group_norm", "instance_norm", "batch_norm", "layer_norm", "rms_norm", "normalize"}
+    | {"linear", "matmul", "bmm", "baddbmm", "scaled_dot_product_attention", "softmax"}
+    | {"cat", "stack", "clone", "repeat", "pad", "interpolate", "mean", "sum", "var", "std"}
+    | {"zeros_like", "ones_like", "empty_like", "randn_like", "rand_like", "new_zeros", "new_empty"}
+)
+# These update running statistics or weights, although their names do not say so.
+_UPDATES_STATE = {
+    *("batch_norm", "native_batch_norm", "cudnn_batch_norm", "instance_norm"),
+    *("embedding", "embedding_bag", "fused_moving_avg_obs_fake_quant"),
+}
+_NUMBERS = int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool
+
+
+class Memory:
+    """Storage is named by its root: the input of the graph, or the node that allocated it.
+
+    Nodes may be added and removed while this is in use, if they write to nothing.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._roots: dict[Node, frozenset[Node]] = {}
+        self._writes: dict[Node, list[Node]] = collections.defaultdict(list)  # by root
+        self._sharers: dict[Node, list[Node]] = collections.defaultdict(list)  # by root
+        self._outside_writes: list[Node] = []  # two inputs may be views of one tensor
+        self._exposed: set[Node] = set()  # roots that code outside the graph can reach
+        self._returned: set[Node] = set()
+        self._barriers: list[Node] = []  # might write to anything exposed, or switch a mode
+        for node in graph.nodes:
+            self._add(node)
+
+    def roots(self, node: Node) -> frozenset[Node]:
+        if node not in self._roots:
+            self._roots[node] = self._find_roots(node)
+        return self._roots[node]
+
+    def has_barrier(self, start: Node, end: Node) -> bool:
+        """Whether the two nodes may run under different grad modes, autocasts or streams."""
+        return _any_between(self._barriers, start, end)
+
+    def can_move_read(self, values: Iterable[object], start: Node, end: Node) -> bool:
+        """Whether an op that reads these at ``start`` would do the same just before ``end``."""
+        if self.has_barrier(start, end):
+            return False
+        for root in (r for value in values if isinstance(value, Node) for r in self.roots(value)):
+            writes = self._outside_writes if root in self._exposed else []
+            if _any_between(writes, start, end) or _any_between(self._writes[root], start, end):
+                return False
+        return True
+
+    def is_written_after(self, value: Node, place: Node) -> bool:
+        """By an in-place op of this graph."""
+        return any(place < write for root in self.roots(value) for write in self._writes[root])
+
+    def is_constant_after(self, value: Node, place: Node) -> bool:
+        """As far as this graph's own in-place ops go, also through another input's memory."""
+        is_exposed = bool(self.roots(value) & self._exposed)
+        may_be_written = is_exposed and any(place < write for write in self._outside_writes)
+        return not (may_be_written or self.is_written_after(value, place))
+
+    def is_private(self, value: Node) -> bool:
+        """Whether nothing would show if the value's users got a copy instead."""
+        return not any(
+            self._writes[root] or root in self._exposed or root in self._returned
+            for root in self.roots(value)
+        )
+
+    def is_last_to_share(self, value: Node, place: Node) -> bool:
+        """Whether no other tensor from before ``place`` reads this memory after it."""
+        for root in self.roots(value):
+            if root in self._exposed or self.has_barrier(root, place):
+                return False
+            for other in self._sharers[root]:
+                if other is not value and other < place and any(place < u for u in other.users):
+                    return False
+        return True
+
+    def _add(self, node: Node) -> None:
+        for root in self.roots(node):
+            self._sharers[root].append(node)
+        name = name_of(node)
+        if node.op == "output":
+            self._returned |= self._roots_of(node.all_input_nodes)
+        elif node.op in ("placeholder", "get_attr"):
+            self._exposed.add(node)
+        elif is_opaque(node):
+            self._barriers.append(node)
+            self._exposed |= self.roots(node)
+        elif name.endswith("_"):
+            self._add_write(node, self.roots(node))
+        elif name in _UPDATES_STATE:
+            state = [other for other in node.all_input_nodes if other is not input_of(node)]
+            self._add_write(node, self._roots_of(state))
+
+    def _add_write(self, node: Node, roots: frozenset[Node]) -> None:
+        for root in roots:
+            self._writes[root].append(node)
+        if roots & self._exposed:
+            self._outside_writes.append(node)
+
+    def _find_roots(self, node: Node) -> frozenset[Node]:
+        name, first = name_of(node), input_of(node)
+        if _is_number(node):
+            return frozenset()
+        if is_opaque(node):
+            return self._roots_of(node.all_input_nodes) | {node}
+        if name in _ALLOCATES or not node.all_input_nodes or _converts(node):
+            return frozenset({node})
+        if isinstance(first, Node) and name.endswith("_"):
+            return self.roots(first)
+        if isinstance(first, Node) and (name in RESHAPES or name in CASTS or name == REORDER):
+            return self.roots(first)
+        return self._roots_of(node.all_input_nodes) or frozenset({node})
+
+    def _roots_of(self, nodes: Iterable[Node]) -> frozenset[Node]:
+        return frozenset().union(*map(self.roots, nodes))
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether the node may do more than compute its result, or change its first argument."""
+    if not node.op.startswith("call_") or _is_number(node):
+        return False
+    name = name_of(node)
+    if not name or name.startswith("_"):
+        return True
+    if name == "getattr":
+        return node.args[1] not in ("T", "mT")
+    example = node.meta.get("example_value")
+    has_result = value_of(node) is not None or isinstance(example, Tensor | tuple | list)
+    return not (has_result or name.endswith("_"))
+
+
+def _is_number(node: Node) -> bool:
+    """Sizes, and the arithmetic on them."""
+    example = node.meta.get("example_value")
+    if is_size_query(node):
+        return True
+    if not isinstance(example, _NUMBERS):
+        return False
+    return bool(name_of(node)) or all(map(_has_number, node.all_input_nodes))
+
+
+def _has_number(node: Node) -> bool:
+    return isinstance(node.meta.get("example_value"), _NUMBERS)
+
+
+def _converts(node: Node) -> bool:
+    result, source = value_of(node), value_of(input_of(node))
+    return name_of(node) in CASTS and bool(result and source and result.dtype != source.dtype)
+
+
+def _any_between(ordered: list[Node], start: Node, end: Node) -> bool:
+    place = bisect.bisect_right(ordered, start)
+    return place < len(ordered) and ordered[place] < end

@@ -1,0 +1,29 @@
+"""Corrects a graph whose Python code would not do what the model does, norms or no norms."""
+
+import operator
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from ... import compat
+from . import operations
+
+
+def bracket_powers(module: GraphModule) -> None:
+    """FX prints ``(-1) ** n`` without its brackets in some releases."""
+    for node in module.graph.find_nodes(op="call_function", target=operator.pow):
+        if isinstance(node.args[0], int | float) and node.args[0] < 0:
+            node.target = operations.power
+
+
+def checkpoints(module: GraphModule) -> list[tuple[Node, GraphModule]]:
+    """Each call of ``torch.utils.checkpoint``, with the graph of the function that it was given."""
+    calls: list[Any] = [node for node in module.graph.nodes if compat.is_checkpoint(node.target)]
+    return [(call, getattr(module, call.args[0].target)) for call in calls]
+
+
+def restore_checkpoints(module: GraphModule) -> None:
+    """Dynamo's own op only leaves marks for a compiler. Run as it is, it saves no memory."""
+    for call, _ in checkpoints(module):
+        options = {name: value for name, value in call.kwargs.items() if name != "use_reentrant"}
+        call.target, call.kwargs = operations.checkpoint, options

@@ -1,0 +1,171 @@
+"""Moves convolutions' biases and time embeddings into the norms that read them.
+
+PyTorch adds a bias in a slow pass of its own, and sums its gradient in another. A norm does both
+for free. So a tensor may go on without its per-channel term, which is then *owed*: a norm takes it
+as ``add``, and a residual sum owes what both its sides owe. What is still owed when another op
+needs the tensor is added then, in one pass for all.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ..calls import CONVOLUTIONS, NORM, arguments_of, input_of, name_of, operands_of, set_argument
+from ..program import Program, readers
+from ..values import known, value_of
+
+_TERM = "the bias or embedding before it"
+
+
+def defer_biases(program: Program) -> None:
+    deferred = _worth_deferring(program)
+    owed: dict[Node, Node] = {}
+    skipped_sums: list[Node] = []
+    for node in list(program.graph.nodes):
+        if name_of(node) == NORM:
+            _give_to_norm(program, node, owed)
+        elif name_of(node) in CONVOLUTIONS and node in deferred:
+            owed[node] = _take_bias(program, node)
+        elif name_of(node) == "contiguous" and input_of(node) in owed:
+            owed[node] = owed[input_of(node)]
+        elif sides := _sides(node):
+            terms, embedding = [owed[side] for side in sides if side in owed], _embedding(node)
+            if embedding and node in deferred and _may_skip(program, node):
+                owed[node] = _total(program, node, [*terms, embedding])
+                skipped_sums.append(node)
+            elif embedding and terms:
+                total = _total(program, node, [*terms, embedding])
+                node.replace_input_with(embedding, _cast(program, node, total, known(node).dtype))
+            elif terms and node in deferred:
+                owed[node] = _total(program, node, terms)
+            elif terms:
+                _settle(program, node, _total(program, node, terms))
+    for node in reversed(skipped_sums):
+        program.restrided.update(readers(node))
+        program.bypass(node, _full_side(node))
+
+
+def _worth_deferring(program: Program) -> set[Node]:
+    """The nodes whose term ends in norms, or in a sum where it meets another term."""
+    nodes = list(program.graph.nodes)
+    may_owe: set[Node] = set()
+    for node in reversed(nodes):
+        if value_of(node) and _readers_take_term(program, node, may_owe):
+            may_owe.add(node)
+
+    terms: dict[Node, int] = {}  # how many meet in a node
+    for node in nodes:
+        sources = (input_of(node),) if name_of(node) == "contiguous" else _sides(node)
+        own = _bias(node) or _embedding(node)
+        terms[node] = sum(source in may_owe and terms[source] > 0 for source in sources)
+        terms[node] += bool(own and program.memory.is_constant_after(own, node))
+
+    deferred: set[Node] = set()
+    for node in reversed(nodes):
+        if (node in may_owe and terms[node]) and all(
+            name_of(user) == NORM or user in deferred or terms[user] > 1 for user in readers(node)
+        ):
+            deferred.add(node)
+    return deferred
+
+
+def _readers_take_term(program: Program, node: Node, may_owe: set[Node]) -> bool:
+    users = readers(node)
+    if not users or sum(name_of(user) != NORM for user in users) > 1:  # it could be added twice
+        return False
+    for user in users:
+        if name_of(user) == NORM:
+            roles = [name for name, operand in user.kwargs.items() if operand is node]
+            takes = roles == ["input"] and not user.kwargs.get("add")
+        elif name_of(user) == "contiguous":
+            takes = user in may_owe
+        else:
+            takes = node in _sides(user) and node is not _embedding(user)
+        if not takes or program.memory.has_barrier(node, user):
+            return False
+    return True
+
+
+def _bias(node: Any) -> Node | None:
+    given = arguments_of(node, *CONVOLUTIONS)
+    result, weight, bias = value_of(node), value_of(given.get("weight")), given.get("bias")
+    is_batched = result and weight and result.rank == weight.rank and result.is_float
+    return bias if is_batched and value_of(bias) and known(bias).is_float else None
+
+
+def _sides(node: Node) -> tuple[Node, ...]:
+    """The operands of a sum of two float tensors, each of full size or per channel."""
+    sides, result = operands_of(node, "add"), value_of(node)
+    if not (sides and result and result.rank >= 2) or sides[0] is sides[1]:
+        return ()
+    values = [value for side in sides if (value := value_of(side)) and value.is_float]
+    full = [value for value in values if value.shape == result.shape]
+    fits = len(values) == 2 and all(v in full or v.is_per_channel(result) for v in values)
+    return sides if fits and full else ()
+
+
+def _embedding(total: Node) -> Node | None:
+    """The side of a sum that is smaller than the other."""
+    return next((side for side in _sides(total) if known(side).shape != known(total).shape), None)
+
+
+def _full_side(total: Node) -> Node:
+    return next(side for side in _sides(total) if side is not _embedding(total))
+
+
+def _may_skip(program: Program, total: Node) -> bool:
+    """Whether the readers of a tensor plus an embedding can read the tensor instead."""
+    dtype = known(total).dtype
+    norm_widens = dtype == torch.float32 and all(name_of(user) == NORM for user in readers(total))
+    return (known(_full_side(total)).dtype == dtype or norm_widens) and all(
+        program.memory.is_constant_after(side, total) for side in _sides(total)
+    )
+
+
+def _take_bias(program: Program, conv: Node) -> Node:
+    bias, ones = _bias(conv), (1,) * (known(conv).rank - 2)
+    set_argument(conv, "bias", None)
+    value = known(bias)._replace(shape=(*known(bias).shape, *ones), order=None)
+    return program.call(conv, value, "view", bias, -1, *ones)
+
+
+def _total(program: Program, place: Node, terms: list[Node]) -> Node:
+    if len(terms) == 1:
+        return terms[0]
+    first, second = map(known, terms)
+    value = first._replace(
+        shape=tuple(torch.broadcast_shapes(first.shape, second.shape)),
+        dtype=torch.promote_types(first.dtype, second.dtype),
+        requires_grad=first.requires_grad or second.requires_grad,
+        order=None,
+    )
+    program.restrided.add(place)
+    return program.call(place, value, operator.add, *terms)
+
+
+def _settle(program: Program, total: Node, term: Node) -> None:
+    """Adds what a sum owes."""
+    place, value = total.next, known(total)
+    term = _cast(program, place, term, value.dtype)
+    settled = program.call(place, value, operator.add, total, term)
+    total.replace_all_uses_with(settled, lambda user: user is not settled)
+    settled.meta["example_value"] = total.meta.get("example_value")
+    program.restrided.add(settled)
+
+
+def _cast(program: Program, place: Node, term: Node, dtype: torch.dtype) -> Node:
+    """Under autocast a bias is wider than the tensor, and would widen it."""
+    if known(term).dtype == dtype:
+        return term
+    return program.call(place, known(term)._replace(dtype=dtype), "to", term, dtype)
+
+
+def _give_to_norm(program: Program, norm: Node, owed: dict[Node, Node]) -> None:
+    input: Any = norm.kwargs["input"]
+    if input in owed:
+        norm.update_kwarg("add", owed[input])
+        program.absorb(norm, _TERM)
+    elif _bias(input) or _embedding(input):
+        program.leave(norm, _TERM, "another op needs their sum, or changes one of them")

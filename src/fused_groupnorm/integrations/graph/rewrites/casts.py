@@ -1,0 +1,65 @@
+"""Removes the casts around a norm: the kernel reads and writes any float type."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ..calls import CASTS, CONVOLUTIONS, RESHAPES, arguments_of, input_of, name_of
+from ..program import Program, readers
+from ..values import known, value_of
+
+HALF_DTYPES = torch.float16, torch.bfloat16
+
+
+def read_before_widening(program: Program) -> None:
+    """``norm(x.float())`` reads ``x``, and computes in float32 anyway."""
+    for norm in program.norms():
+        cast: Any = norm.kwargs["input"]
+        source = input_of(cast) if name_of(cast) in CASTS else None
+        before, after = value_of(source), known(cast)
+        if (
+            before
+            and before.dtype in HALF_DTYPES
+            and (after.dtype, after.device) == (torch.float32, before.device)
+            and program.memory.can_move_read([source, cast], cast, norm)
+        ):
+            norm.update_kwarg("input", source)
+            program.remove(cast)
+            program.absorb(norm, "the cast before it")
+
+
+def write_what_autocast_reads(program: Program) -> None:
+    """A float32 result that only convolutions read, each after casting it, is written as cast."""
+    for norm in program.norms():
+        if known(norm).dtype != torch.float32:
+            continue
+        carriers, dtypes = [norm], []
+        for carrier in carriers:
+            for user in readers(carrier):
+                if _only_moves(user, carrier):
+                    carriers.append(user)
+                else:
+                    dtypes.append(_dtype_read_by(user, carrier))
+        # The gradients of several readers would be added up in half precision.
+        is_exact = len(dtypes) == 1 or not known(norm).requires_grad
+        if len(set(dtypes)) == 1 and dtypes[0] in HALF_DTYPES and is_exact:
+            norm.update_kwarg("out_dtype", dtypes[0])
+            for carrier in carriers:
+                program.set_dtype(carrier, dtypes[0])
+            program.absorb(norm, "autocast's cast after it")
+
+
+def _only_moves(node: Node, source: Node) -> bool:
+    value = value_of(node)
+    if not value or input_of(node) is not source or value.dtype != known(source).dtype:
+        return False
+    if padding := arguments_of(node, "pad"):  # the other modes add gradients up
+        return padding["mode"] == "constant" or not value.requires_grad
+    return name_of(node) in RESHAPES
+
+
+def _dtype_read_by(node: Node, source: Node) -> torch.dtype | None:
+    given, value = arguments_of(node, "linear", *CONVOLUTIONS), value_of(node)
+    roles = [name for name, argument in given.items() if argument is source]
+    return value.dtype if value and roles == ["input"] else None

@@ -1,0 +1,100 @@
+"""Removes what does nothing, and so only hides one op from the next."""
+
+import torch
+from torch.fx import Node
+
+from ..calls import (
+    CASTS,
+    CONVOLUTIONS,
+    DROPOUTS,
+    ELEMENTWISE,
+    arguments_of,
+    input_of,
+    is_number,
+    is_size_query,
+    name_of,
+    operands_of,
+)
+from ..program import Program, only_reader
+from ..values import known, value_of
+
+_KEEPS_SHAPE = ELEMENTWISE | CASTS | {"group_norm", "instance_norm", "contiguous", "clone"}
+_SAVES_NO_RESULT = CONVOLUTIONS | {"add", "sub", "mul", "div", "cat", "linear", "group_norm"}
+
+
+def drop_identities(program: Program) -> None:
+    """Idle dropout, and a cast to the same type, return the very tensor that they were given."""
+    for node in program.nodes(*CASTS, *DROPOUTS, *(f"{name}_" for name in DROPOUTS)):
+        source = input_of(node)
+        if value_of(node) and value_of(source):
+            is_idle = _is_idle_cast if name_of(node) in CASTS else _is_idle_dropout
+            if is_idle(node):
+                program.bypass(node, source)
+
+
+def hoist_size_queries(program: Program) -> None:
+    """Asks the earliest tensor of that shape, so that later ones can be fused away."""
+    for node in [node for node in program.graph.nodes if is_size_query(node)]:
+        asked = source = input_of(node)
+        while earlier := _source_of_shape(source):
+            source = earlier
+        if source is not asked and node.all_input_nodes == [asked]:
+            node.replace_input_with(asked, source)
+            if source.op != "placeholder":
+                source.append(node)  # or the query would keep the tensor alive
+
+
+def drop_copies(program: Program) -> None:
+    """Division by 1, empty padding and the like, unless the copy's own memory matters."""
+    for node in program.nodes("div", "mul", "pad", "clone"):
+        source, value = _copied_by(node), value_of(node)
+        if source is None or value is None or value != value_of(source) or not value.order:
+            continue
+        if program.memory.is_private(node) and program.memory.is_private(source):
+            program.bypass(node, source)
+        elif (
+            only_reader(source) is node
+            and name_of(source) in _SAVES_NO_RESULT
+            and not program.memory.has_barrier(source, node)
+        ):
+            program.bypass(node, source)
+            program.refresh()  # the source has taken over the copy's writes and exits
+
+
+def _is_idle_cast(node: Node) -> bool:
+    before, after = known(input_of(node)), known(node)
+    targets = *node.args[1:], *node.kwargs.values()
+    names_only_type = all(isinstance(t, torch.dtype | torch.device | Node | str) for t in targets)
+    return names_only_type and (before.dtype, before.device) == (after.dtype, after.device)
+
+
+def _is_idle_dropout(node: Node) -> bool:
+    given = arguments_of(node, name_of(node))
+    is_off = given.get("training", given.get("train")) is False or is_number(given.get("p"), 0)
+    return is_off and known(node).rank >= 2
+
+
+def _source_of_shape(node: Node) -> Node | None:
+    value = value_of(node)
+    if value is None or name_of(node) not in _KEEPS_SHAPE:
+        return None
+    operands = node.all_input_nodes if name_of(node) in ELEMENTWISE else [input_of(node)]
+    shapes = {operand: other.shape for operand in operands if (other := value_of(operand))}
+    return next((operand for operand in shapes if shapes[operand] == value.shape), None)
+
+
+def _copied_by(node: Node) -> Node | None:
+    """The tensor that the node only copies, if any."""
+    name = name_of(node)
+    source = input_of(node)
+    if name == "pad":
+        amounts = arguments_of(node, name).get("pad")
+        is_copy = isinstance(amounts, tuple | list) and all(is_number(n, 0) for n in amounts)
+    elif name == "clone":
+        is_copy = True
+    else:
+        first, second = operands_of(node, name) or (None, None)
+        if name == "mul" and is_number(first, 1):
+            source, second = second, first
+        is_copy = is_number(second, 1)
+    return source if is_copy and isinstance(source, Node) else None

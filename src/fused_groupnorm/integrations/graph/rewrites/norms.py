@@ -1,0 +1,94 @@
+"""Finds the norms, and gives them our kernel."""
+
+from typing import Any
+
+from torch.fx import Node
+
+from ....execution import ops
+from ....runtime import devices
+from ....spec.operands import NAMES, TERMS
+from .. import operations
+from ..calls import arguments_of, name_of
+from ..program import Program
+from ..values import known, value_of
+
+
+def is_norm(node: Node) -> bool:
+    return name_of(node) in ("group_norm", "instance_norm") or bool(_our_own_call(node))
+
+
+def use_our_kernel(program: Program) -> None:
+    for node in filter(is_norm, list(program.graph.nodes)):
+        if why_skipped(node):
+            continue
+        arguments = {name: value for name, value in _arguments(node).items() if value is not None}
+        arguments = {"num_groups": None, "weight": None, "bias": None} | arguments
+        value, own = known(node), node.args[0] if name_of(node) == "getitem" else None
+        norm = program.call(own or node, value, operations.norm, **arguments, out_dtype=value.dtype)
+        norm.meta["nn_module_stack"] = node.meta.get("nn_module_stack")
+        program.absorbed[norm], program.left_out[norm] = [], {}
+        program.replace(node, norm)
+        if isinstance(own, Node):
+            for unused in list(own.users):
+                program.remove(unused)
+            program.remove(own)
+
+
+def copy_what_backward_would_lose(program: Program) -> None:
+    """Our norm saves tensors for backward that stock may not, and the model may overwrite those."""
+    for norm in program.norms():
+        for name in ("input", *TERMS) if known(norm).requires_grad else ():
+            operand = norm.kwargs.get(name)
+            if isinstance(operand, Node) and program.memory.is_written_after(operand, norm):
+                copy = program.call(norm, known(operand), "clone", operand)
+                program.restrided.add(copy)
+                norm.update_kwarg(name, copy)
+
+
+def why_skipped(node: Node) -> str:
+    """Takes a norm. Empty if our kernel can run it."""
+    if name_of(node) == "instance_norm":
+        given = arguments_of(node, "instance_norm")
+        if (
+            given.get("running_mean")
+            or given.get("running_var")
+            or not given.get("use_input_stats")
+        ):
+            return "it has running statistics"
+    given = _arguments(node)
+    values = [value_of(given[name]) for name in NAMES if given.get(name) is not None]
+    input = value_of(given.get("input"))
+    if not (input and value_of(node) and all(value and value.is_float for value in values)):
+        return "a tensor of it is not a plain float tensor of known size"
+    if not devices.runs_kernels(input.device):
+        return "it is not on an NVIDIA GPU"
+    groups = given["num_groups"] if isinstance(given.get("num_groups"), int) else input.shape[1]
+    if input.elements <= groups:
+        return "its groups are empty, or of one element"
+    return ""
+
+
+def _arguments(node: Node) -> dict[str, Any]:
+    """In the names of ``operations.norm``."""
+    given = arguments_of(node, "group_norm", "instance_norm")
+    names = "input", "num_groups", "weight", "bias", "eps"
+    return _our_own_call(node) or {name: given.get(name) for name in names}
+
+
+def _our_own_call(node: Node) -> dict[str, Any]:
+    """The arguments of a call that the model itself makes of our functions or modules."""
+    call: Any = node
+    if name_of(node) == "getitem" and node.args[1] == 0:
+        call = node.args[0]
+        if getattr(call, "target", None) is not ops.forward_op:
+            return {}
+    elif node.target is not ops.infer_op:
+        return {}
+    num_groups, eps, activation, negative_slope, _, *operands = call.args
+    options = {"activation": activation, "negative_slope": negative_slope}
+    return {
+        "num_groups": num_groups,
+        "eps": eps,
+        **options,
+        **dict(zip(NAMES, operands, strict=True)),
+    }

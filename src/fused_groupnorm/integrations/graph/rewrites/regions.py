@@ -1,0 +1,108 @@
+"""Chooses the regions of a graph whose activations become channels-last.
+
+cuDNN computes in that layout, and transposes a contiguous input and result around each convolution.
+A region is as large as the ops that keep the layout allow. It is turned if that saves more copying
+than it causes at its edges.
+"""
+
+import torch
+from torch.fx import Node
+
+from ....runtime import devices
+from ..calls import CONVOLUTIONS, ELEMENTWISE, NORM, arguments_of, input_of, name_of
+from ..program import Program, readers
+from ..values import channels_last, known, value_of
+from .tolerance import RESULT_IS_CONTIGUOUS, VIEWS, tolerates_layouts
+
+# The cost of PyTorch's transposing copy, in units of cuDNN's. A view beside it often makes it free.
+_EDGE_COST, _EDGE_COST_AT_VIEW = 2, 1
+_GAIN_IN_TRAINING = 1.5  # backward triples cuDNN's copies, but only doubles ours
+MOST_ELEMENTS = 2**31 - 1  # some of PyTorch's channels-last kernels have 32-bit indices
+
+
+def channels_last_nodes(program: Program) -> set[Node]:
+    members = {node for node in program.graph.nodes if _may_join(program, node)}
+    turned: set[Node] = set()
+    seen: set[Node] = set()
+    for norm in program.norms():
+        if norm in members and norm not in seen:
+            region = _region_of(norm, members)
+            seen |= region
+            if _gain(region) > _cost(program, region):
+                turned |= region
+    return turned
+
+
+def activations_of(node: Node) -> list[Node]:
+    """The inputs whose layout the node's result follows."""
+    name, value = name_of(node), known(node)
+    if name in ELEMENTWISE:
+        inputs = node.all_input_nodes
+        return [input for input in inputs if value_of(input) and known(input).shape == value.shape]
+    inputs = node.all_input_nodes if name == "cat" else [input_of(node)]
+    return [input for input in inputs if value_of(input) and known(input).rank == value.rank]
+
+
+def is_channels_last_in_stock(node: Node) -> bool:
+    return known(node).order == channels_last(known(node).rank)
+
+
+def _may_join(program: Program, node: Node) -> bool:
+    value, name = value_of(node), name_of(node)
+    if not (value and value.rank in (4, 5) and value.order and tolerates_layouts(program, node)):
+        return False
+    if name in VIEWS or name in RESULT_IS_CONTIGUOUS or not activations_of(node):
+        return False
+    if name in CONVOLUTIONS:
+        given = arguments_of(node, name)
+        is_batched = value_of(given.get("weight")) and known(given["weight"]).rank == value.rank
+        # cuDNN's grouped kernels for volumes are contiguous ones.
+        if not is_batched or (value.rank == 5 and given["groups"] != 1):
+            return False
+    return (
+        value.is_float
+        and value.dtype != torch.float64
+        and devices.runs_kernels(value.device)
+        and all(known(n).elements <= MOST_ELEMENTS for n in (node, *activations_of(node)))
+    )
+
+
+def _region_of(start: Node, members: set[Node]) -> set[Node]:
+    region, frontier = {start}, [start]
+    while frontier:
+        node = frontier.pop()
+        users = [user for user in node.users if user in members and node in activations_of(user)]
+        found = members.intersection([*activations_of(node), *users]) - region
+        region |= found
+        frontier += found
+    return region
+
+
+def _gain(region: set[Node]) -> float:
+    return sum(
+        (known(node).elements + known(input_of(node)).elements)
+        * (_GAIN_IN_TRAINING if known(node).requires_grad else 1)
+        for node in region
+        if name_of(node) in CONVOLUTIONS
+    )
+
+
+def _cost(program: Program, region: set[Node]) -> float:
+    entries = {input for node in region for input in activations_of(node)} - region
+    edges = [(node, [node]) for node in entries]
+    for node in region:
+        outside = [user for user in readers(node) if user not in region]
+        edges.append((node, outside))
+        if not program.memory.is_private(node) and len(outside) < len(readers(node)):
+            edges.append((node, readers(node)))  # it leaves the region, and comes back
+    return sum(
+        known(node).elements * max(map(_edge_cost, others), default=0)
+        for node, others in edges
+        if not is_channels_last_in_stock(node)
+    )
+
+
+def _edge_cost(outside: Node) -> int:
+    if name_of(outside) in (NORM, "mean", "sum"):
+        return 0
+    return _EDGE_COST_AT_VIEW if name_of(outside) in VIEWS else _EDGE_COST

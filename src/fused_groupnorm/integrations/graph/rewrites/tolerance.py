@@ -1,0 +1,62 @@
+"""The ops that may get a tensor in another layout than they get in the stock model.
+
+It is a list of ops that are tested in channels-last, because PyTorch has faults there. Any op that
+is not on it gets exactly stock's strides.
+"""
+
+from torch.fx import Node
+
+from ..calls import (
+    CASTS,
+    CONVOLUTIONS,
+    DROPOUTS,
+    ELEMENTWISE,
+    NORM,
+    POOLS,
+    RESHAPES,
+    arguments_of,
+    input_of,
+    is_number,
+    name_of,
+)
+from ..program import Program
+from ..values import known, value_of
+
+VIEWS = (RESHAPES - {"contiguous"}) | {"getitem"}
+RESULT_IS_CONTIGUOUS = frozenset({"linear", "layer_norm"})
+_ALWAYS = (
+    CONVOLUTIONS
+    | ELEMENTWISE
+    | RESULT_IS_CONTIGUOUS
+    | {NORM, "batch_norm", "cat", "interpolate", "clone", "mean", "sum"}
+)
+
+
+def tolerates_layouts(program: Program, node: Node) -> bool:
+    name = name_of(node)
+    if not value_of(node) or not all(map(_is_known, node.all_input_nodes)):
+        return False
+    if name in VIEWS or name == "contiguous":
+        # A view may turn into a copy, or a copy into the tensor itself.
+        tensors = [input for input in node.all_input_nodes if value_of(input)]
+        is_plain = name != "getitem" or len(tensors) == 1
+        source = value_of(input_of(node))
+        is_plain = is_plain and source is not None and source.dtype == known(node).dtype
+        return is_plain and program.memory.is_private(node)
+    if name in CASTS:
+        return program.memory.roots(node) == {node} or program.memory.is_private(node)
+    if name in DROPOUTS:
+        return program.may_change_dropout and program.memory.is_private(node)
+    if name == "pad":
+        return arguments_of(node, name).get("mode") == "constant"
+    if name == "avg_pool2d":  # its CUDA backward is wrong for padded channels-last input
+        padding = arguments_of(node, name).get("padding")
+        amounts = padding if isinstance(padding, tuple | list) else [padding]
+        return all(is_number(amount, 0) for amount in amounts)
+    return name in _ALWAYS or name in POOLS
+
+
+def _is_known(node: Node) -> bool:
+    """A tensor subclass may handle an op in its own way."""
+    example = node.meta.get("example_value")
+    return value_of(node) is not None or not hasattr(example, "stride")

@@ -1,0 +1,108 @@
+"""Small random programs give eager's outputs, strides, changed inputs and gradients."""
+
+import os
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from checks import in_layout
+from graphs import Parts, any_kernel, compare, observed, sample  # noqa: F401
+
+PROGRAMS = int(os.environ.get("PROGRAMS", 40))
+
+# Each line makes `new` from earlier values `a` and `b`, and all keep the shape [2, 8, 6, 6].
+CONVOLUTIONS = [f"new = m.{name}(a)" for name in ("first", "second", "third", "shortcut")]
+NORMS = [
+    "new = m.norm(a)",
+    "new = m.other_norm(a)",
+    "new = F.instance_norm(a, weight=m.weight, eps=0.1)",
+]
+ACTIVATIONS = [
+    "new = F.silu(a)",
+    "new = F.silu(a, inplace=True)",
+    "new = F.leaky_relu(a, 0.2, inplace=True)",
+    "new = a * a.sigmoid()",
+    "a *= a.sigmoid(); new = a",
+    "new = F.gelu(a)",
+]
+TERMS = [
+    "new = a + m.shift",
+    "new = a * (1 + m.scale) + m.shift",
+    "new = m.scale * a",
+    "a += m.shift; new = a",
+    "new = a + b",
+    "new = b + a",
+    "new = a + b.mean((2, 3), keepdim=True)",
+    "a += b * 1; new = a",
+]
+OTHERS = [
+    "new = a / 1",
+    "new = a.clone()",
+    "new = a.contiguous()",
+    "new = a.contiguous(memory_format=torch.channels_last)",
+    "new = a.float()",
+    "new = a.double().float()",
+    "new = F.dropout(a, 0.5, False)",
+    "new = F.dropout(a, 0.2)",
+    "new = a.transpose(2, 3)",
+    "new = a.reshape(2, 8, -1).reshape(a.shape)",
+    "new = a.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)",
+    "new = a.contiguous().view(2, -1).view_as(a)",
+    "new = a.flip(3)",
+    "new = a.detach()",
+    "new = torch.cat([a[:, :3], b[:, 3:]], 1)",
+    "new = F.pad(a, (0, 0, 0, 0))",
+    "new = F.pad(a, (1, 1, 1, 1))[:, :, 2:, :-2]",
+    "new = F.pad(a, (1, -1, 0, 0), value=0.5)",
+    "new = F.conv2d(F.pad(a, (1, 1, 1, 1)), m.first.weight, m.second.bias)",
+    "new = F.conv2d(F.pad(a, (1, 1, 2, 0), mode='replicate'), m.first.weight, m.second.bias)",
+    "new = F.conv2d(F.pad(a, (1, 1, 1, 1), mode='reflect'), m.first.weight)",
+    "new = F.avg_pool2d(a.contiguous(), 3, 1, 1)",
+    "new = F.avg_pool2d(m.second(F.interpolate(a, scale_factor=2.0)), 2)",
+    "new = F.interpolate(F.max_pool2d(a, 2), scale_factor=2.0, mode='bilinear')",
+    "b.mul_(0.5); new = a",
+    "b[:, :2] = 1; new = a",
+    "b[0].add_(1); new = a",
+]
+
+
+def random_source(rng):
+    """Mostly blocks as models have them, with other ops and shared values thrown in."""
+    kinds = []
+    for _ in range(rng.randint(2, 4)):
+        for kind, chance in [
+            (CONVOLUTIONS, 0.9),
+            (TERMS, 0.5),
+            (NORMS, 0.9),
+            (TERMS, 0.3),
+            (ACTIVATIONS, 0.8),
+        ]:
+            kinds += [kind] * (rng.random() < chance) + [OTHERS] * (rng.random() < 0.25)
+    lines = ["def function(m, v0):"]
+    for count, kind in enumerate([*kinds, NORMS, CONVOLUTIONS], 1):
+        a = count - 1 if rng.random() < 0.9 else rng.randrange(count)
+        lines.append(
+            f"    a, b = v{a}, v{rng.randrange(count)}; {rng.choice(kind)}; v{count} = new"
+        )
+    results = {count, *rng.sample(range(count), rng.choice([0, 0, 1, 2]))}
+    return "\n".join([*lines, f"    return {', '.join(f'v{number}' for number in results)},"])
+
+
+@pytest.mark.usefixtures("any_kernel")
+@pytest.mark.parametrize("seed", range(PROGRAMS))
+def test_random_program(seed):
+    rng, trains = random.Random(seed), seed % 2 == 0
+    input = in_layout(sample(6, 6), rng.choice(["contiguous"] * 3 + ["channels_last"]))
+    while True:
+        source, names = random_source(rng), {"torch": torch, "F": F, "__name__": __name__}
+        exec(source, names)
+        try:
+            model = Parts(names["function"])
+            observed(model, model, [input], trains)
+            break
+        except RuntimeError:  # it overwrote what backward needs, so eager refuses it too
+            continue
+    print(source)
+    assert compare(names["function"], input, trains=trains, limit=1e-3).norms

@@ -1,0 +1,157 @@
+"""What the tests of the graph pass share."""
+
+import contextlib
+import copy
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from fused_groupnorm.execution import dispatch
+from fused_groupnorm.integrations.graph import backend, calls
+from fused_groupnorm.runtime import devices
+from fused_groupnorm.spec.operands import Operands, given
+
+from fusing import DEVICE, without_tf32
+from hardware import HAS_GPU
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def any_kernel(monkeypatch):
+    """The kernels on a GPU. Elsewhere PyTorch's ops stand in, as the simulator compiles slowly."""
+    if not HAS_GPU:
+        monkeypatch.setattr(devices, "runs_kernels", lambda device: device.type == "cpu")
+        monkeypatch.setattr(dispatch, "CpuCall", lambda *_: None)
+        monkeypatch.setattr(backend, "compile_kernels", lambda _: None)
+
+
+@contextlib.contextmanager
+def fused_calls():
+    """Gives a list that describes each of our norms that runs."""
+    found, forward = [], dispatch.Call.forward
+
+    def record(call, operands, *rest):
+        output = forward(call, operands, *rest)
+        named = Operands(*operands)
+        found.append(
+            SimpleNamespace(
+                activation=call.activation.name,
+                terms=set(given(named)) - {"input", "weight", "bias"},
+                dtypes=(named.input.dtype, output.dtype),
+                is_channels_last=not output.is_contiguous(),
+                has_kernel=call.kernels is not None,
+            )
+        )
+        return output
+
+    with mock.patch.object(dispatch.Call, "forward", record):
+        yield found
+
+
+class Parts(nn.Module):
+    """Layers for a function of `(parts, x)` to use, on tensors of 8 channels."""
+
+    def __init__(self, function, rank=2):
+        super().__init__()
+        torch.manual_seed(0)
+        self.function, conv = function, getattr(nn, f"Conv{rank}d")
+        self.first, self.second, self.third = (conv(8, 8, 3, padding=1) for _ in range(3))
+        self.shortcut = conv(8, 8, 1)
+        self.norm, self.other_norm = nn.GroupNorm(2, 8), nn.GroupNorm(2, 8)
+        self.weight, self.bias = self.norm.weight, self.norm.bias
+        self.scale, self.shift = (nn.Parameter(torch.randn(2, 8, *[1] * rank)) for _ in range(2))
+        for norm in (self.norm, self.other_norm):
+            nn.init.normal_(norm.weight, 1, 0.2)
+            nn.init.normal_(norm.bias, 0, 0.2)
+        self.to(DEVICE)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def sample(*spatial, dtype=torch.float32):
+    return torch.randn(2, 8, *(spatial or (6, 4))).to(DEVICE, dtype)
+
+
+def observed(run, model, inputs, trains):
+    """All that a caller can see of one step."""
+    leaves = [x.detach().requires_grad_(trains and x.is_floating_point()) for x in inputs]
+    inputs = [x.clone() for x in leaves]  # which may be changed in place
+    torch.manual_seed(1)
+    with without_tf32(), torch.set_grad_enabled(trains):
+        outputs = [t for t in tree_leaves(run(*inputs)) if isinstance(t, torch.Tensor)]
+        generator = torch.Generator().manual_seed(2)
+        losses = [
+            (t * torch.randn(t.shape, generator=generator).to(t)).sum()
+            for t in (*outputs, *inputs)
+            if t.requires_grad
+        ]
+        wanted = [t for t in (*leaves, *model.parameters()) if t.requires_grad]
+        gradients = torch.autograd.grad(losses, wanted, allow_unused=True) if losses else ()
+    storages = [t.untyped_storage().data_ptr() for t in (*inputs, *outputs)]
+    return SimpleNamespace(
+        tensors=[*outputs, *inputs, *model.buffers()],
+        sharing=[storages.index(storage) for storage in storages],
+        gradients=gradients,
+    )
+
+
+def assert_same_step(ours, stock, limit):
+    assert ours.sharing == stock.sharing
+    for mine, theirs in zip(ours.tensors, stock.tensors, strict=True):
+        described = [(t.shape, t.stride(), t.dtype, t.requires_grad) for t in (mine, theirs)]
+        assert described[0] == described[1]
+        assert (mine.double() - theirs.double()).norm() <= limit * theirs.double().norm()
+    # A bias before a norm can have a gradient that is zero but for rounding.
+    floor = max((g.double().norm() for g in stock.gradients if g is not None), default=0) / 20
+    for mine, theirs in zip(ours.gradients, stock.gradients, strict=True):
+        assert (mine is None) == (theirs is None)
+        if mine is not None:
+            assert mine.dtype == theirs.dtype
+            assert (mine - theirs).double().norm() <= 5 * limit * (theirs.double().norm() + floor)
+
+
+def compare(function, *inputs, trains=True, limit=1e-4, dtype=None, **options):
+    """Checks the backend against eager. Takes a module, or a function for `Parts`.
+
+    Returns the calls of our norm, and the names of the ops that are left in the graphs.
+    """
+    inputs = inputs or (sample(dtype=dtype or torch.float32),)
+    stock = function if isinstance(function, nn.Module) else Parts(function, inputs[0].dim() - 2)
+    stock.to(dtype)
+    model, graphs = copy.deepcopy(stock), []
+
+    def recording(module, example_inputs):
+        graphs.append(module)
+        return backend.fused_groupnorm(module, example_inputs)
+
+    torch.compiler.reset()
+    expected = observed(stock, stock, inputs, trains)
+    with fused_calls() as norms:
+        actual = observed(torch.compile(model, backend=recording, **options), model, inputs, trains)
+    assert graphs
+    try:
+        assert_same_step(actual, expected, limit)
+    except AssertionError as error:
+        raise AssertionError("\n".join([str(error), *(graph.code for graph in graphs)])) from error
+    nodes = [node for graph in graphs for node in graph.graph.nodes]
+    return SimpleNamespace(
+        norms=norms,
+        nodes=nodes,
+        ops=[calls.name_of(node) for node in nodes if node.op.startswith("call_")],
+        activations=[norm.activation for norm in norms],
+        terms=[norm.terms for norm in norms],
+        biased=sum(bool(calls.arguments_of(n, *calls.CONVOLUTIONS).get("bias")) for n in nodes),
+    )
+
+
+def autocast():
+    return torch.autocast(DEVICE, torch.bfloat16)
