@@ -7,8 +7,11 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
-from torch.utils._pytree import tree_leaves
+from torch._subclasses import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fused_groupnorm.execution import dispatch
 from fused_groupnorm.integrations.graph import backend, calls
@@ -81,6 +84,19 @@ def sample(*spatial, dtype=torch.float32):
     return torch.randn(2, 8, *(spatial or (6, 4))).to(DEVICE, dtype)
 
 
+class StridesAsTraced(TorchFunctionMode):
+    """For two ops on the CPU, Dynamo's examples have CUDA's strides. This makes them true."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function in (F.group_norm, F.pad) and result.is_cpu and not result.is_contiguous():
+            with FakeTensorMode() as mode:
+                args, kwargs = tree_map_only(torch.Tensor, mode.from_tensor, (args, kwargs or {}))
+                strides = function(*args, **kwargs).stride()
+            return result.new_empty_strided(result.shape, strides).copy_(result)
+        return result
+
+
 def observed(run, model, inputs, trains):
     """All that a caller can see of one step."""
     leaves = [x.detach().requires_grad_(trains and x.is_floating_point()) for x in inputs]
@@ -108,7 +124,7 @@ def assert_same_step(ours, stock, limit):
     assert ours.sharing == stock.sharing
     for mine, theirs in zip(ours.tensors, stock.tensors, strict=True):
         described = [(t.shape, t.stride(), t.dtype, t.requires_grad) for t in (mine, theirs)]
-        assert described[0] == described[1]
+        assert described[0] == described[1], described
         assert (mine.double() - theirs.double()).norm() <= limit * theirs.double().norm()
     # A bias before a norm can have a gradient that is zero but for rounding.
     floor = max((g.double().norm() for g in stock.gradients if g is not None), default=0) / 20
@@ -134,7 +150,8 @@ def compare(function, *inputs, trains=True, limit=1e-4, dtype=None, **options):
         return backend.fused_groupnorm(module, example_inputs)
 
     torch.compiler.reset()
-    expected = observed(stock, stock, inputs, trains)
+    with StridesAsTraced():
+        expected = observed(stock, stock, inputs, trains)
     with fused_calls() as norms:
         actual = observed(torch.compile(model, backend=recording, **options), model, inputs, trains)
     assert graphs
