@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.fx.node import map_aggregate
 
 
 def _private(name: str, fallback: Any) -> Any:
@@ -155,6 +156,20 @@ is_wrapped: Callable[[Tensor], bool] = _private(
     "torch._C:_functorch.is_functorch_wrapped_tensor", _yes
 )
 
+_tree_map = _private("torch.utils._pytree:tree_map", lambda f, tree: map_aggregate(tree, f))
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """Through tuples, lists, dictionaries and the classes that libraries have registered."""
+    return _tree_map(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(lambda tensor: found.append(tensor) or tensor, tree)  # type: ignore[func-returns-value]
+    return found
+
+
 _TensorGuards = _private("torch._C:_dynamo.guards.TensorGuards", None)
 
 
@@ -248,6 +263,7 @@ def convolve(conv: Any, input: Tensor, bias: Tensor | None) -> Tensor:
 # ---- torch.compile. Dynamo takes seconds to import, so these look their names up when called.
 
 REPLICATE_METHOD = "_replicate_for_data_parallel"
+POOLS_MODULE = "torch._jit_internal"  # it makes F.max_pool2d and its like
 _FEWEST_RECOMPILES = 64
 
 
@@ -263,14 +279,16 @@ def dynamo_settings() -> contextlib.AbstractContextManager[object]:
     """For the length of one call of a model that ``fuse`` has compiled.
 
     After a graph break, each width and size of a block needs a graph, and at Dynamo's limit of 8
-    the rest would run unfused. And DDP need not cut up a graph that runs op by op.
+    the rest would run unfused. DDP need not cut up a graph that runs op by op. And by default
+    Dynamo ignores a hook that is added or removed later.
     """
     config = getattr(sys.modules.get("torch._dynamo"), "config", None)
-    if not all(hasattr(config, name) for name in ("patch", "recompile_limit", "optimize_ddp")):
+    names = "patch", "recompile_limit", "optimize_ddp", "skip_nnmodule_hook_guards"
+    if not all(hasattr(config, name) for name in names):
         return contextlib.nullcontext()
     limit = max(config.recompile_limit, _FEWEST_RECOMPILES)  # type: ignore[union-attr]
     settings: contextlib.AbstractContextManager[object] = config.patch(  # type: ignore[union-attr]
-        recompile_limit=limit, optimize_ddp=False
+        recompile_limit=limit, optimize_ddp=False, skip_nnmodule_hook_guards=False
     )
     return settings
 

@@ -61,7 +61,7 @@ def group_norm(
         weight: ``[C]``, of the input's dtype, or float32 for 16-bit input.
         bias: Likewise.
         eps: Added to the variance.
-        activation: None, "silu", "relu", "leaky_relu", "gelu", "gelu_tanh" or "mish".
+        activation: None, "silu", "relu", "relu6", "leaky_relu", "gelu", "gelu_tanh" or "mish".
         negative_slope: The slope of "leaky_relu" below zero.
         add: Broadcasts against the input, and has any float dtype. It costs no pass over the input
             if it varies by sample and channel only, as ``[C, 1, 1]`` and ``[N, C, 1, 1]`` do.

@@ -30,6 +30,8 @@ ACTIVATIONS = {
     "F.relu, positional": ("relu", lambda h: F.relu(h, True)),
     "torch.relu_": ("relu", torch.relu_),
     "result unused": ("relu", result_unused),
+    "F.relu6": ("relu6", F.relu6),
+    "nn.ReLU6": ("relu6", lambda h: F.hardtanh(h, 0.0, 6.0, True)),
     "F.leaky_relu": ("leaky_relu", lambda h: F.leaky_relu(input=h, negative_slope=0.3)),
     "F.leaky_relu_": ("leaky_relu", lambda h: F.leaky_relu_(h, 0.2)),
     "F.gelu": ("gelu", F.gelu),
@@ -70,6 +72,7 @@ def test_norm(norm, trains):
         lambda h: h.reshape(1, 2, 8, 6, 4).permute(0, 2, 1, 3, 4),
         lambda h: h.flatten(2).transpose(1, 2).contiguous(),
         lambda h: h.view(h.size(0), -1).unsqueeze(0),
+        lambda h: h[:, :, None][:, :, 0],
     ],
 )
 def test_activation_moves_before_reshapes(reshape):

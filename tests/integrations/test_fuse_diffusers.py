@@ -30,6 +30,7 @@ from fusing import (
     randn,
     with_kernels,  # noqa: F401
 )
+from offloading import offload_groups, offload_sequentially, offload_whole
 from slices import without_kernels
 from tiny_diffusers import Decoder, ResnetBlock2D, diffusers
 
@@ -200,24 +201,6 @@ def test_subclass_gets_the_norm_alone():
     stock, run = tiny.resnet()
     stock.__class__ = type("ResnetBlock2D", (ResnetBlock2D,), {})
     assert assert_same_output(fused_copy(stock), stock, run) == [{}, {}]
-
-
-def offload_sequentially(model, _):
-    pytest.importorskip("accelerate").cpu_offload(model, torch.device(DEVICE))
-
-
-def offload_whole(model, _):
-    pytest.importorskip("accelerate").cpu_offload_with_hook(model, torch.device(DEVICE))
-
-
-def offload_groups(model, folder, level):
-    pytest.importorskip("diffusers.hooks").apply_group_offloading(
-        model,
-        torch.device(DEVICE),
-        offload_type=level,
-        num_blocks_per_group=1,
-        offload_to_disk_path=str(folder),
-    )
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

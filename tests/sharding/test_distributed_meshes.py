@@ -138,7 +138,7 @@ def check_what_is_refused(device):
         group_norm(placed(whole[:1], mesh, [2]), 2, scale=whole)
 
 
-def compare_training(device, wrap):
+def compare_training(device, wrap, graph=False):
     """Against the stock model on the whole batch, over two steps."""
     stock = nn.Sequential(
         *(nn.Conv2d(3, 8, 1, bias=False), nn.GroupNorm(2, 8), nn.SiLU()),
@@ -149,7 +149,8 @@ def compare_training(device, wrap):
     model = copy.deepcopy(stock)
     model[3], model[4] = GroupNormSiLU(2, 8, device=device), nn.Identity()
     model[3].load_state_dict(stock[3].state_dict())
-    assert fuse(model).fused
+    torch.compiler.reset()
+    report = fuse(model, graph=graph)
     model = wrap(model)
     optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (stock.double(), model)]
     torch.backends.cudnn.allow_tf32 = False
@@ -164,10 +165,28 @@ def compare_training(device, wrap):
             optimizer.step()
             optimizer.zero_grad()
     assert len(launched) == 8 * devices.has_kernels(device)
+    return report
 
 
 def check_ddp(device):
-    compare_training(device, nn.parallel.DistributedDataParallel)
+    assert compare_training(device, nn.parallel.DistributedDataParallel).fused
+
+
+def check_graphs_with_ddp(device):
+    report = compare_training(device, nn.parallel.DistributedDataParallel, graph=True)
+    assert "1" in (report.fused if devices.has_kernels(device) else report.skipped)
+
+
+def check_graphs_with_fsdp2(device):
+    from torch.distributed.fsdp import fully_shard
+
+    def shard(model):
+        for module in (model[0], model):
+            fully_shard(module, mesh=mesh_of(device))
+        return model
+
+    report = compare_training(device, shard, graph=True)
+    assert "1" in (report.norm_only if devices.has_kernels(device) else report.skipped), report
 
 
 def check_fsdp2(device):
@@ -196,12 +215,15 @@ def test_on_four_cpu_ranks(tmp_path):
         check_compiled_dtensors,
         check_what_is_refused,
         check_ddp,
+        check_graphs_with_ddp,
     ]
-    checks += [check_fsdp2] * (torch.__version__ >= (2, 8))  # before, gloo sums for an average
+    if torch.__version__ >= (2, 8):  # before, gloo sums for an average
+        checks += check_fsdp2, check_graphs_with_fsdp2
     run_ranks(4, checks, tmp_path, kernels=None if HAS_GPU else "simulator")
 
 
 @pytest.mark.gpu
 def test_over_nccl_with_one_rank(tmp_path):
     checks = [check_dtensors_get_kernels, check_ddp, check_fsdp2]
+    checks += check_graphs_with_ddp, check_graphs_with_fsdp2
     run_ranks(1, checks, tmp_path, kernels="gpu", backend="nccl")

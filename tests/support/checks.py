@@ -114,9 +114,11 @@ ACTIVATIONS = {
     "relu": F.relu,
     "leaky_relu": F.leaky_relu,
     "gelu": F.gelu,
+    "relu6": F.relu6,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "mish": F.mish,
 }
+KINKS = {"relu": [0], "leaky_relu": [0], "relu6": [0, 6]}
 
 
 def unfused_general(
@@ -136,8 +138,8 @@ def check_general(
     exact_tensors = {name: tensor.double() for name, tensor in tensors.items()}
     z = unfused_general(num_groups=num_groups, **exact_tensors)
     grad_output = torch.randn_like(z).to(out_dtype or tensors["input"].dtype)
-    if activation in ("relu", "leaky_relu"):
-        grad_output[z.abs() < 1e-3] = 0  # where a rounding decides the slope
+    for kink in KINKS.get(activation, ()):
+        grad_output[(z - kink).abs() < 1e-3] = 0  # where a rounding decides the slope
 
     def run(function, dtype=None):
         given = {name: t.detach().to(dtype or t.dtype) for name, t in tensors.items()}

@@ -54,6 +54,7 @@ DEFINITIONS: dict[str | None, Definition] = {
     None: Definition("Identity", "", lambda z: 1.0),
     "silu": Definition("SiLU", "silu", _silu_slope),
     "relu": Definition("ReLU", "relu", lambda z: (z > 0).to(z.dtype)),
+    "relu6": Definition("ReLU6", "relu6", lambda z: ((z > 0) & (z < 6)).to(z.dtype)),
     "leaky_relu": Definition("LeakyReLU", "leaky_relu", _leaky_relu_slope, has_negative_slope=True),
     "gelu": Definition("GELU", "gelu", _gelu_slope),
     "gelu_tanh": Definition("GELUTanh", "gelu", _gelu_tanh_slope, {"approximate": "tanh"}),
@@ -101,6 +102,8 @@ def _scripted_activate(z: Tensor, name: str | None, negative_slope: float) -> Te
         z = torch.ops.aten.silu(z)
     elif name == "relu":
         z = torch.ops.aten.relu(z)
+    elif name == "relu6":
+        z = torch.ops.aten.relu6(z)
     elif name == "leaky_relu":
         z = torch.ops.aten.leaky_relu(z, negative_slope)
     elif name == "gelu":

@@ -11,41 +11,16 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ... import compat
-from ...execution import context
-from ...runtime import devices
 from .. import wrappers
 from ..report import Report
+from .entry import Entry, is_pytorchs
 from .ledger import Ledger, is_norm_module
 
 _MARK = "_fused_groupnorm_entry"
 _CODERS = {"encode": "encoder", "decode": "decoder"}
-
-
-class _Entry:
-    """One compiled method. The copies of a module share it."""
-
-    def __init__(self, function: Any, ledger: Ledger, prefix: str, is_own: bool) -> None:
-        self.function, self.ledger, self.prefix = function, ledger, prefix
-        self.is_own = is_own  # whether the module had no such attribute before
-        self.compiled: Callable[..., Any] | None = None
-        self.backend = ledger.backend(prefix)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return bool, ()  # accelerate copies a function's attributes onto wrappers that it pickles
-
-    def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if context.sees_every_op():
-            return self.function(module, *args, **kwargs)
-        if not _reaches_gpu(module, *args, *kwargs.values()):
-            self.ledger.skip_waiting(self.prefix, "it is not on an NVIDIA GPU")
-            return self.function(module, *args, **kwargs)
-        if self.compiled is None:
-            self.compiled = torch.compile(self.function, backend=self.backend)
-        with compat.dynamo_settings():
-            return self.compiled(module, *args, **kwargs)
 
 
 def attach(
@@ -83,7 +58,11 @@ def detach(module: nn.Module) -> None:
 
 
 def _entry_points(module: nn.Module, is_covered: bool = False) -> Iterator[tuple[nn.Module, str]]:
-    """The outermost ``forward``, and whatever ``encode`` and ``decode`` run, which bypass it."""
+    """The outermost ``forward``, and whatever ``encode`` and ``decode`` run, which bypass it.
+
+    Also PyTorch's own norms and containers. After a graph break in a loop, Dynamo gives that
+    function up and starts again in those that it calls, but never in one of PyTorch's.
+    """
     coders = []
     for method, name in _CODERS.items():
         if not inspect.isfunction(getattr(type(module), method, None)):
@@ -95,7 +74,8 @@ def _entry_points(module: nn.Module, is_covered: bool = False) -> Iterator[tuple
             yield module, method
     inside = {part for coder in coders for part in coder.modules()}
     is_delegated = coders and all(m in inside for m in module.modules() if is_norm_module(m))
-    if not (is_covered or is_delegated) and _can_wrap_forward(module):
+    is_outermost = not (is_covered or is_delegated)
+    if _can_wrap_forward(module) and (is_outermost or is_pytorchs(type(module).forward)):
         is_covered = True
         yield module, "forward"
     for child in module.children():
@@ -126,12 +106,12 @@ def _wrap(module: nn.Module, name: str, ledger: Ledger, prefix: str) -> None:
     for holder, key in _slots(module, name):
         function = holder[key].__func__ if key in holder else getattr(type(module), name)
         holder[key] = MethodType(
-            _method(_Entry(function, ledger, prefix, key not in holder), name), module
+            _method(Entry(function, ledger, prefix, key not in holder), name), module
         )
         vars(module).setdefault(compat.REPLICATE_METHOD, MethodType(_replicate, module))
 
 
-def _method(entry: _Entry, name: str) -> Callable[..., Any]:
+def _method(entry: Entry, name: str) -> Callable[..., Any]:
     function = entry.function
 
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -161,20 +141,11 @@ def _places(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
     return [(holder, name) for holder in wrappers.holders(module) for name in list(holder)]
 
 
-def _entries_of(module: nn.Module) -> list[_Entry]:
+def _entries_of(module: nn.Module) -> list[Entry]:
     return [entry for holder, name in _places(module) if (entry := _entry_in(holder[name]))]
 
 
-def _entry_in(attribute: object) -> _Entry | None:
+def _entry_in(attribute: object) -> Entry | None:
     function = attribute.__func__ if isinstance(attribute, MethodType) else None
     entry = getattr(function, _MARK, None)
     return entry if entry and not hasattr(function, "__wrapped__") else None
-
-
-def _reaches_gpu(module: nn.Module, /, *arguments: object) -> bool:
-    """Offloading may leave either the inputs or the weights elsewhere."""
-    for argument in arguments:
-        if isinstance(argument, Tensor) and devices.runs_kernels(argument.device):
-            return True
-    tensors = *module.parameters(), *module.buffers()
-    return not tensors or any(t.is_meta or devices.runs_kernels(t.device) for t in tensors)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ... import compat
 from . import operations
 
 
@@ -60,7 +61,7 @@ _SYNONYMS = {
     "concat": "cat",
     "concatenate": "cat",
 }
-_PYTHON_MODULES = "torch.nn.functional", "torch.functional", "torch._jit_internal", "einops.einops"
+_PYTHON_MODULES = "torch.nn.functional", "torch.functional", compat.POOLS_MODULE, "einops.einops"
 
 _CONVOLUTION = {"weight": None, "bias": None, "stride": 1, "padding": 0}
 # What follows the input, with defaults, for the ops that Python cannot inspect.
@@ -71,6 +72,7 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     "div": {"other": None, "rounding_mode": None},
     "addcmul": {"tensor1": None, "tensor2": None, "value": 1},
     "leaky_relu": {"negative_slope": 0.01},
+    "hardtanh": {"min_val": -1, "max_val": 1},
     "gelu": {"approximate": "none"},
     "softplus": {"beta": 1, "threshold": 20},
     "dropout": {"p": None, "train": None},

@@ -1,5 +1,6 @@
 """Keeps a model's report up to date as its graphs are compiled and run."""
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -20,21 +21,23 @@ _WAITING = "Not run in a graph so far"
 
 
 def is_norm_module(module: nn.Module) -> bool:
-    return isinstance(module, _NORMS) or calls_group_norm(type(module))
+    is_leaf = next(module.children(), None) is None
+    return isinstance(module, _NORMS) or (is_leaf and calls_group_norm(type(module)))
 
 
 class Ledger:
     def __init__(self, named: dict[str, nn.Module]) -> None:
         self.report = Report()
         self.may_change_dropout = False
-        self._modules = weakref.WeakValueDictionary(named)
+        self._named = weakref.WeakValueDictionary(named)
         self._norms = [name for name, module in named.items() if is_norm_module(module)]
+        self.backend = functools.cache(self._backend)
         self._note_waiting()
 
     def is_for(self, named: dict[str, nn.Module]) -> bool:
-        return dict(self._modules) == named
+        return dict(self._named) == named
 
-    def backend(self, prefix: str) -> Compiled:
+    def _backend(self, prefix: str) -> Compiled:
         """For the methods of the module of this name."""
 
         def fused_groupnorm(module: GraphModule, inputs: Sequence[object]) -> Compiled:
@@ -63,7 +66,7 @@ class Ledger:
     def _record(self, outcomes: list[Outcome], arguments: Sequence[object], prefix: str) -> None:
         owners = {
             id(parameter): name
-            for name, module in self._modules.items()
+            for name, module in self._named.items()
             for parameter in compat.own_parameters(module).values()
         }
         written: dict[str, str] = {}
@@ -79,7 +82,7 @@ class Ledger:
 
     def _named_like(self, path: tuple[str, ...], prefix: str) -> list[str]:
         whole, end = ".".join(filter(None, (prefix, *path))), "".join(f".{word}" for word in path)
-        if whole in self._modules:
+        if whole in self._named:
             return [whole]
         names = [name for name in self._norms if _is_within(name, prefix) and name.endswith(end)]
         return names or [whole]

@@ -119,15 +119,19 @@ class Memory:
             self._barriers.append(node)
             self._exposed |= self.roots(node)
         elif name.endswith("_"):
-            self._add_write(node, self.roots(node))
+            # Counters, like running statistics, are no view of a tensor that a rewrite reads.
+            is_counter = (value := value_of(node)) is not None and not (
+                value.is_float or value.rank
+            )
+            self._add_write(node, self.roots(node), may_alias=not is_counter)
         elif name in _UPDATES_STATE:
             state = [other for other in node.all_input_nodes if other is not input_of(node)]
-            self._add_write(node, self._roots_of(state))
+            self._add_write(node, self._roots_of(state), may_alias=False)
 
-    def _add_write(self, node: Node, roots: frozenset[Node]) -> None:
+    def _add_write(self, node: Node, roots: frozenset[Node], may_alias: bool) -> None:
         for root in roots:
             self._writes[root].append(node)
-        if roots & self._exposed:
+        if may_alias and roots & self._exposed:
             self._outside_writes.append(node)
 
     def _find_roots(self, node: Node) -> frozenset[Node]:

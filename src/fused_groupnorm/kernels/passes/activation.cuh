@@ -24,6 +24,12 @@ struct ReLU {
 };
 
 template <class Real>
+struct ReLU6 {
+  FG_DEVICE static Real value(Real z) { return z < 0 ? 0 : z > 6 ? 6 : z; }
+  FG_DEVICE static Real backward(Real gradient, Real z) { return z <= 0 || z >= 6 ? 0 : gradient; }
+};
+
+template <class Real>
 struct LeakyReLU {
   Real negative_slope;
 

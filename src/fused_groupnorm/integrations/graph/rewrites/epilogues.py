@@ -21,6 +21,7 @@ from ..values import known, value_of
 
 _WAS_NARROWED = "fused_groupnorm_was_narrowed"
 _ACTIVATION = "the activation"
+_IN_THE_KERNEL = "silu", "relu", "relu6", "leaky_relu", "gelu", "mish"
 
 
 class _Activation(NamedTuple):
@@ -101,9 +102,11 @@ def _absorb_activation(program: Program, norm: Node) -> bool:
 def _reshapes_after(norm: Node) -> list[Node]:
     """The norm, then each reshape that is the only reader of the one before."""
     chain = [norm]
-    while (user := only_reader(chain[-1])) and name_of(user) in RESHAPES:
-        value = value_of(user)
-        if not value or value.dtype != known(norm).dtype or input_of(user) is not chain[-1]:
+    while (user := only_reader(chain[-1])) and name_of(user) in (*RESHAPES, "getitem"):
+        value, whole = value_of(user), known(norm)
+        if not value or (value.dtype, value.elements) != (whole.dtype, whole.elements):
+            break
+        if [node for node in user.all_input_nodes if value_of(node)] != [input_of(user)]:
             break
         chain.append(user)
     return chain
@@ -154,10 +157,14 @@ def _activation_of(z: Node) -> _Activation | None:
     users = readers(z)
     if len(users) == 2:
         return _gated_activation(z, *users)
-    given = arguments_of(users[0], "silu", "relu", "leaky_relu", "gelu", "mish") if users else {}
+    given = arguments_of(users[0], *_IN_THE_KERNEL, "hardtanh") if users else {}
     if len(users) != 1 or given.get("input") is not z:
         return None
     options = {"activation": name_of(users[0])}
+    if "max_val" in given:  # which is how nn.ReLU6 calls it
+        if not (is_number(given["min_val"], 0) and is_number(given["max_val"], 6)):
+            return None
+        options["activation"] = "relu6"
     if given.get("approximate") == "tanh":
         options["activation"] = "gelu_tanh"
     if "negative_slope" in given:
@@ -191,10 +198,10 @@ def _explain_activation(program: Program, norm: Node) -> None:
     activations = [name for name in names if name.removesuffix("_") in ACTIVATIONS]
     if _activation_of(end):
         why = "the grad mode, autocast or other state may change between the two"
-    elif activations and (len(users) > 1 or activations[0].endswith("_")):
+    elif activations and (len(users) > 1 or activations[0][:-1] in _IN_THE_KERNEL):
         why = "the norm's result is also used elsewhere"
     elif activations:
-        why = f"the kernel has no {activations[0]}"
+        why = f"the kernel has no {activations[0].removesuffix('_')}"
     elif any(user.op == "output" for user in users):
         why = "the graph ends after the norm"
     else:

@@ -18,6 +18,8 @@ _OUT_OF_PLACE: dict[str, Any] = {
     "addcmul_": torch.addcmul,
     "sigmoid_": torch.sigmoid,
     "relu_": torch.relu,
+    "relu6_": F.relu6,
+    "hardtanh_": F.hardtanh,
     "leaky_relu_": F.leaky_relu,
     "silu_": F.silu,
     "mish_": F.mish,
