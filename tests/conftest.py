@@ -9,6 +9,7 @@ import torch
 from fused_groupnorm.execution import dispatch
 from fused_groupnorm.planner import ranking, search
 from fused_groupnorm.planner.plan import Strategy
+from fused_groupnorm.planner.problem import Norm
 from fused_groupnorm.runtime import devices, launch
 
 from hardware import HAS_GPU, SMALL, TINY
@@ -91,6 +92,8 @@ def force(request, monkeypatch):
             pytest.skip("no clusters")
 
         def candidates(problem, _):
+            if problem.norm is not Norm.GROUP:  # it has a single way
+                return ranking.candidates(problem, TINY)
             limits = SMALL if way.in_registers else TINY
             plans = [p for p in search.plans(problem, limits) if way_of(p) == way and accept(p)]
             assert plans, f"no such {way} plan for {problem}"

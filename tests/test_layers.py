@@ -22,6 +22,7 @@ LAYERS = [
     "modules",
     "explanation",
     "tiles",
+    "rms_norm",
     "functional",
     "sharding",
     "execution",

@@ -21,6 +21,8 @@ def test_public_names():
     assert fused_groupnorm.__all__ == [
         "GroupNorm",
         "GroupNormSiLU",
+        "add_group_norm",
+        "channel_rms_norm",
         "explain",
         "fuse",
         "group_norm",

@@ -11,6 +11,8 @@ from torch import Tensor
 from fused_groupnorm.cli.bench.cases import Case, scorecard
 from fused_groupnorm.cli.bench.timing import device_microseconds
 from fused_groupnorm.sharding.shard import ShardCall
+from fused_groupnorm.spec.activations import Activation
+from fused_groupnorm.spec.operands import Operands
 
 CASES = ("vae-top", "video-vae")
 COPIES = 2  # each is several times the largest L2
@@ -23,7 +25,9 @@ def measure(case: Case, device: torch.device) -> dict[str, float]:
     weight, bias = case.random_affine(device), case.random_affine(device)
 
     def shard_of(input: Tensor) -> ShardCall:
-        return ShardCall((input, weight, bias, None, None, None), case.groups, "silu", input.dtype)
+        return ShardCall(
+            Operands(input, weight, bias), case.groups, Activation("silu"), input.dtype
+        )
 
     # As if every rank held the same slice, which leaves its result as it would be alone.
     stacks = [shard_of(input).moments().repeat(RANKS, 1, 1, 1) for input in inputs]

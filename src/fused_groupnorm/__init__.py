@@ -1,14 +1,17 @@
 """GroupNorm + SiLU for PyTorch as one fused CUDA kernel."""
 
 from .explanation import explain
-from .functional import group_norm, group_norm_silu
+from .functional import add_group_norm, group_norm, group_norm_silu
 from .integrations import fuse, unfuse
 from .modules import GroupNorm, GroupNormSiLU
+from .rms_norm import channel_rms_norm
 from .tiles import merge_moments, normalize_tile, tile_moments
 
 __all__ = [
     "GroupNorm",
     "GroupNormSiLU",
+    "add_group_norm",
+    "channel_rms_norm",
     "explain",
     "fuse",
     "group_norm",

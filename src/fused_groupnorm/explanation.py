@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .execution import context
-from .execution.dispatch import look_up_part
+from .execution.dispatch import is_for_kernels, look_up_part
 from .planner.plan import Plan, Strategy
 from .planner.problem import Stage
 from .runtime import devices
@@ -17,8 +17,9 @@ from .runtime.errors import KernelError
 from .runtime.launch import kernel_launches
 from .sharding import distributed
 from .spec.activations import DEFAULT_NEGATIVE_SLOPE, checked_activation
+from .spec.form import Form, checked_form
 from .spec.layout import spatial_terms
-from .spec.operands import BEFORE_NORM, Needs, Operands, given
+from .spec.operands import BEFORE_NORM, TERMS, Needs, Operands, given
 from .spec.validation import checked_out_dtype, plain_numbers
 
 if TYPE_CHECKING:
@@ -50,15 +51,19 @@ def explain(
     add: Tensor | None = None,
     scale: Tensor | None = None,
     shift: Tensor | None = None,
+    residual: Tensor | None = None,
+    pad: Sequence[int] | None = None,
+    pad_mode: str = "constant",
     out_dtype: torch.dtype | None = None,
     process_group: "ProcessGroup | None" = None,
 ) -> Explanation:
     """Which path and launch ``group_norm`` would take with these arguments, or why no kernel.
 
-    Raises what that call would for bad arguments. Compiles the kernels, but launches nothing, and
-    does not talk to other ranks.
+    With a ``residual``, the call is ``add_group_norm``. Raises what the call would for bad
+    arguments. Compiles the kernels, but launches nothing, and does not talk to other ranks.
     """
-    operands = Operands(input, weight, bias, add, scale, shift)
+    operands = Operands(input, weight, bias, add, scale, shift, None, residual)
+    form = checked_form(pad, pad_mode)
     process_groups: Sequence[ProcessGroup] = []
     if process_group is not None:
         distributed.check_process_group_of(operands, process_group)
@@ -66,7 +71,12 @@ def explain(
     num_groups, eps = plain_numbers(num_groups, eps)
     asked, autocast = checked_activation(activation, negative_slope), context.is_autocast(input)
     is_shard = process_group is not None
-    out_dtype = checked_out_dtype(operands, num_groups, out_dtype, autocast, is_shard=is_shard)
+    out_dtype = checked_out_dtype(
+        operands, num_groups, out_dtype, autocast, is_shard=is_shard, form=form
+    )
+    is_sharded = is_shard or distributed.has_dtensor(operands)
+    if is_sharded:
+        distributed.refuse_padding(form)
     if distributed.has_dtensor(operands):
         from .sharding import dtensor
 
@@ -80,18 +90,50 @@ def explain(
     if context.is_transforming():
         return _pytorch("torch.func and forward-mode differentiation use PyTorch's ops")
 
-    if names := " and ".join(spatial_terms(operands)):
-        return Explanation(
-            "kernel", f"extra passes: PyTorch's ops apply {names}, not being per sample and channel"
-        )
-    call = look_up_part(operands, num_groups, asked, out_dtype)
+    operands, form, left = _kernels_part(operands, form, is_sharded)
+    lines = [f"extra passes: PyTorch's ops apply {' and '.join(left)}"] if left else []
+    call = look_up_part(operands, num_groups, asked, out_dtype, form)
     if call.kernels is None:
         return _pytorch(str(call.failure))
+    parts = [_part_name(name, operands) for name in given(operands, (*TERMS, "residual"))]
+    parts += [f"{form.pad_mode} padding"] if form.pad else []
+    lines += [f"in the kernel: {', '.join(parts)}"] if parts else []
+    if left:  # the kernel's tensors are results of those passes
+        return Explanation("kernel", "\n".join(lines))
     try:
         ranks = [group.size() for group in process_groups]
-        return Explanation("kernel", "\n".join(_kernel_lines(call.kernels, operands, ranks)))
+        lines += _kernel_lines(call.kernels, operands, ranks)
     except KernelError as error:
         return _pytorch(str(error))
+    return Explanation("kernel", "\n".join(lines))
+
+
+def _kernels_part(
+    operands: Operands, form: Form, is_sharded: bool
+) -> tuple[Operands, Form, list[str]]:
+    """Takes away what execution/forms.py leaves to PyTorch, in its order, and names that."""
+    left: list[str] = []
+
+    def is_too_much() -> bool:
+        return is_sharded or not is_for_kernels(operands, form)
+
+    def leave(*names: str) -> Operands:
+        left.extend(given(operands, names))
+        return operands._replace(**dict.fromkeys(names))  # type: ignore[arg-type]
+
+    if form.pad and is_too_much():
+        form = form.without_padding()
+        left.append("pad")
+    if operands.residual is not None and is_too_much():
+        operands = leave("residual", "add")
+    if is_too_much():
+        spatial = set(spatial_terms(operands))
+        operands = leave(*spatial & {"add"}, *(("scale", "shift") if spatial - {"add"} else ()))
+    return operands, form, left
+
+
+def _part_name(name: str, operands: Operands) -> str:
+    return f"full-size {name}" if name in spatial_terms(operands) else name
 
 
 def _pytorch(reason: str) -> Explanation:
@@ -102,15 +144,20 @@ def _kernel_lines(kernels: KernelCall, operands: Operands, ranks: list[int]) -> 
     """``ranks`` has the size of each process group that the statistics span."""
     layout = "contiguous" if kernels.memory_format == torch.contiguous_format else "channels-last"
     lines = [f"output: {layout}, {kernels.out_dtype}"]
-    if kernels.copies_input:
-        lines.append("copy: the input is not dense in that layout, and is copied first")
-    in_place = not kernels.copies_input and context.are_plain(operands)
-    address = operands.input.data_ptr() if in_place else 0
+    for name in kernels.not_dense:
+        lines.append(f"copy: the {name} is not dense in that layout, and is copied first")
+    address = 0
+    for name in ("input", *kernels.full_size.names) if context.are_plain(operands) else ():
+        address |= 0 if name in kernels.not_dense else getattr(operands, name).data_ptr()
     needs = frozenset(name for name, tensor in given(operands).items() if tensor.requires_grad)
     has_backward = context.needs_graph(operands)
 
     def add_line(title: str, needs: Needs | None, stage: Stage) -> None:
-        lines.append(f"{title}: {_describe(kernels.launcher(address, needs, stage).plan)}")
+        if needs is None:
+            plan = kernels.launcher(address, needs, stage).plan
+        else:
+            plan = kernels.launcher_for(kernels.backward_problem(address, needs, stage)).plan
+        lines.append(f"{title}: {_describe(plan)}")
 
     if not ranks:
         add_line("forward", None, Stage.WHOLE)

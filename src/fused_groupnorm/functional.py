@@ -9,23 +9,26 @@ from torch.fx import Proxy
 
 from . import reference
 from .compat import is_exporting, may_autocast
-from .execution import ops
+from .execution import autograd
 from .execution.context import (
     PLAIN_TYPES,
+    are_plain,
     is_autocast,
     is_compiling,
     is_jit_tracing,
     is_plain_eager,
     is_transforming,
 )
-from .execution.dispatch import look_up
+from .execution.dispatch import is_for_kernels, look_up
+from .execution.forms import Results, run_form
+from .execution.ops import ForwardArguments
 from .execution.spatial_terms import run_with_any_terms
-from .runtime import devices
 from .sharding import distributed
 from .spec.activations import DEFAULT_NEGATIVE_SLOPE, checked_activation
 from .spec.dtypes import default_out_dtype
+from .spec.form import PLAIN, checked_form
 from .spec.layout import output_format, spatial_terms
-from .spec.operands import TERMS, InOrder, Operands, given
+from .spec.operands import NAMES, InOrder, Operands, given
 from .spec.sizes import is_surely
 from .spec.validation import checked_out_dtype, plain_numbers
 
@@ -34,7 +37,7 @@ if TYPE_CHECKING:
 
 _is_grad_enabled = torch.is_grad_enabled
 _SILU = "silu", DEFAULT_NEGATIVE_SLOPE
-_NO_TERMS = (None,) * len(TERMS)
+_NO_TERMS = (None,) * (len(NAMES) - 3)
 
 
 def group_norm(
@@ -49,6 +52,8 @@ def group_norm(
     add: Tensor | None = None,
     scale: Tensor | None = None,
     shift: Tensor | None = None,
+    pad: Sequence[int] | None = None,
+    pad_mode: str = "constant",
     out_dtype: torch.dtype | None = None,
     process_group: "ProcessGroup | None" = None,
 ) -> Tensor:
@@ -63,10 +68,12 @@ def group_norm(
         eps: Added to the variance.
         activation: None, "silu", "relu", "relu6", "leaky_relu", "gelu", "gelu_tanh" or "mish".
         negative_slope: The slope of "leaky_relu" below zero.
-        add: Broadcasts against the input, and has any float dtype. It costs no pass over the input
-            if it varies by sample and channel only, as ``[C, 1, 1]`` and ``[N, C, 1, 1]`` do.
+        add: Broadcasts against the input, and has any float dtype. The kernel applies it if it has
+            the input's shape, or varies by sample and channel only, as ``[N, C, 1, 1]`` does.
         scale: Likewise.
         shift: Likewise.
+        pad: Pads the result, with the amounts of ``F.pad``.
+        pad_mode: "constant" for zeros, "replicate" or "reflect".
         out_dtype: The result's dtype. By default the input's, or float32 under a GPU's autocast.
         process_group: Its ranks each pass a spatial slice of one tensor, and get their slice of
             the whole's result. The gradients of what they share are each rank's part of a sum.
@@ -74,10 +81,49 @@ def group_norm(
     Returns:
         A tensor that is channels-last if the input is, otherwise contiguous.
     """
-    operands, asked = (input, weight, bias, add, scale, shift, None), (activation, negative_slope)
+    operands = input, weight, bias, add, scale, shift, None, None
+    asked = activation, negative_slope
+    if pad is not None or pad_mode != "constant":
+        options = num_groups, eps, asked, out_dtype, pad, pad_mode, process_group
+        return _run_with_neighbours(group_norm, Operands(*operands), *options)  # type: ignore[no-any-return]
     if process_group is None:
         return run(operands, num_groups, eps, asked, out_dtype)
-    return _run_across_ranks(Operands(*operands), num_groups, eps, asked, out_dtype, process_group)
+    return _run_across_ranks(Operands(*operands), num_groups, eps, asked, out_dtype, process_group)[
+        0
+    ]
+
+
+def add_group_norm(
+    input: Tensor,
+    residual: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    negative_slope: float = DEFAULT_NEGATIVE_SLOPE,
+    add: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    pad: Sequence[int] | None = None,
+    pad_mode: str = "constant",
+    out_dtype: torch.dtype | None = None,
+    process_group: "ProcessGroup | None" = None,
+) -> tuple[Tensor, Tensor]:
+    """A residual sum and the ``group_norm`` that follows it, as one CUDA kernel.
+
+    ``residual`` has the input's shape and any float dtype. The rest is as in ``group_norm``.
+
+    Returns:
+        ``(output, sum)``. The sum is ``input + residual + add``, rounded once to the dtype of
+        ``input + residual``, and the output is the norm of that. Only the output is padded.
+    """
+    if residual is None:
+        raise TypeError("residual must be a Tensor, but got None. Without one, call group_norm")
+    operands = Operands(input, weight, bias, add, scale, shift, None, residual)
+    options = num_groups, eps, (activation, negative_slope), out_dtype, pad, pad_mode, process_group
+    return _run_with_neighbours(add_group_norm, operands, *options)  # type: ignore[no-any-return]
 
 
 def group_norm_silu(
@@ -94,10 +140,13 @@ def group_norm_silu(
     operands: Any = (input, weight, bias) + _NO_TERMS  # noqa: RUF005 (faster than unpacking)
     if process_group is None:
         return run(operands, num_groups, eps, _SILU, out_dtype)
-    return _run_across_ranks(Operands(*operands), num_groups, eps, _SILU, out_dtype, process_group)
+    return _run_across_ranks(Operands(*operands), num_groups, eps, _SILU, out_dtype, process_group)[
+        0
+    ]
 
 
 group_norm.__prepare_scriptable__ = lambda: reference.standard_ops  # type: ignore[attr-defined]
+add_group_norm.__prepare_scriptable__ = lambda: reference.standard_add_ops  # type: ignore[attr-defined]
 group_norm_silu.__prepare_scriptable__ = lambda: reference.standard_silu_ops  # type: ignore[attr-defined]
 
 
@@ -118,16 +167,16 @@ def run(
     call = look_up(operands, num_groups, activation, out_dtype, autocast)
     if call is None:
         return _run_observed(Operands(*operands), num_groups, eps, activation, out_dtype)
-    if call.kernels is None:
+    if not call.is_for_kernels:
         if not call.has_per_channel_terms:
             options = num_groups, eps, call.activation, call.out_dtype
             return run_with_any_terms(run, Operands(*operands), *options)
         if call.on_cpu is not None:
             return call.on_cpu.forward(Operands(*operands), eps)
-    if _is_grad_enabled() and call.is_for_kernels:
+    elif _is_grad_enabled():
         for operand in operands:
             if operand is not None and operand.requires_grad:
-                return ops.apply_eagerly(call, eps, *operands)
+                return autograd.apply_eagerly(call, eps, *operands)
     return call.forward(operands, eps)
 
 
@@ -140,34 +189,75 @@ def _run_observed(
 ) -> Tensor:
     """A call that a compiler, tracer, transform, mode or tensor subclass has to see."""
     input = operands.input
-    for argument in (*operands, num_groups, eps, *asked, out_dtype):
-        if isinstance(argument, Proxy):  # torch.fx knows no shapes, and records the call whole
-            record: Callable[..., Tensor] = argument.tracer.create_proxy
-            keywords = dict(given(operands), eps=eps, out_dtype=out_dtype)
-            keywords["activation"], keywords["negative_slope"] = asked
-            return record(
-                "call_function", group_norm, (keywords.pop("input"), num_groups), keywords
-            )
-
+    if proxy := recorded(
+        group_norm, operands, asked, num_groups=num_groups, eps=eps, out_dtype=out_dtype
+    ):
+        return proxy[0]  # type: ignore[no-any-return]
     if distributed.has_dtensor(operands):
-        return _run_across_ranks(operands, num_groups, eps, asked, out_dtype, None)
+        return _run_across_ranks(operands, num_groups, eps, asked, out_dtype, None)[0]
 
     num_groups, eps = plain_numbers(num_groups, eps)
     activation = checked_activation(*asked)
     if is_jit_tracing():  # sizes are tensors here, so the checks are left to PyTorch
-        out_dtype = out_dtype or default_out_dtype(input, is_autocast(input))
+        out_dtype = out_dtype or default_out_dtype(input.dtype, is_autocast(input))
         return reference.in_standard_ops(operands, num_groups, eps, activation, out_dtype)
 
     out_dtype = checked_out_dtype(operands, num_groups, out_dtype, is_autocast(input))
     options = num_groups, eps, activation, out_dtype
+    needs_ops = is_transforming() or is_surely(input.numel() == 0)
+    if not (needs_ops or is_exporting()) and is_for_kernels(operands, PLAIN):
+        return autograd.apply_registered(ForwardArguments(*options, PLAIN, operands), False)[0]
     if spatial_terms(operands):
         return run_with_any_terms(run, operands, *options)
     if is_exporting():
         output = reference.in_standard_ops(operands, *options)
         return reference.in_format(output, output_format(input))
-    if is_transforming() or not devices.has_kernels(input.device) or is_surely(input.numel() == 0):
-        return reference.forward(operands, *options)
-    return ops.apply_registered(operands, *options)
+    return reference.forward(operands, *options)
+
+
+def _run_with_neighbours(
+    function: Callable[..., Any],
+    operands: Operands,
+    num_groups: int,
+    eps: float,
+    asked: tuple[str | None, float],
+    out_dtype: torch.dtype | None,
+    pad: Sequence[int] | None,
+    pad_mode: str,
+    process_group: "ProcessGroup | None",
+) -> Any:
+    """What ``function`` returns, for a call with a residual or padding."""
+    options = num_groups, eps, asked, out_dtype
+    is_sharded = process_group is not None
+    if is_sharded or not are_plain(operands):
+        is_sharded = is_sharded or distributed.has_dtensor(operands)
+        keywords = {"eps": eps, "out_dtype": out_dtype, "pad": pad, "pad_mode": pad_mode}
+        if not is_sharded and (
+            proxy := recorded(function, operands, asked, num_groups=num_groups, **keywords)
+        ):
+            return proxy[0]
+    form = checked_form(pad, pad_mode)
+    if is_sharded:
+        distributed.refuse_padding(form)
+        output, total = _run_across_ranks(operands, *options, process_group)
+    else:
+        output, total = run_form(run, operands, *options, form)
+    return output if operands.residual is None else (output, total)
+
+
+def recorded(
+    function: Callable[..., Any],
+    operands: Operands,
+    asked: tuple[str | None, float],
+    **options: Any,
+) -> list[Any]:
+    """torch.fx knows no shapes, and records a call whole. Empty if it is not tracing this one."""
+    keywords = dict(given(operands), **options, activation=asked[0], negative_slope=asked[1])
+    for argument in keywords.values():
+        if isinstance(argument, Proxy):
+            first = (keywords.pop("input"),)
+            return [argument.tracer.create_proxy("call_function", function, first, keywords)]
+    return []
 
 
 def _run_across_ranks(
@@ -177,11 +267,14 @@ def _run_across_ranks(
     asked: tuple[str | None, float],
     out_dtype: torch.dtype | None,
     process_group: "ProcessGroup | None",
-) -> Tensor:
-    """For a slice with its ``process_group``, or for a DTensor, which brings its own."""
+) -> Results:
+    """For a slice with its ``process_group``, or for a DTensor, which brings its own.
+
+    With a residual, PyTorch's ops make the sum.
+    """
     distributed.refuse_tracing(operands)
     if is_compiling():  # breaks the graph, and comes back here
-        uncompiled: Callable[..., Tensor] = torch.compiler.disable(_run_across_ranks)
+        uncompiled: Callable[..., Results] = torch.compiler.disable(_run_across_ranks)
         return uncompiled(operands, num_groups, eps, asked, out_dtype, process_group)
 
     if process_group is not None:
@@ -196,6 +289,11 @@ def _run_across_ranks(
             distributed.report_bad_arguments(operands.input, process_group)
         raise
 
+    if operands.residual is not None:
+        operands = reference.after_sum(operands)
+        output, _ = _run_across_ranks(operands, num_groups, eps, asked, dtype, process_group)
+        return output, operands.input
+
     def run_locally(local: Operands, process_groups: Sequence["ProcessGroup"]) -> Tensor:
         options = num_groups, eps, activation, dtype
         if process_groups or local.input.numel() <= num_groups:  # run refuses a tensor this small
@@ -205,5 +303,5 @@ def _run_across_ranks(
     if process_group is None:
         from .sharding import dtensor
 
-        return dtensor.run_on_local(run_locally, operands)
-    return run_locally(operands, [process_group])
+        return dtensor.run_on_local(run_locally, operands), None
+    return run_locally(operands, [process_group]), None

@@ -15,6 +15,7 @@ from checks import (
     check_general,
     in_layout,
     make,
+    operands,
     results,
     scripted_if_possible,
     trainable,
@@ -25,13 +26,6 @@ SHAPE = (3, 32, 9, 11)
 TERMS = ("add", "scale", "shift")
 
 every_activation = pytest.mark.parametrize("activation", ACTIVATIONS)
-
-
-def operands(device, layout="contiguous", dtype=torch.float32, shape=SHAPE, **term_shapes):
-    tensors = dict(
-        zip(("input", "weight", "bias"), make(shape, device, dtype, layout), strict=True)
-    )
-    return tensors | {name: torch.randn(s).to(device, dtype) for name, s in term_shapes.items()}
 
 
 def with_all_terms(device, layout="contiguous", dtype=torch.float32, shape=SHAPE):
@@ -135,14 +129,14 @@ def test_one_gradient_alone(device, layout, wanted):
 @pytest.mark.parametrize(
     "shapes",
     [
-        {"add": SHAPE, "scale": (3, 32, 1, 1)},
-        {"add": (32, 1, 1), "scale": SHAPE, "shift": SHAPE},
+        {"add": (32, 9, 11), "scale": (3, 32, 1, 1)},
+        {"add": (32, 1, 1), "scale": SHAPE, "shift": (32, 1, 1)},
         {"add": (11,), "shift": (3, 1, 9, 1)},
     ],
     ids=str,
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_terms_that_vary_in_space(device, launches, layout, dtype, shapes):
+def test_terms_that_have_no_kernel(device, launches, layout, dtype, shapes):
     tensors = operands(device, layout, dtype, **shapes)
     output = check_general(4, "silu", **tensors)["output"]
     assert output.stride() == in_layout(output, layout).stride()

@@ -177,7 +177,7 @@ def test_no_clusters_is_planned_for_recorded_and_undone(device, monkeypatch, tmp
 
 @pytest.mark.parametrize("cores", [1, 2])
 def test_precompiled_kernels_are_those_that_a_case_runs(device, launches, monkeypatch, cores):
-    monkeypatch.setattr(precompile, "_cores", lambda: cores)
+    monkeypatch.setattr(precompile, "cores", lambda: cores)
     monkeypatch.setattr(precompile, "_PLANS_PER_PROCESS", 1)
     case = Case("small", (2, 16, 8, 8), 4, "float32", "channels_last")
     affine = [case.random_affine(device) for _ in range(2)]
@@ -196,7 +196,7 @@ class EndsItsReader:
 
 
 def test_workers_that_die_only_cost_time(monkeypatch):
-    monkeypatch.setattr(precompile, "_cores", lambda: 2)
+    monkeypatch.setattr(precompile, "cores", lambda: 2)
     monkeypatch.setattr(precompile, "_compile_share", EndsItsReader())
     monkeypatch.setattr(command, "measure", lambda *a, real=command.measure: real(*a[:2], [], a[3]))
     assert main([*SMALL, "--baselines", "compile"]) == 0

@@ -9,8 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fused_groupnorm import GroupNormSiLU, group_norm_silu
 from fused_groupnorm.execution.ops import backward_op, forward_op, infer_op
+from fused_groupnorm.spec.operands import Operands
 
-from checks import check, make, results, trainable, unfused
+from checks import FULL, check, make, operands, results, trainable, unfused
 
 SHAPE = (3, 8, 5, 4)
 
@@ -95,17 +96,34 @@ def test_transform_inside_compile(device):
     torch.testing.assert_close(compiled(input), slope(unfused)(input))
 
 
-@pytest.mark.parametrize("affine", [True, False])
-def test_opcheck(device, layout, affine):
-    input, weight, bias = make(SHAPE, device, layout=layout)
-    scale, shift = torch.randn(3, 16, 1, 1, device=device).chunk(2, 1)
-    tensors = (input, weight, bias, bias.view(8, 1, 1).cos(), scale, shift)
-    tensors, options = tensors if affine else (input, *[None] * 5), (2, 1e-5, "leaky_relu", 0.2)
-    forward = torch.library.opcheck(forward_op, (*options, torch.float32, *trainable(*tensors)))
-    output, statistics = forward_op(*options, torch.float32, *tensors)
-    needs = [True, affine, False, affine, affine, False]
-    backward = torch.library.opcheck(backward_op, (*options, output, statistics, needs, *tensors))
-    infer = torch.library.opcheck(infer_op, (*options, torch.float32, *tensors))
+@pytest.mark.parametrize("kind", ["bare", "terms", "residual", "full-size", "rms"])
+def test_opcheck(device, layout, kind):
+    small = dict.fromkeys(("add", "scale", "shift"), (3, 8, 1, 1))
+    others = {
+        "terms": small,
+        "residual": small | {"residual": FULL},
+        "full-size": dict.fromkeys(small, FULL),
+        "rms": {"add": (8, 1, 1)},
+    }
+    tensors = operands(device, layout, shape=SHAPE, **others.get(kind, {}))
+    given = Operands(**tensors) if kind in others else Operands(tensors["input"])
+    options = (
+        1 if kind == "rms" else 2,
+        1e-5,
+        "leaky_relu",
+        0.2,
+        "rms" if kind == "rms" else "group",
+    )
+    result = torch.float32, *(([1, 2], "reflect") if kind == "residual" else ([], "constant"))
+    forward = torch.library.opcheck(forward_op, (*options, *result, *trainable(*given)))
+    infer = torch.library.opcheck(infer_op, (*options, *result, *given))
+
+    _, total, statistics = forward_op(*options, *result, *given)
+    needs = [tensor is not None and name != "bias" for name, tensor in given._asdict().items()]
+    summed = (total.cos(), torch.bfloat16) if kind == "residual" else (None, None)
+    saved = given._replace(input=total, residual=None) if kind == "residual" else given
+    arguments = *options, given.input.sin(), *summed, statistics, needs, *saved
+    backward = torch.library.opcheck(backward_op, arguments)
     assert {*infer.values(), *forward.values(), *backward.values()} == {"SUCCESS"}
 
 

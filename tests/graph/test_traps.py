@@ -368,8 +368,9 @@ def test_running_statistics_stay_with_pytorch():
 
 @pytest.mark.parametrize("owner", [F, torch], ids=["F", "torch"])
 def test_replaced_norm_is_not_bypassed(monkeypatch, owner):
-    stock = owner.group_norm
-    monkeypatch.setattr(owner, "group_norm", functools.wraps(stock)(lambda *a: 2 * stock(*a)))
+    stock = torch.group_norm  # under a mode, F's would call its replacement again
+    doubled = functools.wraps(owner.group_norm)(lambda *a: 2 * stock(*a))
+    monkeypatch.setattr(owner, "group_norm", doubled)
     assert "silu" not in compare(lambda m, x: F.silu(m.norm(x))).activations
 
 

@@ -7,7 +7,7 @@ import torch
 
 from fused_groupnorm.runtime import compiler, devices
 
-from checks import check_general, make
+from checks import check_general, check_rms, make, operands
 from hardware import SMALL, TINY
 from simt import Simulator, SimulatorFault
 from ways import WAYS
@@ -65,6 +65,11 @@ def run_with(device, force, monkeypatch):
         headers[name] = headers[name].replace(old, new)
         simulator = Simulator(TINY, headers, capacity=SMALL)
         monkeypatch.setattr(devices, "open_device", lambda _: simulator)
+        if "position" in name:  # blocks of several warps, with several tiles each
+            force(WAYS["ring-grid"])
+            for layout in ("contiguous", "channels_last") * 2:
+                check_rms("silu", **operands(device, layout, shape=(1, 32, 40, 52)))
+            return
         way, shape, layout, accept = CASES.get(name, CASES["ring_kernel.cuh"])
         input, weight, bias = make(shape, device, layout=layout)
         for _ in range(8):
@@ -75,7 +80,7 @@ def run_with(device, force, monkeypatch):
     return run_with
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*CASES, "position_kernel.cuh"])
 def test_passes_without_a_fault(run_with, name):
     run_with(name, "#pragma once", "#pragma once")
 

@@ -6,9 +6,14 @@ import functools
 import torch
 import torch.nn.functional as F
 
-from fused_groupnorm import group_norm, group_norm_silu
+from fused_groupnorm import add_group_norm, channel_rms_norm, group_norm, group_norm_silu
+from fused_groupnorm.execution.forms import run_form
+from fused_groupnorm.functional import run
+from fused_groupnorm.spec.form import CLAMPED_RMS, RMS, Form
+from fused_groupnorm.spec.operands import Operands
 
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # PyTorch 2.16 has no script, trace or load
+FULL = "of the input's shape and layout"
 
 
 def scripted_if_possible(module):
@@ -31,6 +36,17 @@ def make(shape, device, dtype=torch.float32, layout="contiguous", values=torch.r
     """An input, a weight and a bias."""
     input = in_layout(values(shape).to(device, dtype), layout)
     return input, *(torch.randn(shape[1]).to(device, dtype) for _ in range(2))
+
+
+def operands(device, layout="contiguous", dtype=torch.float32, shape=(3, 32, 9, 11), **others):
+    """By name. Each of the others is given by its shape, or by FULL."""
+    tensors = dict(
+        zip(("input", "weight", "bias"), make(shape, device, dtype, layout), strict=True)
+    )
+    for name, size in others.items():
+        tensor = torch.randn(shape if size is FULL else size).to(device, dtype)
+        tensors[name] = in_layout(tensor, layout) if size is FULL else tensor
+    return tensors
 
 
 def trainable(*tensors):
@@ -134,27 +150,116 @@ def check_general(
     num_groups, activation, *, frozen=(), out_dtype=None, function=group_norm, **tensors
 ):
     """`check` for `group_norm`, which takes its tensors by name. Returns the results by name."""
-    tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-    exact_tensors = {name: tensor.double() for name, tensor in tensors.items()}
-    z = unfused_general(num_groups=num_groups, **exact_tensors)
-    grad_output = torch.randn_like(z).to(out_dtype or tensors["input"].dtype)
-    for kink in KINKS.get(activation, ()):
-        grad_output[(z - kink).abs() < 1e-3] = 0  # where a rounding decides the slope
+    ours = functools.partial(function, num_groups=num_groups)
+    stock = functools.partial(unfused_general, num_groups=num_groups)
+    return check_against(ours, stock, activation, frozen=frozen, out_dtype=out_dtype, **tensors)
 
-    def run(function, dtype=None):
+
+def check_against(
+    function,
+    stock,
+    activation,
+    *,
+    frozen=(),
+    out_dtype=None,
+    pad=None,
+    pad_mode="constant",
+    **tensors,
+):
+    """`stock` is `function` without its padding and its residual, which this supplies."""
+    tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    options = {"out_dtype": out_dtype} if out_dtype else {}
+    options |= {"pad": pad, "pad_mode": pad_mode} if pad else {}
+
+    def outputs_of(function, activation=activation, dtype=None):
         given = {name: t.detach().to(dtype or t.dtype) for name, t in tensors.items()}
         wanted = {name: t.requires_grad_() for name, t in given.items() if name not in frozen}
-        output = function(num_groups=num_groups, activation=activation, **given)
-        gradients = torch.autograd.grad(output, list(wanted.values()), grad_output.to(output.dtype))
-        return {"output": output.detach(), **dict(zip(wanted, gradients, strict=True))}
+        outputs = function(activation=activation, **given)
+        outputs = outputs if "residual" in tensors else [outputs]
+        return dict(zip(("output", "sum"), outputs, strict=False)), wanted
 
+    def oracle(input, residual=None, **rest):
+        if residual is not None:
+            total = input + residual + rest.pop("add", 0)
+            input = total + (ours["sum"].to(total.dtype) - total).detach()  # rounded as ours is
+        output = stock(input=input, **rest)
+        if pad:
+            output = F.pad(output, (*pad, *[0] * (2 * output.dim() - 4 - len(pad))), pad_mode)
+        return output if residual is None else (output, total)
+
+    def with_gradients(outputs, wanted):
+        given = [incoming[name].to(output.dtype) for name, output in outputs.items()]
+        pairs = [(y, dy) for y, dy in zip(outputs.values(), given, strict=True) if y.requires_grad]
+        ends, seeds = zip(*pairs, strict=True)
+        gradients = torch.autograd.grad(ends, list(wanted.values()), seeds)
+        detached = {name: output.detach() for name, output in outputs.items()}
+        return detached | dict(zip(wanted, gradients, strict=True))
+
+    before = {name: tensor.clone() for name, tensor in tensors.items()}
     with poisoned_memory():
-        ours = run(functools.partial(function, out_dtype=out_dtype) if out_dtype else function)
-    exact, pytorch = run(unfused_general, torch.float64), run(unfused_general, torch.float32)
+        ours, wanted = outputs_of(functools.partial(function, **options))
+    z = outputs_of(oracle, None, torch.float64)[0]["output"].detach()
+    incoming = {
+        name: torch.randn_like(z if name == "output" else y).to(y.dtype) for name, y in ours.items()
+    }
+    for kink in KINKS.get(activation, ()):
+        incoming["output"][(z - kink).abs() < 1e-3] = 0  # where a rounding decides the slope
+    with poisoned_memory():
+        ours = with_gradients(ours, wanted)
+    assert all(map(torch.equal, tensors.values(), before.values())), "an input was written to"
+
+    exact, pytorch = (
+        with_gradients(*outputs_of(oracle, dtype=d)) for d in (torch.float64, torch.float32)
+    )
+    normalised = torch.result_type(tensors["input"], tensors.get("residual", tensors["input"]))
+    dtypes = {"output": out_dtype or normalised, "sum": normalised}
     for name, value in ours.items():
-        assert (value.shape, value.dtype) == (
-            exact[name].shape,
-            tensors.get(name, grad_output).dtype,
-        )
+        dtype = dtypes.get(name) or tensors[name].dtype
+        assert (value.shape, value.dtype) == (exact[name].shape, dtype)
         assert_accurate(name, value, exact[name], pytorch[name])
     return ours
+
+
+def check_neighbours(num_groups, activation, *, function=None, **keywords):
+    """`check_general` for a call that may have a residual or padding."""
+    function = function or (add_group_norm if "residual" in keywords else group_norm)
+    ours = functools.partial(function, num_groups=num_groups)
+    stock = functools.partial(unfused_general, num_groups=num_groups)
+    return check_against(ours, stock, activation, **keywords)
+
+
+def unfused_rms(input, weight=None, bias=None, eps=1e-8, *, activation=None, clamp=False, add=0):
+    x = input + add
+    if clamp:
+        z = F.normalize(x, dim=1, eps=eps) * x.shape[1] ** 0.5
+    else:
+        z = x / (x.square().mean(1, keepdim=True) + eps).sqrt()
+    by_channel = -1, *[1] * (x.dim() - 2)
+    z = z if weight is None else z * weight.view(by_channel)
+    return ACTIVATIONS[activation](z if bias is None else z + bias.view(by_channel))
+
+
+def add_rms_norm(
+    input,
+    residual,
+    weight=None,
+    bias=None,
+    eps=1e-8,
+    *,
+    activation=None,
+    clamp=False,
+    add=None,
+    pad=(),
+    pad_mode="constant",
+    out_dtype=None,
+):
+    """What the graph pass calls. It is not public."""
+    operands = Operands(input, weight, bias, add, residual=residual)
+    form = Form(pad, pad_mode, CLAMPED_RMS if clamp else RMS)
+    return run_form(run, operands, 1, eps, (activation, 0.01), out_dtype, form)
+
+
+def check_rms(activation, *, eps=1e-8, clamp=False, function=None, **keywords):
+    function = function or (add_rms_norm if "residual" in keywords else channel_rms_norm)
+    ours, stock = (functools.partial(f, eps=eps, clamp=clamp) for f in (function, unfused_rms))
+    return check_against(ours, stock, activation, **keywords)

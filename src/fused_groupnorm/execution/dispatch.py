@@ -1,6 +1,7 @@
 """Runs a pass on real tensors: with a kernel, or with PyTorch's ops if no kernel can be had."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable
 
@@ -15,8 +16,9 @@ from ..runtime.errors import KernelError, is_strict
 from ..runtime.memory import allocator
 from ..spec.activations import Activation, checked_activation
 from ..spec.dtypes import real_dtype
-from ..spec.layout import dense_strides, spatial_terms
-from ..spec.operands import Gradients, InOrder, Needs, Operands, Picker, given, picker
+from ..spec.form import GROUP, PLAIN, Form, kernels_can_pad
+from ..spec.layout import dense_strides, kernels_take_terms, output_format, spatial_terms
+from ..spec.operands import Gradients, InOrder, Needs, Operands, Picker, Summed, given, picker
 from ..spec.validation import checked_out_dtype
 from . import context
 from .cpu import CpuCall
@@ -38,50 +40,73 @@ class Call:
     __slots__ = (
         "activation",
         "failure",
+        "form",
         "has_per_channel_terms",
         "is_for_kernels",
         "kernels",
         "new_statistics",
+        "new_sum",
         "num_groups",
         "on_cpu",
         "out_dtype",
     )
 
     def __init__(
-        self, operands: Operands, num_groups: int, activation: Activation, out_dtype: torch.dtype
+        self,
+        operands: Operands,
+        num_groups: int,
+        activation: Activation,
+        out_dtype: torch.dtype,
+        form: Form = PLAIN,
     ) -> None:
         input = operands.input
         self.num_groups = num_groups
         self.activation = activation
         self.out_dtype = out_dtype
-        # Neither pass may be run without this.
+        self.form = form
         self.has_per_channel_terms = not spatial_terms(operands)
         self.new_statistics = functools.partial(
-            allocator(input.device), *statistics_layout(input, num_groups)
+            allocator(input.device), *statistics_layout(operands, num_groups, form)
         )
         self.failure: KernelError | None = None  # remembered, as a compilation is slow to fail
         self.kernels: KernelCall | None = None
         # Stays true if they fail: a checkpoint must save the same tensors when it runs again.
-        self.is_for_kernels = devices.has_kernels(input.device) and input.numel() > 0
-        if self.is_for_kernels and self.has_per_channel_terms:
-            self.kernels = KernelCall(operands, num_groups, activation, out_dtype)
+        self.is_for_kernels = input.numel() > 0 and is_for_kernels(operands, form)
+        if self.is_for_kernels:
+            self.kernels = KernelCall(operands, num_groups, activation, out_dtype, form)
+            self.new_sum = self.kernels.new_sum
         self.on_cpu: CpuCall | None = None
         is_for_cpu = input.is_cpu and input.numel() > 0 and operands.factor is None
         if is_for_cpu and not self.is_for_kernels:
             self.on_cpu = CpuCall(input, num_groups, activation, out_dtype)
 
-    def forward(self, operands: InOrder, eps: float, statistics: Tensor | None = None) -> Tensor:
-        """The output. Fills ``statistics`` if it is given."""
+    def forward(
+        self,
+        operands: InOrder,
+        eps: float,
+        statistics: Tensor | None = None,
+        total: Tensor | None = None,
+    ) -> Tensor:
+        """The output. Fills ``statistics``, and ``total`` with the sum, if they are given."""
         if self.kernels is not None:
             try:
-                return self.kernels.forward(operands, eps, statistics)
+                return self.kernels.forward(operands, eps, statistics, None, total)
             except KernelError as error:
                 self.give_up(error)
-        operands = Operands(*operands)
-        output = reference.forward(operands, self.num_groups, eps, self.activation, self.out_dtype)
+        operands, form = Operands(*operands), self.form
+        memory_format = output_format(operands.input)
+        if operands.residual is not None:
+            operands = reference.after_sum(operands)
+            if total is not None:
+                total.copy_(operands.input)
+        module, norm = reference.of_norm(form, self.num_groups)
+        output: Tensor = module.forward(operands, norm, eps, self.activation, self.out_dtype)
+        if form.pad:
+            output = reference.padded(output, list(form.pad), form.pad_mode)
+            output = reference.in_format(output, memory_format)
         if statistics is None or output.numel() == 0:
             return output
-        statistics.copy_(reference.statistics(operands, self.num_groups, eps))
+        statistics.copy_(module.statistics(operands, norm, eps))
         return output.clone()  # autograd forbids in-place ops on a view that a function returns
 
     def backward(
@@ -91,15 +116,21 @@ class Call:
         eps: float,
         statistics: Tensor,
         needs: Needs,
+        summed: Summed | None = None,
     ) -> Gradients:
+        """Takes the gradient of the output without its padding."""
         if self.kernels is not None:
             try:
-                return self.kernels.backward(grad_output, operands, statistics, needs)
+                return self.kernels.backward(
+                    grad_output, operands, statistics, needs, summed=summed
+                )
             except KernelError as error:
                 self.give_up(error)
-        return reference.backward(
-            grad_output, Operands(*operands), self.num_groups, eps, self.activation, needs
+        module, norm = reference.of_norm(self.form, self.num_groups)
+        gradients: Gradients = module.backward(
+            grad_output, Operands(*operands), norm, eps, self.activation, needs, summed
         )
+        return gradients
 
     def give_up(self, error: KernelError) -> None:
         if is_strict():
@@ -114,19 +145,31 @@ class Call:
             )
 
 
+def is_for_kernels(operands: Operands, form: Form) -> bool:
+    """Whether one kernel does all of the call."""
+    input = operands.input
+    return (
+        devices.has_kernels(input.device)
+        and kernels_take_terms(operands)
+        and kernels_can_pad(form, input.shape)
+    )
+
+
 def look_up(
     operands: InOrder,
     num_groups: int,
     activation: tuple[str | None, float],
     out_dtype: torch.dtype | None,
     autocast: bool,
+    form: Form | None = None,
 ) -> Call | None:
     """Checks and plans once per signature, and tries recent calls before spelling that out.
 
-    The input must be a plain tensor. Returns None if another operand is not.
+    The input must be a plain tensor. Returns None if another operand is not. A ``form`` of None is
+    the plain one, and faster to hash.
     """
     try:
-        outline = operands[0].shape, num_groups, activation, out_dtype, autocast
+        outline = operands[0].shape, num_groups, activation, out_dtype, autocast, form
         recent = _recent.get(outline, ())
         for absent, pick, matches, call in recent:
             for place in absent:
@@ -137,10 +180,10 @@ def look_up(
                     return call
         if not context.are_plain(operands):
             return None
-        call = _look_up_in_full(Operands(*operands), num_groups, activation, out_dtype, autocast)
+        call = _look_up_in_full(Operands(*operands), *outline[1:])
     except (RuntimeError, TypeError):  # maybe a tensor without strides, or an unhashable argument
         checked_activation(*activation)
-        checked_out_dtype(Operands(*operands), num_groups, out_dtype, autocast)
+        checked_out_dtype(Operands(*operands), num_groups, out_dtype, autocast, form=form or PLAIN)
         raise
     absent = [place for place, operand in enumerate(operands) if operand is None]
     pick = picker(tuple(given(Operands(*operands))))
@@ -150,21 +193,29 @@ def look_up(
 
 
 def look_up_checked(
-    operands: InOrder, num_groups: int, activation: tuple[str | None, float], out_dtype: torch.dtype
+    operands: InOrder,
+    num_groups: int,
+    activation: tuple[str | None, float],
+    out_dtype: torch.dtype,
+    form: Form | None = None,
 ) -> Call:
     """For arguments that were checked before: autocast's rules admit whatever passed then."""
-    options = num_groups, activation, out_dtype, True
+    options = num_groups, activation, out_dtype, True, form
     call = look_up(operands, *options) if type(operands[0]) in context.PLAIN_TYPES else None
     return call or _look_up_in_full(Operands(*operands), *options)
 
 
 def look_up_part(
-    operands: Operands, num_groups: int, activation: Activation, out_dtype: torch.dtype
+    operands: Operands,
+    num_groups: int,
+    activation: Activation,
+    out_dtype: torch.dtype,
+    form: Form = PLAIN,
 ) -> Call:
     """Like ``look_up_checked``, for what may be a part of a tensor, and too small for a whole."""
     if operands.input.numel() <= num_groups:
-        return Call(operands, num_groups, activation, out_dtype)
-    return look_up_checked(operands, num_groups, activation, out_dtype)
+        return Call(operands, num_groups, activation, out_dtype, form)
+    return look_up_checked(operands, num_groups, activation, out_dtype, form)
 
 
 def _look_up_in_full(
@@ -173,19 +224,23 @@ def _look_up_in_full(
     activation: tuple[str | None, float],
     out_dtype: torch.dtype | None,
     autocast: bool,
+    form: Form | None,
 ) -> Call:
     """The key holds all that checking and planning look at."""
     signatures = (
         t is not None and (t.layout, t.shape, t.stride(), t.dtype, t.device, t.is_neg())
         for t in operands
     )
-    key = *signatures, num_groups, activation, out_dtype, autocast
+    form = form or PLAIN
+    key = *signatures, num_groups, activation, out_dtype, autocast, form
     call = _calls.get(key)
     if call is None:
-        out_dtype = checked_out_dtype(operands, num_groups, out_dtype, autocast)
+        out_dtype = checked_out_dtype(operands, num_groups, out_dtype, autocast, form=form)
         if len(_calls) >= _CALLS_REMEMBERED:
             forget_calls()
-        call = _calls[key] = Call(operands, num_groups, checked_activation(*activation), out_dtype)
+        call = _calls[key] = Call(
+            operands, num_groups, checked_activation(*activation), out_dtype, form
+        )
     return call
 
 
@@ -195,8 +250,12 @@ def forget_calls() -> None:
 
 
 def statistics_layout(
-    input: Tensor, num_groups: int
+    operands: Operands, num_groups: int, form: Form
 ) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
     """The shape, strides and dtype of what forward saves."""
-    shape = input.shape[0], num_groups, STATISTICS_NUMBERS
-    return shape, dense_strides(shape), real_dtype(input)
+    input, residual = operands.input, operands.residual
+    shape: tuple[int, ...] = input.shape[0], num_groups, STATISTICS_NUMBERS
+    if form.norm != GROUP:
+        shape = input.shape[0], math.prod(input.shape[2:])
+    wider = residual if residual is not None and residual.dtype == torch.float64 else input
+    return shape, dense_strides(shape), real_dtype(wider)

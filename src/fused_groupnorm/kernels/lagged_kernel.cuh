@@ -102,7 +102,7 @@ FG_DEVICE void lagged_kernel(const Parameters& parameters) {
   const Task lead_task = lead_coord.first_task(g), task = coord.first_task(g);
   const Fragment<V> lead_fragment(g, lead_coord, lead_task), fragment(g, coord, task);
   RegisterFragment<V, P> lead_held(parameters, lead_fragment);
-  Ring<V, P::kReadsGradient> ring(parameters);
+  Ring<V> ring(parameters);
   ring.load_for_last_time(fragment);
   P lead_pass(parameters, lead_coord, lead_fragment, lead_task);
 
@@ -122,8 +122,8 @@ FG_DEVICE void lagged_kernel(const Parameters& parameters) {
     }
   }
   P pass(parameters, coord, fragment, task);  // constructed this late to save registers
-  Edges<V, P::kReadsGradient> edges(g, fragment);
-  edges.load(parameters.tensors);
+  Edges<V> edges(g, fragment);
+  edges.load(parameters.tensors, Reading::kAll);
   ring.await_all_but(0);
   if (task.sample >= g.samples || coord.member + 1 == g.team_blocks.value || !pass.has_output())
     return;
@@ -139,8 +139,10 @@ FG_DEVICE void lagged_kernel(const Parameters& parameters) {
 #pragma unroll
     for (int b = 0; b < V::kBundles; ++b) pass.receive(b, totals[coord.group(g, b)]);
   }
-  const auto apply = [&](const auto& item, i64 at) { pass.apply(item, pass.output() + at); };
-  ring.template for_each_item<!P::kReadsGradient>(fragment, apply);
+  const auto apply = [&](const auto& item, i64 at) {
+    pass.apply(pass.summed(item), pass.output() + at);
+  };
+  ring.template for_each_item<!V::kIsBackward>(fragment, apply);
   edges.for_each([&](int i) { apply(edges.item(i), edges.offset(i)); });
   pass.write_second_sweep_gradients();
 }

@@ -40,7 +40,7 @@ FG_DEVICE void register_kernel(const Parameters& parameters) {
   const Fragment<V> fragment(g, coord, task);
   RegisterFragment<V, P> held(parameters, fragment);
   P pass(parameters, coord, fragment, task);
-  prefetch_ahead<V, P::kReadsGradient>(parameters, coord, task);
+  prefetch_ahead(parameters, coord, task);
   team.prepare();
   pass.prepare();
 

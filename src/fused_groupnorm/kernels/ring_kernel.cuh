@@ -13,27 +13,41 @@
 template <class V>
 constexpr bool kIsNarrow = V::kWidth * sizeof(typename V::Input) <= 4;
 
+// The first sweep loads what only the output needs just for the chunks that will stay in the ring.
+template <class Team>
+FG_DEVICE Reading first_reading(const Geometry& g, u32 chunk) {
+  return Team::kApplies && chunk + g.ring_chunks >= g.chunks ? Reading::kAll : Reading::kFirstSweep;
+}
+
+// If the first sweep stored the sum, the second reads that instead of both its parts. A load
+// through registers could not, as it goes through a cache for data that no one writes.
+template <class V>
+FG_DEVICE Reading second_reading(const Tensors& tensors) {
+  const bool has_sum = V::kRoundsSum && Ring<V>::kAsync && tensors.sum != nullptr;
+  return has_sum ? Reading::kStoredSum : Reading::kAll;
+}
+
 // The first sweep accumulates the fragment, one chunk at a time. Loads run only a few chunks ahead.
 // With more in flight, threads stall on issuing them until nearly all have landed, and the
 // arithmetic comes after the transfer instead of overlapping it.
-template <class V, class P, class BeforeLastWait>
-FG_DEVICE void reducing_sweep(P& pass, Ring<V, P::kReadsGradient>& ring,
-                              const Fragment<V>& fragment, const Parameters& parameters,
-                              BeforeLastWait before_last_wait) {
+template <class Team, class V, class P, class BeforeLastWait>
+FG_DEVICE void reducing_sweep(P& pass, Ring<V>& ring, const Fragment<V>& fragment,
+                              const Parameters& parameters, BeforeLastWait before_last_wait) {
   const Geometry& g = parameters.geometry;
 #pragma unroll 1
   for (u32 index = 0; index < g.chunks; ++index, ring.turn()) {
-    ring.load(ring.chunk_of(fragment, index + g.chunks_ahead), g.chunks_ahead);
+    const u32 ahead = index + g.chunks_ahead;
+    ring.load(ring.chunk_of(fragment, ahead), g.chunks_ahead, first_reading<Team>(g, ahead));
     if (index + 1 == g.chunks) before_last_wait();
     ring.await_all_but(g.chunks_ahead);
     if (const Run chunk = ring.chunk_of(fragment, index); chunk.steps > 0) {
       pass.accumulate(ring.item(0), chunk.steps, [&](auto visit) {
-        ring.template for_each_item<!P::kReadsGradient || kIsNarrow<V>>(chunk, visit);
+        ring.template for_each_item<!V::kIsBackward || kIsNarrow<V>>(chunk, visit);
       });
     }
   }
   fragment.for_each_edge(g, [&](i64 at) {
-    const auto edge = Inputs<V, 1, P::kReadsGradient>::load(parameters.tensors, at);
+    const auto edge = Inputs<V, 1>::load(parameters.tensors, at, Reading::kFirstSweep);
     pass.accumulate(edge, 1, [&](auto visit) { visit(edge, at); });
   });
 }
@@ -42,31 +56,38 @@ FG_DEVICE void reducing_sweep(P& pass, Ring<V, P::kReadsGradient>& ring,
 // reloads the others from last to first, because the latest are the likeliest to be in L2. Once it
 // has nothing left to reload, it uses the free places to start loading the `next` fragment.
 template <class Team, class V, class P>
-FG_DEVICE void applying_sweep(P& pass, Ring<V, P::kReadsGradient>& ring,
-                              const Fragment<V>& fragment, Run next, const Parameters& parameters) {
+FG_DEVICE void applying_sweep(P& pass, Ring<V>& ring, const Fragment<V>& fragment, Run next,
+                              const Parameters& parameters) {
   const Geometry& g = parameters.geometry;
   const u32 evicted = g.chunks - g.ring_chunks;
   // If the whole fragment is in the ring and no task follows, one loop can cover all its chunks.
   const bool all_at_once = Team::kReduces && !Team::kRepeats && evicted == 0 && !kIsNarrow<V>;
 #pragma unroll 1
   for (u32 turn = 0; turn < (all_at_once ? 1 : g.chunks); ++turn, ring.turn()) {
-    if (!Team::kReduces || turn >= g.ring_chunks) ring.await_all_but(g.ring_chunks - 1);
+    const bool is_reloaded = !Team::kReduces || turn >= g.ring_chunks;
+    if (is_reloaded) ring.await_all_but(g.ring_chunks - 1);
     Run run = ring.chunk_of(fragment, turn < g.ring_chunks ? evicted + turn : g.chunks - 1 - turn);
     if (all_at_once) run.steps = fragment.steps;
     if (!pass.has_output()) run.steps = 0;
-    ring.template for_each_item<kIsNarrow<V>>(
-        run, [&](const auto& item, i64 at) { pass.apply(item, pass.output() + at); });
+    Reading reading = second_reading<V>(parameters.tensors);
+    const bool is_summed = is_reloaded && reading == Reading::kStoredSum;
+    ring.template for_each_item<kIsNarrow<V>>(run, [&](auto item, i64 at) {
+      if (!is_summed) item = pass.summed(item);
+      pass.apply(item, pass.output() + at);
+    });
     Run later = {};
     if (turn < evicted) {
       later = ring.chunk_of(fragment, evicted - 1 - turn);
     } else if (Team::kRepeats && turn - evicted < g.chunks_ahead) {
       later = ring.chunk_of(next, turn - evicted);
+      reading = first_reading<Team>(g, turn - evicted);
     }
-    ring.load(later, 0);
+    ring.load(later, 0, reading);
   }
   if (!pass.has_output()) return;
   fragment.for_each_edge(g, [&](i64 at) {
-    pass.apply(Inputs<V, 1, P::kReadsGradient>::load(parameters.tensors, at), pass.output() + at);
+    const auto edge = Inputs<V, 1>::load(parameters.tensors, at, Reading::kAll);
+    pass.apply(pass.summed(edge), pass.output() + at);
   });
 }
 
@@ -82,11 +103,14 @@ FG_DEVICE void ring_kernel(const Parameters& parameters) {
   auto* totals = shared_at<typename P::Total>(g.totals_offset);
 
   Task task = coord.first_task(g);
-  Ring<V, P::kReadsGradient> ring(parameters);
+  Ring<V> ring(parameters);
   const Run first = Fragment<V>(g, coord, task);
 #pragma unroll 1
-  for (u32 i = 0; i < (Team::kReduces ? g.chunks_ahead : g.ring_chunks); ++i)
-    ring.load(ring.chunk_of(first, Team::kReduces ? i : g.chunks - g.ring_chunks + i), i);
+  for (u32 i = 0; i < (Team::kReduces ? g.chunks_ahead : g.ring_chunks); ++i) {
+    const Run chunk = ring.chunk_of(first, Team::kReduces ? i : g.chunks - g.ring_chunks + i);
+    ring.load(chunk, i,
+              Team::kReduces ? first_reading<Team>(g, i) : second_reading<V>(parameters.tensors));
+  }
   while (true) {
     const Fragment<V> fragment(g, coord, task);
     P pass(parameters, coord, fragment, task);
@@ -98,7 +122,7 @@ FG_DEVICE void ring_kernel(const Parameters& parameters) {
     };
 
     if constexpr (Team::kReduces) {
-      reducing_sweep(pass, ring, fragment, parameters, [&] { team.prepare(); });
+      reducing_sweep<Team>(pass, ring, fragment, parameters, [&] { team.prepare(); });
       Partial partials[V::kBundles];
       pass.partials(partials);
       write_table(table, partials, g, coord);
@@ -107,7 +131,7 @@ FG_DEVICE void ring_kernel(const Parameters& parameters) {
           g.set_groups, g.group_entries,
           [&](u32 group, u32 i) { return table[group * g.group_entries + i]; },
           [&](u32 group, const Partial& partial) { team.publish(group, partial, conclude); });
-      prefetch_ahead<V, P::kReadsGradient>(parameters, coord, task);
+      prefetch_ahead(parameters, coord, task);
       pass.write_first_sweep_gradients();
     }
 
@@ -124,7 +148,7 @@ FG_DEVICE void ring_kernel(const Parameters& parameters) {
       applying_sweep<Team>(pass, ring, fragment, next, parameters);
       pass.write_second_sweep_gradients();
       if (is_last) return;
-      if (P::kReadsGradient && kPresent<typename V::Add>) sync_block();  // the table is free again
+      if (V::kIsBackward && kPresent<typename V::Add>) sync_block();  // the table is free again
     } else {
       return;
     }

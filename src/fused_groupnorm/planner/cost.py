@@ -80,10 +80,11 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
     elements = (steps * partition.width + tasks * block_elements / WARP_SIZE) / 2
 
     evicted = 1 if is_split or is_lagged else 1 - plan.kept_steps / plan.steps
-    reread = problem.read_size * evicted
+    sizes = problem.element_bytes
+    reread = (sizes.first_sweep if is_lagged else sizes.read_again) * evicted
     # The tasks in flight compete for only half of L2, because data that an SM reads from the far
     # half is cached in both halves.
-    in_flight = problem.elements * problem.read_size * (1 if is_split else resident / tasks)
+    in_flight = problem.elements * sizes.first_sweep * (1 if is_split else resident / tasks)
     l2_room = max(device.l2_bytes - in_flight * (1 - evicted), 0) / 2
     hits = min(l2_room / (in_flight * evicted), 1) if evicted else 0
     if is_lagged:

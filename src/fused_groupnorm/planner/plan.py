@@ -14,6 +14,7 @@ Dividing the tensor:
   is too wide for one block.
 - *partition*: a choice of all the sizes above.
 - *fragment*: one thread's share of a task. It takes one vector in each *step*.
+- *stream*: a full-size tensor that is read: x, a gradient, a residual, or a full-size term.
 - *edge*: an element of a contiguous row that lies outside the row's aligned vectors.
 - *bundle*: adjacent channels of one thread that always belong to the same group.
 - *packed rows*: 2, 4 or 8 channels-last rows treated as one, so that they form whole vectors.
@@ -31,6 +32,7 @@ Running a pass:
 - *ticket*, *lag*: a block's place in the lagged kernel's order, and the number of tickets between
   the two sweeps of a fragment.
 - *replicas*: two blocks that each sum the same whole task, and write half of its output.
+- *tile*, *patch*: what a block and a thread of the position kernel hold at once.
 """
 
 import enum
@@ -49,7 +51,7 @@ from .constants import (
     VECTOR_BYTES,
     WARP_SIZE,
 )
-from .problem import DeviceLimits, Gradient, Problem, Stage, ceil_div, round_up
+from .problem import DeviceLimits, Gradient, Norm, Problem, Stage, ceil_div, round_up
 
 CLEARED_BYTES = SMALL_KERNEL_THREADS * VECTOR_BYTES  # what one block of clear_scratch clears
 # The lag is sized in bytes read per SM. The slack covers the time to merge and post a task's
@@ -74,6 +76,7 @@ class Kernel(enum.Enum):
     REGISTERS = "register_kernel"
     LAGGED = "lagged_kernel"
     RING = "ring_kernel"
+    POSITIONS = "position_kernel"  # for the RMS norms, and only for them
 
 
 class Partition(NamedTuple):
@@ -130,6 +133,8 @@ class Plan:
 
     @property
     def kernel(self) -> Kernel:
+        if self.problem.norm is not Norm.GROUP:
+            return Kernel.POSITIONS
         if self.strategy is Strategy.LAGGED:
             return Kernel.LAGGED
         return Kernel.REGISTERS if self.register_steps else Kernel.RING
@@ -145,8 +150,9 @@ class Plan:
 
     @property
     def block_bytes(self) -> float:
-        """How many bytes of a task one block reads, on average."""
-        return self.problem.elements * self.problem.read_size / (self.tasks * self.team_size)
+        """How many bytes of a task one block reads in its first sweep, on average."""
+        size = self.problem.element_bytes.first_sweep
+        return self.problem.elements * size / (self.tasks * self.team_size)
 
     @property
     def tasks(self) -> int:
@@ -264,10 +270,12 @@ def row_vectors(problem: Problem, width: int) -> int:
 def chunk_steps(problem: Problem, width: int) -> int:
     """The steps in a chunk, which the ring kernel unrolls.
 
-    A chunk is four vectors: four of x in forward, or two each of x and the gradient in backward.
+    A chunk is four vectors: four of x alone, or two of each stream if there are several.
     Narrow vectors take four times as many, or the chunk's overhead would outweigh its work.
     """
-    return (2 if problem.backward else 4) * (4 if width * problem.input.size <= 4 else 1)
+    return (2 if problem.read_size > problem.input.size else 4) * (
+        4 if width * problem.input.size <= 4 else 1
+    )
 
 
 def most_edges(problem: Problem, width: int) -> int:

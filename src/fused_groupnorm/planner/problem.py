@@ -1,6 +1,7 @@
 """The planner's inputs: a problem, and the limits of a device."""
 
 import enum
+import functools
 import math
 from typing import NamedTuple
 
@@ -43,6 +44,78 @@ class SmallGradients(NamedTuple):
     modulation: Gradient = Gradient.NONE
 
 
+class Streams(NamedTuple):
+    """The full-size tensors of a pass, beside its input, its result and their gradients."""
+
+    residual: Scalar = ABSENT  # or a full-size add
+    full_scale: Scalar = ABSENT
+    full_shift: Scalar = ABSENT
+    sum_gradient: Scalar = ABSENT
+    residual_gradient: Scalar = ABSENT  # the input's gradient, written again in another type
+    rounds_sum: bool = False  # true for a residual, whose sum with the input is also written
+    full_scale_is_factor: bool = False
+
+    @property
+    def scalars(self) -> dict[str, Scalar]:
+        return {name: s for name, s in self._asdict().items() if isinstance(s, Scalar)}
+
+
+class Border(enum.Enum):
+    """What the output's padding holds. Each value names it in the kernel source."""
+
+    NONE = "kNone"
+    UNSET = "kUnset"
+    ZEROS = "kZeros"
+    REPLICATE = "kReplicate"
+    REFLECT = "kReflect"
+
+
+class Padding(NamedTuple):
+    border: Border = Border.NONE
+    sizes: tuple[int, int, int] = 1, 1, 1  # the input's depth, height and width
+    margins: tuple[tuple[int, int], ...] = ((0, 0),) * 3  # before and after each of those
+
+
+NO_STREAMS, NO_PADDING = Streams(), Padding()
+
+
+class ElementBytes(NamedTuple):
+    """What a pass moves for each element."""
+
+    read: int  # of all streams
+    first_sweep: int
+    read_again: int  # of that, where the second sweep does not find it on chip
+    written: int
+    smallest: int  # of one stream that is read
+    largest: int  # of any one
+
+
+@functools.cache
+def _element_bytes(input: Scalar, result: Scalar, backward: bool, streams: Streams) -> ElementBytes:
+    modulation = streams.full_scale.size + streams.full_shift.size
+    first = input.size + streams.residual.size + (result.size + modulation) * backward
+    written = result.size + input.size * streams.rounds_sum
+    if backward:
+        written = input.size + streams.residual_gradient.size + modulation
+    sizes = {scalar.size for scalar in (input, *streams.scalars.values())} - {0}
+    return ElementBytes(
+        read=first + (streams.sum_gradient.size if backward else modulation),
+        first_sweep=first,
+        read_again=input.size if streams.rounds_sum else first,
+        written=written,
+        smallest=min(sizes | {result.size} if backward else sizes),
+        largest=max(*sizes, result.size),
+    )
+
+
+class Norm(enum.Enum):
+    """The last two are over the channels of each position, and have one group."""
+
+    GROUP = enum.auto()
+    RMS = enum.auto()
+    CLAMPED_RMS = enum.auto()
+
+
 class Stage(enum.Enum):
     """Which part of a pass to run. A shard runs two, and all shards' totals are merged between."""
 
@@ -71,6 +144,9 @@ class Problem(NamedTuple):
     modulation: Scalar = ABSENT  # of scale and shift
     stage: Stage = Stage.WHOLE
     packed_rows: int = 1  # how many of the tensor's rows make one row of this problem
+    streams: Streams = NO_STREAMS
+    padding: Padding = NO_PADDING
+    norm: Norm = Norm.GROUP
 
     def row_packings(self) -> list["Problem"]:
         """This problem with 2, 4 or 8 rows packed into one, wherever that allows wider vectors.
@@ -78,7 +154,7 @@ class Problem(NamedTuple):
         It helps channels-last rows that are not whole vectors. The fewest rows come first. Backward
         never packs, because it would have to unpack its channel sums.
         """
-        if not self.channels_last or self.backward:
+        if not self.channels_last or self.backward or self.is_padded:
             return []
         most = math.gcd(self.widest // math.gcd(self.widest, self.channels), self.spatial)
         return [
@@ -100,7 +176,18 @@ class Problem(NamedTuple):
     @property
     def widest(self) -> int:
         """The largest vector width, in elements, that the alignment allows."""
-        return max(self.alignment // max(self.input.size, self.result.size), 1)
+        width = max(self.alignment // self.element_bytes.largest, 1)
+        if self.is_padded and not self.channels_last:  # a vector must not span two rows
+            return math.gcd(width, self.padding.sizes[-1])
+        return width
+
+    @property
+    def is_padded(self) -> bool:
+        return self.padding.border is not Border.NONE
+
+    @property
+    def element_bytes(self) -> ElementBytes:
+        return _element_bytes(self.input, self.result, self.backward, self.streams)
 
     @property
     def operand_channels(self) -> int:
@@ -117,6 +204,11 @@ class Problem(NamedTuple):
         return self.channels // self.groups
 
     @property
+    def group_size(self) -> int:
+        """How many elements are normalised together."""
+        return self.group_channels * (self.spatial if self.norm is Norm.GROUP else 1)
+
+    @property
     def elements(self) -> int:
         return self.samples * self.channels * self.spatial
 
@@ -127,12 +219,11 @@ class Problem(NamedTuple):
 
     @property
     def read_size(self) -> int:
-        """Bytes that one sweep reads per element."""
-        return self.input.size + self.result.size * self.backward
+        return self.element_bytes.read
 
     @property
     def write_size(self) -> int:
-        return self.input.size if self.backward else self.result.size
+        return self.element_bytes.written
 
 
 class DeviceLimits(NamedTuple):

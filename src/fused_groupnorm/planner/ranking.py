@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 from .cost import lagged_l2_hits, least_microseconds, load_of, microseconds, rates_of
 from .plan import Plan, Strategy, chunk_steps, lag_in_tickets, prefetches_next_wave, wave_teams
-from .problem import DeviceLimits, Problem, ceil_div
+from .positions import position_plans
+from .problem import DeviceLimits, Norm, Problem, ceil_div
 from .rates import LAGGED, RING
 from .search import lagged_plans, register_plans, ring_plans
 
@@ -28,6 +29,9 @@ def candidates(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
     To save planning time, the ring and lagged kernels' plans are searched only if one of them might
     beat the best register plan, or if the caller asks for a second plan.
     """
+    if problem.norm is not Norm.GROUP:
+        yield from position_plans(problem, device)
+        return
     ranked = sorted((_ranked(plan, device) for plan in register_plans(problem, device)), key=_KEY)
     bound = False, min(least_microseconds(problem, device, rates) for rates in (RING, LAGGED))
     if ranked and ranked[0][0] < bound:

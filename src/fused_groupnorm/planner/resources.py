@@ -22,7 +22,7 @@ from .plan import (
     thread_channels,
     thread_edges,
 )
-from .problem import ABSENT, DOUBLE, DeviceLimits, Problem, ceil_div, round_up
+from .problem import ABSENT, DOUBLE, NO_STREAMS, DeviceLimits, Problem, ceil_div, round_up
 
 _SHARED_GRANULE = 256  # the coarsest unit in which a supported GPU allocates shared memory
 MOST_THREAD_EDGES = 2
@@ -31,6 +31,8 @@ _MOST_REGISTER_GROUPS = WARP_SIZE // 2  # each of a group's two sums needs a lan
 
 def register_step_choices(problem: Problem, width: int) -> tuple[int, ...]:
     """The fragment sizes, in steps, for which kernels with fragments in registers are compiled."""
+    if problem.streams != NO_STREAMS:
+        return (2, 4) if width * problem.read_size > 16 else (4, 8)
     return (2, 4) if problem.backward and width * problem.input.size >= 16 else (4, 8)
 
 
@@ -39,12 +41,13 @@ def ring_sm_threads(problem: Problem, device: DeviceLimits, width: int) -> int:
 
     A thread needs 128 registers if it has coefficients for more than two channels, if it uses
     float64, or if loads pass through registers (on sm_75, recognised here by its low thread limit).
-    Otherwise it needs 80 in backward and 64 in forward. With fewer, the kernels spill.
+    Otherwise it needs 80 in backward and 64 in forward, and one size more with further streams or
+    padding. With fewer, the kernels spill.
     """
     has_many_channels = thread_channels(problem, width) > 2
     if has_many_channels or problem.real == DOUBLE or device.threads_per_sm <= 1024:
         return min(512, device.threads_per_sm)
-    return 768 if problem.backward else 1024
+    return 1024 - 256 * (problem.backward + (problem.streams != NO_STREAMS or problem.is_padded))
 
 
 def _register_sm_threads(
@@ -52,11 +55,15 @@ def _register_sm_threads(
 ) -> int:
     """How many threads fit an SM, given the registers for fragment, coefficients and arithmetic."""
     width, words = partition.width, problem.real.size // 4
-    fragment = steps * (ceil_div(width * problem.input.size, 4) + width * words * problem.backward)
-    edges = thread_edges(problem, partition) * (2 + 2 * problem.backward)
+    sizes = problem.element_bytes
+    held = sizes.read - problem.result.size * problem.backward  # dz takes the gradient's place
+    fragment = steps * (ceil_div(width * held, 4) + width * words * problem.backward)
+    streams = sum(s != ABSENT for s in problem.streams.scalars.values())
+    edges = thread_edges(problem, partition) * (2 + 2 * problem.backward + streams)
     # The lagged kernel keeps no dz, but it needs the second fragment's position and totals.
     if strategy is Strategy.LAGGED:
-        fragment = steps * ceil_div(width * problem.read_size, 4) + 12
+        fragment = steps * ceil_div(width * sizes.first_sweep, 4) + 12
+    addresses = 2 * streams + 12 * problem.is_padded
     # The terms (add, scale and shift) count only in backward. In forward they fit or spill a few
     # words, which costs less than running fewer threads would.
     terms = problem.backward and (problem.add != ABSENT) + (problem.modulation != ABSENT) / 2
@@ -68,7 +75,7 @@ def _register_sm_threads(
     if strategy is Strategy.LAGGED and own_groups > 8:
         sums += 6  # it would spill this many words otherwise
     polls = 4 * (strategy is Strategy.GRID and problem.channels_last)
-    registers = fragment + coefficients + edges + (sums + polls + 24) * words
+    registers = fragment + coefficients + edges + addresses + (sums + polls + 24) * words
     return next((n for n in (1024, 768, 640, 512) if 2**16 // n // 8 * 8 >= registers), 256)
 
 

@@ -20,6 +20,7 @@ from .plan import (
 from .problem import (
     MAX_BLOCKS,
     MAX_STEPS,
+    NO_STREAMS,
     SECTOR_BYTES,
     DeviceLimits,
     Problem,
@@ -275,7 +276,8 @@ def _register_teams(
             # Two replicas are up to 10% faster than any other plan without clusters. Four never
             # win. In backward, most of the arithmetic precedes the sums, so both would have to do
             # it.
-            if not problem.backward and 2 * alone.teams <= device.sm_count:
+            is_plain = not problem.backward and problem.streams == NO_STREAMS
+            if is_plain and 2 * alone.teams <= device.sm_count:
                 yield dataclasses.replace(alone, replicas=2)
     for row_parts in _CLUSTER_ROW_PARTS:
         if 1 < column_parts * row_parts <= device.cluster_size:

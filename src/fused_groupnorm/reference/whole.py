@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from ..spec.activations import DEFAULT_NEGATIVE_SLOPE, Activation, activate, slope
-from ..spec.dtypes import real_dtype
-from ..spec.layout import output_format
-from ..spec.operands import BEFORE_NORM, Gradients, Needs, Operands, given
+from ..spec.dtypes import real_dtype, sum_dtype
+from ..spec.layout import gradient_format, output_format
+from ..spec.operands import BEFORE_NORM, PARAMETERS, Gradients, Needs, Operands, Summed, given
 from ..spec.sizes import is_surely
+from .padding import padded
 
 
 def standard_ops(
@@ -28,6 +29,8 @@ def standard_ops(
     process_group: None = None,  # any other value fails to compile
     negative_slope: float = DEFAULT_NEGATIVE_SLOPE,
     factor: Tensor | None = None,
+    pad: list[int] | None = None,
+    pad_mode: str = "constant",
 ) -> Tensor:
     """What an exported graph holds. TorchScript compiles it, so it keeps to that subset."""
     real = real_dtype(input)
@@ -43,7 +46,68 @@ def standard_ops(
     z = torch.ops.aten.group_norm(values.contiguous(), num_groups, weight, bias, eps)
     z = modulated(z, scale, shift, factor)
     output = activate(z, activation, negative_slope)
-    return output.to(input.dtype if out_dtype is None else out_dtype)
+    output = output.to(input.dtype if out_dtype is None else out_dtype)
+    return output if pad is None else padded(output, pad, pad_mode)
+
+
+def standard_add_ops(
+    input: Tensor,
+    residual: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    activation: str | None = None,
+    add: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    process_group: None = None,
+    negative_slope: float = DEFAULT_NEGATIVE_SLOPE,
+    pad: list[int] | None = None,
+    pad_mode: str = "constant",
+) -> tuple[Tensor, Tensor]:
+    total = rounded_sum(input, residual, add)
+    output = standard_ops(
+        total,
+        num_groups,
+        weight,
+        bias,
+        eps,
+        activation,
+        None,
+        scale,
+        shift,
+        out_dtype,
+        None,
+        negative_slope,
+    )
+    return (output if pad is None else padded(output, pad, pad_mode)), total
+
+
+def rounded_sum(input: Tensor, residual: Tensor, add: Tensor | None) -> Tensor:
+    if add is None:
+        return input + residual
+    dtype = sum_dtype(input, residual)
+    real = torch.float64 if dtype == torch.float64 else torch.float32
+    return (input.to(real) + residual + add.to(real)).to(dtype)
+
+
+def after_sum(operands: Operands, stays_wide: bool = False) -> Operands:
+    """The operands of the norm that follows the sum with a residual.
+
+    ``stays_wide`` keeps a half sum's rounded values in float32.
+    """
+    input, residual = with_gradient_in_format(operands.input), operands.residual
+    assert residual is not None
+    if stays_wide:
+        total = rounded_sum(input.float(), residual, operands.add)
+        total = total + (total.to(input.dtype) - total).detach()
+        widened = {name: tensor.float() for name, tensor in given(operands, PARAMETERS).items()}
+        operands = operands._replace(**widened)
+    else:
+        total = rounded_sum(input, residual, operands.add)
+    return operands._replace(input=in_format(total, output_format(input)), residual=None, add=None)
 
 
 def standard_silu_ops(
@@ -88,11 +152,7 @@ def forward(
     input = operands.input
     if is_surely(input.numel() == 0):
         return _empty_output(operands, out_dtype)
-    memory_format = output_format(input)
-    if memory_format != torch.contiguous_format and input.requires_grad:
-        # Changes nothing here, but the backward of this reshape makes the gradient channels-last.
-        last = input.movedim(1, -1)
-        input = last.flatten().view(last.shape).movedim(-1, 1)
+    memory_format, input = output_format(input), with_gradient_in_format(input)
     # PyTorch folds the mean into a per-channel offset, whose rounding swamps a group with little
     # spread. Subtracting any constant from a group changes neither the result nor its derivatives.
     groups = grouped(operands._replace(input=input), num_groups)
@@ -100,6 +160,14 @@ def forward(
     operands = operands._replace(input=centred, add=None)
     output = in_standard_ops(operands, num_groups, eps, activation, out_dtype)
     return in_format(output, memory_format)
+
+
+def with_gradient_in_format(input: Tensor) -> Tensor:
+    """Changes nothing, but its reshape's backward makes a channels-last input's gradient so."""
+    if output_format(input) == torch.contiguous_format or not input.requires_grad:
+        return input
+    last = input.movedim(1, -1)
+    return last.flatten().view(last.shape).movedim(-1, 1)
 
 
 def statistics(operands: Operands, num_groups: int, eps: float) -> Tensor:
@@ -123,9 +191,10 @@ def backward(
     eps: float,
     activation: Activation,
     needs: Needs,
+    summed: Summed | None = None,
 ) -> Gradients:
     """The formulas of kernels/passes/backward.cuh, in ops that can themselves be differentiated."""
-    groups = grouped(operands, num_groups)
+    groups = grouped(operands if summed is None else operands._replace(add=None), num_groups)
     groups = groups - groups.detach().mean(-1, keepdim=True)
     groups = groups - groups.mean(-1, keepdim=True)
     inverse_deviation = (groups.square().mean(-1, keepdim=True) + eps).rsqrt()
@@ -136,7 +205,7 @@ def backward(
         return gradients
     projection = (weighted * groups).mean(-1, keepdim=True)
     dx = inverse_deviation * (weighted - weighted.mean(-1, keepdim=True) - groups * projection)
-    return gradients | second_sweep(dx, operands, needs)
+    return gradients | second_sweep(dx, operands, needs, summed)
 
 
 def first_sweep(
@@ -164,26 +233,32 @@ def first_sweep(
         "factor": lambda: dz * z,
     }
     gradients = {
-        name: _summed(formula(), getattr(operands, name))
+        name: _summed(formula(), getattr(operands, name), operands.input)
         for name, formula in formulas.items()
         if name in needs
     }
     return affine(d_affine, operands.weight, None).reshape(groups.shape), gradients
 
 
-def second_sweep(dx: Tensor, operands: Operands, needs: Needs) -> Gradients:
+def second_sweep(
+    dx: Tensor, operands: Operands, needs: Needs, summed: Summed | None = None
+) -> Gradients:
     """The gradients of the input and add, from that of their sum."""
     input, gradients = operands.input, {}
     dx = dx.reshape(input.shape)
+    if summed is not None and summed.gradient is not None:
+        dx = dx + summed.gradient
+    if summed is not None and "residual" in needs:
+        gradients["residual"] = in_format(dx.to(summed.other_dtype), output_format(input))
     if "input" in needs:
         gradients["input"] = in_format(dx.to(input.dtype), output_format(input))
     if "add" in needs and operands.add is not None:
-        gradients["add"] = _summed(dx, operands.add)
+        gradients["add"] = _summed(dx, operands.add, input)
     return gradients
 
 
 def affine(values: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    by_channel = -1, *[1] * (values.dim() - 2)
+    by_channel = [-1] + [1] * (values.dim() - 2)
     if weight is not None:
         values = values * weight.to(values.dtype).reshape(by_channel)
     return values if bias is None else values + bias.to(values.dtype).reshape(by_channel)
@@ -206,8 +281,9 @@ def grouped(operands: Operands, num_groups: int) -> Tensor:
     return values.reshape(input.shape[0], num_groups, math.prod(input.shape[1:]) // num_groups)
 
 
-def _summed(values: Tensor, like: Tensor) -> Tensor:
-    return values.sum_to_size(like.shape).to(like.dtype).contiguous()
+def _summed(values: Tensor, like: Tensor, input: Tensor) -> Tensor:
+    gradient = values.sum_to_size(like.shape).to(like.dtype)
+    return in_format(gradient, gradient_format(like, input))
 
 
 def _empty_output(operands: Operands, out_dtype: torch.dtype) -> Tensor:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import struct
 import threading
 from collections.abc import Callable, Mapping
@@ -15,9 +16,9 @@ from ..planner.plan import (
     table_rows,
     thread_channels,
 )
-from ..planner.problem import Stage, ceil_div
+from ..planner.problem import Problem, Stage, ceil_div
 from ..spec.operands import TERMS
-from .parameters import Divisor, Geometry, Parameters, RowLayout, Task, Tensors
+from .parameters import Divisor, Geometry, Margins, Padding, Parameters, RowLayout, Task, Tensors
 
 Packer = Callable[..., None]
 
@@ -57,13 +58,14 @@ def pack_geometry(plan: Plan, sample_strides: Mapping[str, int]) -> bytes:
         problem.group_channels, partition.columns * thread_channels(problem, width)
     )
     # Imported sums are means already: only the caller knows the size of all shards.
-    group_size = 1 if problem.stage is Stage.APPLY else problem.group_channels * problem.spatial
+    group_size = 1 if problem.stage is Stage.APPLY else problem.group_size
     row_layouts = plan.row_layouts()
 
     def distance(tasks: int) -> Any:
         return Task(sample=tasks // plan.group_sets, group_set=tasks % plan.group_sets)
 
     geometry = Geometry(
+        padding=_padding(problem) if problem.is_padded else Padding.c_type(),
         spatial=problem.spatial,
         step_stride=team_threads * (problem.channels if problem.channels_last else width),
         team_blocks=divisor(plan.team_blocks),
@@ -109,6 +111,23 @@ def pack_geometry(plan: Plan, sample_strides: Mapping[str, int]) -> bytes:
         **{f"{term}_stride": sample_strides.get(term, 0) for term in TERMS},
     )
     return bytes(geometry)
+
+
+def _padding(problem: Problem) -> Any:
+    _, sizes, margins = problem.padding
+    shift = (problem.channels & -problem.channels).bit_length() - 1
+    return Padding(
+        depth=sizes[0],
+        height=divisor(sizes[1]),
+        width=divisor(sizes[2]),
+        **{
+            f"{axis}_margins": Margins(before=before, after=after)
+            for axis, (before, after) in zip(("depth", "height", "width"), margins, strict=True)
+        },
+        spatial=math.prod(size + sum(pair) for size, pair in zip(sizes, margins, strict=True)),
+        channel_shift=shift,
+        channel_inverse=pow(problem.channels >> shift, -1, 2**32),
+    )
 
 
 def divisor(value: int) -> Any:

@@ -15,12 +15,19 @@ from ..planner.plan import (
     sums_bytes,
     thread_edges,
 )
-from ..planner.problem import DeviceLimits, Problem, Stage
+from ..planner.problem import DeviceLimits, Norm, Problem, Stage
 from ..planner.ranking import candidates
 from .arguments import Packer, pack_geometry, thread_buffer
 from .errors import KernelError
 from .interface import Device, KernelLaunch
-from .variant import ClearVariant, ExportVariant, PassVariant, SumRowsVariant, family_types
+from .variant import (
+    ClearVariant,
+    ExportVariant,
+    PassVariant,
+    PositionVariant,
+    SumRowsVariant,
+    family_types,
+)
 
 # The C++ class that implements each strategy. The ring kernel is launched once for each name
 # listed.
@@ -51,7 +58,9 @@ def kernel_launches(plan: Plan) -> list[KernelLaunch]:
         teams = [team for team in teams if team != "SplitApply"]
     launches = [
         KernelLaunch(
-            _pass_variant(plan, team),
+            _position_variant(plan)
+            if plan.kernel is Kernel.POSITIONS
+            else _pass_variant(plan, team),
             plan.blocks,
             plan.threads,
             plan.shared_bytes,
@@ -84,7 +93,7 @@ def _pass_variant(plan: Plan, team: str) -> PassVariant:
     problem, width = plan.problem, plan.partition.width
     edges = thread_edges(problem, plan.partition)
     if plan.kernel is Kernel.RING:  # edges are too cheap there to compile a variant without them
-        edges = int(not problem.channels_last and width > 1)
+        edges = int(not problem.channels_last and width > 1 and not problem.is_padded)
     return PassVariant(
         kernel=plan.kernel,
         backward=problem.backward,
@@ -94,6 +103,9 @@ def _pass_variant(plan: Plan, team: str) -> PassVariant:
         input=problem.input,
         result=problem.result,
         families=family_types(problem),
+        streams=problem.streams,
+        smallest_element=problem.element_bytes.smallest,
+        border=problem.padding.border,
         channels_last=problem.channels_last,
         width=width,
         bundle=bundle_channels(problem, width),
@@ -105,6 +117,26 @@ def _pass_variant(plan: Plan, team: str) -> PassVariant:
         chunk_steps=plan.register_steps or chunk_steps(problem, width),
         register_steps=plan.register_steps,
         most_groups=most_groups(plan.partition.set_groups) if plan.register_steps else 0,
+        sm_threads=plan.sm_threads,
+    )
+
+
+def _position_variant(plan: Plan) -> PositionVariant:
+    problem = plan.problem
+    return PositionVariant(
+        backward=problem.backward,
+        activation=problem.activation,
+        real=problem.real,
+        input=problem.input,
+        result=problem.result,
+        families=family_types(problem),
+        streams=problem.streams,
+        border=problem.padding.border,
+        channels_last=problem.channels_last,
+        width=plan.partition.width,
+        steps=plan.steps,
+        clamps_norm=problem.norm is Norm.CLAMPED_RMS,
+        has_column_parts=plan.team_size > plan.partition.row_parts,
         sm_threads=plan.sm_threads,
     )
 

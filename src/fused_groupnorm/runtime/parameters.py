@@ -4,8 +4,10 @@ planner/plan.py defines the words used here.
 """
 
 from ..planner import constants
-from ..spec.operands import FAMILIES, NAMES, TERMS
+from ..spec.operands import FAMILIES, SMALL_NAMES, TERMS
 from .structs import BYTES, DOUBLE, I64, READ, U32, WRITTEN, Struct
+
+STREAMS = "residual", "full_scale", "full_shift"
 
 # A divisor with its reciprocal, so that the kernels can divide by multiplying.
 Divisor = Struct("Divisor", value=U32, multiplier=U32, shift=U32)
@@ -23,9 +25,26 @@ RowLayout = Struct(
     blocks=U32,
 )
 
+Margins = Struct("Margins", before=U32, after=U32)
+
+# How the output is padded. It takes up one line of parameters, so that the others keep theirs.
+Padding = Struct(
+    "Padding",
+    width=Divisor,  # these three are the input's
+    height=Divisor,
+    depth=U32,
+    width_margins=Margins,
+    height_margins=Margins,
+    depth_margins=Margins,
+    spatial=U32,  # with the margins
+    channel_shift=U32,  # the channels are an odd number, shifted left by this
+    channel_inverse=U32,  # of that odd number, modulo 2^32
+)
+
 # What follows from the shapes and the plan, and so is packed only once.
 Geometry = Struct(
     "Geometry",
+    padding=Padding,
     spatial=I64,
     step_stride=I64,  # elements from one of a thread's vectors to its next
     team_blocks=Divisor,
@@ -82,11 +101,15 @@ Tensors = Struct(
     output=WRITTEN,
     statistics=WRITTEN,  # forward writes them if the address is given, and backward reads them
     scratch=BYTES,
-    **dict.fromkeys(NAMES, READ),
+    **dict.fromkeys(("input", *SMALL_NAMES), READ),
     grad_output=READ,
-    **{f"grad_{name}": WRITTEN for name in NAMES},
+    **{f"grad_{name}": WRITTEN for name in ("input", *SMALL_NAMES)},
     totals=WRITTEN,  # [shards, samples, groups] partial results that leave or enter the call
     shards=I64,
+    **dict.fromkeys(STREAMS, READ),
+    sum=WRITTEN,  # of the input, the residual and add
+    grad_sum=READ,
+    **{f"grad_{name}": WRITTEN for name in STREAMS},
 )
 
 Parameters = Struct("Parameters", geometry=Geometry, tensors=Tensors)
@@ -98,7 +121,7 @@ def generated_headers() -> dict[str, str]:
         for name, value in vars(constants).items()
         if name.isupper()
     )
-    structs = Divisor, Task, RowLayout, Geometry, Tensors, Parameters
+    structs = Divisor, Task, RowLayout, Margins, Padding, Geometry, Tensors, Parameters
     return {
         "generated/constants.cuh": "#pragma once\n" + "".join(numbers),
         "generated/parameters.cuh": "#pragma once\n" + "".join(s.source() for s in structs),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..planner.constants import SMALL_KERNEL_THREADS
 from ..planner.plan import Kernel
-from ..planner.problem import Problem, Scalar
+from ..planner.problem import ABSENT, Border, Problem, Scalar, Streams
 from ..spec.operands import FAMILIES
 
 ENTRY_POINT = "fused_groupnorm"
@@ -21,7 +21,7 @@ def family_types(problem: Problem) -> FamilyTypes:
 
 
 class PassVariant(NamedTuple):
-    """An instance of one of the kernels that run a pass."""
+    """An instance of one of the kernels that run a pass of GroupNorm."""
 
     kernel: Kernel
     backward: bool
@@ -31,6 +31,9 @@ class PassVariant(NamedTuple):
     input: Scalar  # x and its gradient
     result: Scalar  # y and its gradient
     families: FamilyTypes
+    streams: Streams
+    smallest_element: int  # in bytes, of the streams that are read
+    border: Border
     channels_last: bool
     width: int  # elements per vector
     bundle: int  # how many adjacent channels of a thread always share a group
@@ -46,18 +49,15 @@ class PassVariant(NamedTuple):
 
     def source(self) -> str:
         choices = {
-            **_types(self),
-            "using Input": self.input.name,
-            "using Result": self.result.name,
-            "using Activation": f"{self.activation}<Real>",
-            "static constexpr bool kChannelsLast": f"{self.channels_last:d}",
+            **_pass_choices(self),
+            "static constexpr bool kFullScaleIsFactor": f"{self.streams.full_scale_is_factor:d}",
+            "static constexpr int kSmallestElement": f"{self.smallest_element:d}",
             "static constexpr bool kIsLagged": f"{self.kernel is Kernel.LAGGED:d}",
             "static constexpr bool kBundlesAreGroups": f"{self.bundles_are_groups:d}",
             "static constexpr bool kHasPackedRows": f"{self.has_packed_rows:d}",
             "static constexpr bool kGroupsInterleave": f"{self.groups_interleave:d}",
             "static constexpr bool kHasReplicas": f"{self.has_replicas:d}",
             "static constexpr int kThreadEdges": f"{self.thread_edges:d}",
-            "static constexpr int kWidth": f"{self.width:d}",
             "static constexpr int kBundleChannels": f"{self.bundle:d}",
             "static constexpr int kChunkSteps": f"{self.chunk_steps:d}",
             "static constexpr int kRegisterSteps": f"{self.register_steps:d}",
@@ -70,6 +70,36 @@ class PassVariant(NamedTuple):
         # kernel needs that. The others gain no speed from it, and overshoot by a few registers.
         bounds = f"{self.sm_threads:d}" if self.register_steps else f"{self.sm_threads:d}, 1"
         return _entry_point(self.kernel.value, choices, function, bounds)
+
+
+class PositionVariant(NamedTuple):
+    """An instance of the position kernel. The fields that it shares with PassVariant are alike."""
+
+    backward: bool
+    activation: str
+    real: Scalar
+    input: Scalar
+    result: Scalar
+    families: FamilyTypes
+    streams: Streams
+    border: Border
+    channels_last: bool
+    width: int
+    steps: int
+    clamps_norm: bool
+    has_column_parts: bool
+    sm_threads: int
+
+    def source(self) -> str:
+        choices = {
+            **_pass_choices(self),
+            "static constexpr int kSteps": f"{self.steps:d}",
+            "static constexpr bool kClampsNorm": f"{self.clamps_norm:d}",
+            "static constexpr bool kHasColumnParts": f"{self.has_column_parts:d}",
+        }
+        kernel, pass_name = Kernel.POSITIONS.value, "Backward" if self.backward else "Forward"
+        function = f"{kernel}<PatchVariant<Choices>, Position{pass_name}>"
+        return _entry_point(kernel, choices, function, f"{self.sm_threads:d}, 1")
 
 
 class SumRowsVariant(NamedTuple):
@@ -109,10 +139,29 @@ class EmptyVariant(NamedTuple):
         return f'extern "C" __global__ void {self.name}() {{}}\n'
 
 
-Variant = PassVariant | SumRowsVariant | ExportVariant | ClearVariant | EmptyVariant
+Variant = (
+    PassVariant | PositionVariant | SumRowsVariant | ExportVariant | ClearVariant | EmptyVariant
+)
 
 
-def _types(variant: PassVariant | SumRowsVariant) -> dict[str, str]:
+def _pass_choices(variant: PassVariant | PositionVariant) -> dict[str, str]:
+    streams = variant.streams.scalars
+    return {
+        **_types(variant),
+        "using Input": variant.input.name,
+        "using Result": variant.result.name,
+        "using Gradient": (variant.result if variant.backward else ABSENT).name,
+        **{f"using {name.title().replace('_', '')}": streams[name].name for name in streams},
+        "using Activation": f"{variant.activation}<Real>",
+        "static constexpr bool kIsBackward": f"{variant.backward:d}",
+        "static constexpr bool kRoundsSum": f"{variant.streams.rounds_sum:d}",
+        "static constexpr Border kBorder": f"Border::{variant.border.value}",
+        "static constexpr bool kChannelsLast": f"{variant.channels_last:d}",
+        "static constexpr int kWidth": f"{variant.width:d}",
+    }
+
+
+def _types(variant: PassVariant | PositionVariant | SumRowsVariant) -> dict[str, str]:
     scalars = {"real": variant.real, **dict(zip(FAMILIES, variant.families, strict=True))}
     return {f"using {name.title()}": scalar.name for name, scalar in scalars.items()}
 

@@ -13,6 +13,7 @@ from .. import compat
 from ..execution import context
 from ..execution.spatial_terms import run_with_any_terms
 from ..spec.activations import Activation
+from ..spec.form import Form
 from ..spec.operands import NAMES, Operands, for_autograd, given, needs_from
 from .gathering import Header, gather
 from .shard import ShardCall
@@ -37,7 +38,7 @@ def check_process_group_of(operands: Operands, group: object) -> None:
 
 def has_dtensor(operands: Operands) -> bool:
     """Without naming the class, which is slow to import."""
-    return any(hasattr(operand, "device_mesh") for operand in given(operands).values())
+    return any(hasattr(type(operand), "device_mesh") for operand in given(operands).values())
 
 
 def check_stored_process_group(group: object) -> None:
@@ -46,6 +47,14 @@ def check_stored_process_group(group: object) -> None:
         dist.is_available() and group == dist.GroupMember.NON_GROUP_MEMBER
     ):
         check_process_group(group)
+
+
+def refuse_padding(form: Form) -> None:
+    if form.pad:
+        raise ValueError(
+            "pad does not work with a process_group or a DTensor, since a slice's border belongs "
+            "to its neighbours. Pad the result yourself"
+        )
 
 
 def refuse_tracing(operands: Operands) -> None:

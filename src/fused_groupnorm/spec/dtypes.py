@@ -11,5 +11,9 @@ def real_dtype(input: Tensor) -> torch.dtype:
     return torch.float64 if input.dtype == torch.float64 else torch.float32
 
 
-def default_out_dtype(input: Tensor, autocast: bool) -> torch.dtype:
-    return real_dtype(input) if autocast else input.dtype
+def default_out_dtype(normalised: torch.dtype, autocast: bool) -> torch.dtype:
+    return torch.float32 if autocast and normalised != torch.float64 else normalised
+
+
+def sum_dtype(input: Tensor, residual: Tensor) -> torch.dtype:
+    return torch.promote_types(input.dtype, residual.dtype)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .dtypes import real_dtype, sum_dtype
 from .operands import TERMS, Operands, given
 from .sizes import is_surely
 
@@ -27,6 +28,11 @@ def output_format(input: Tensor) -> torch.memory_format:
             return torch.contiguous_format
         previous = input.stride(dim)
     return torch.channels_last if rank == 4 else torch.channels_last_3d
+
+
+def gradient_format(operand: Tensor, input: Tensor) -> torch.memory_format:
+    is_full_size = operand.shape == input.shape
+    return output_format(input) if is_full_size else torch.contiguous_format
 
 
 def dense_strides(
@@ -51,6 +57,24 @@ def is_per_channel(term: Tensor | None, input: Tensor) -> bool:
 
 
 def spatial_terms(operands: Operands) -> list[str]:
-    """The names of the terms that are not per channel, which the kernels cannot apply."""
+    """The terms that are not per channel, and so cost a stream or a pass."""
     terms = given(operands, TERMS)
     return [name for name in terms if not is_per_channel(terms[name], operands.input)]
+
+
+def kernels_take_terms(operands: Operands) -> bool:
+    """Whether each term is per channel or of the input's shape, in a mix that has a kernel."""
+    input, residual, spatial = operands.input, operands.residual, spatial_terms(operands)
+    wider = input
+    if residual is not None:
+        wider = residual if residual.dtype.itemsize > input.dtype.itemsize else input
+        if "add" in spatial or sum_dtype(input, residual) != wider.dtype:
+            return False
+    # The kernels put a per-channel shift into the norm's own offset, which comes before any scale.
+    has_small_shift = operands.shift is not None and "shift" not in spatial
+    if has_small_shift and ("scale" in spatial or "factor" in spatial):
+        return False
+    return all(
+        term.shape == input.shape and term.dtype.itemsize <= real_dtype(wider).itemsize
+        for term in given(operands, tuple(spatial)).values()
+    )

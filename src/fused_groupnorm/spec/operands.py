@@ -11,12 +11,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, NamedTuple, get_args
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, dtype
     from typing_extensions import Unpack
 
 
 class Kind(enum.Enum):
     INPUT = enum.auto()
+    RESIDUAL = enum.auto()  # of the input's shape
     PARAMETER = enum.auto()  # of shape [C]
     TERM = enum.auto()  # broadcasts against the input
 
@@ -28,7 +29,7 @@ class Role(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """``activation((norm(input + add) * weight + bias) * (1 + scale) + shift)``."""
+    """``activation((norm(input + residual + add) * weight + bias) * (1 + scale) + shift)``."""
 
     input: Annotated["Tensor", Role(Kind.INPUT, before_norm=True)]
     weight: Annotated["Tensor | None", Role(Kind.PARAMETER, "affine")] = None
@@ -39,12 +40,15 @@ class Operands(NamedTuple):
     # Takes the place of ``1 + scale``, in which a small factor would be lost. Only the graph pass
     # gives it, and never together with ``scale``.
     factor: Annotated["Tensor | None", Role(Kind.TERM, "modulation")] = None
+    # With it, the sum is rounded before the norm, and is a second result.
+    residual: Annotated["Tensor | None", Role(Kind.RESIDUAL, before_norm=True)] = None
 
 
 NAMES = Operands._fields
 ROLES: dict[str, Role] = {name: get_args(Operands.__annotations__[name])[1] for name in NAMES}
 PARAMETERS = tuple(name for name in NAMES if ROLES[name].kind is Kind.PARAMETER)
 TERMS = tuple(name for name in NAMES if ROLES[name].kind is Kind.TERM)
+SMALL_NAMES = PARAMETERS + TERMS
 BEFORE_NORM = frozenset(name for name in NAMES if ROLES[name].before_norm)
 FAMILIES = {
     role.family: tuple(name for name in NAMES if ROLES[name].family == role.family)
@@ -62,6 +66,16 @@ else:
 Picker = Callable[[InOrder], tuple["Tensor", ...]]
 Needs = frozenset[str]  # the operands whose gradients are wanted
 Gradients = dict[str, "Tensor"]  # by the name of the operand
+
+
+class Summed(NamedTuple):
+    """Tells backward that its input is the sum that forward saved, and so has ``add`` in it.
+
+    The sum's gradient is then called "input" in the sum's dtype, and "residual" in the other.
+    """
+
+    gradient: "Tensor | None"  # what the sum got from its other readers
+    other_dtype: "dtype"
 
 
 def given(operands: Operands, names: tuple[str, ...] = NAMES) -> dict[str, "Tensor"]:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .dtypes import FLOAT_DTYPES, default_out_dtype
+from .dtypes import FLOAT_DTYPES, default_out_dtype, sum_dtype
+from .form import GROUP, PLAIN, Form, check_padding
 from .operands import BEFORE_NORM, PARAMETERS, TERMS, Operands, given
 from .sizes import is_surely
 
@@ -36,24 +37,30 @@ def checked_out_dtype(
     autocast: bool,
     *,
     is_shard: bool = False,
+    form: Form = PLAIN,
 ) -> torch.dtype:
     """Checks the arguments, and returns the dtype of the result. A shard may be of any size."""
     input, terms = operands.input, given(operands, TERMS)
     _check_input(input)
-    shape = list(input.shape)
+    shape, dtype = list(input.shape), input.dtype
+    if operands.residual is not None:
+        _check_residual(operands.residual, input)
+        dtype = sum_dtype(input, operands.residual)
     for name, term in terms.items():
         if name in BEFORE_NORM:
             shape = _checked_broadcast(name, term, input, shape)
     _check_groups(shape, num_groups)
-    if not is_shard:
+    if not is_shard and form.norm == GROUP:
         _check_size(shape, num_groups)
     for name, parameter in given(operands, PARAMETERS).items():
-        _check_parameter(name, parameter, input, shape, autocast)
+        _check_parameter(name, parameter, input, shape, dtype, autocast)
     for name, term in terms.items():
         if name not in BEFORE_NORM:
             shape = _checked_broadcast(name, term, input, shape)
+    if form.pad:
+        check_padding(form, shape)
     if out_dtype is None:
-        return default_out_dtype(input, autocast)
+        return default_out_dtype(dtype, autocast)
     if not isinstance(out_dtype, torch.dtype) or out_dtype not in FLOAT_DTYPES:
         raise TypeError(f"out_dtype must be one of {FLOAT_DTYPES}, but got {out_dtype!r}")
     return out_dtype
@@ -79,6 +86,15 @@ def _check_input(input: Tensor) -> None:
     if input.dtype not in FLOAT_DTYPES:
         raise NotImplementedError(
             f"Expected input to be float16, bfloat16, float32 or float64, but got {input.dtype}"
+        )
+
+
+def _check_residual(residual: Tensor, input: Tensor) -> None:
+    _check_term("residual", residual, input)
+    if residual.shape != input.shape:
+        raise RuntimeError(
+            f"Expected residual to have the input's shape {list(input.shape)}, but got "
+            f"{list(residual.shape)}. A term that broadcasts goes in add"
         )
 
 
@@ -111,12 +127,16 @@ def _check_device(name: str, tensor: Tensor, input: Tensor) -> None:
         )
 
 
-def _checked_broadcast(name: str, term: Tensor, input: Tensor, shape: list[int]) -> list[int]:
-    """The shape that a tensor of ``shape`` has once ``term`` is applied to it."""
+def _check_term(name: str, term: Tensor, input: Tensor) -> None:
     _check_dense_tensor(name, term)
     _check_device(name, term, input)
     if term.dtype not in FLOAT_DTYPES:
         raise RuntimeError(f"Expected {name} to be one of {FLOAT_DTYPES}, but got {term.dtype}")
+
+
+def _checked_broadcast(name: str, term: Tensor, input: Tensor, shape: list[int]) -> list[int]:
+    """The shape that a tensor of ``shape`` has once ``term`` is applied to it."""
+    _check_term(name, term, input)
     missing = len(shape) - term.dim()
     pairs = list(zip([1] * missing + list(term.shape), shape, strict=False))
     if missing < 0 or any(own != 1 and other != 1 and own != other for own, other in pairs):
@@ -129,8 +149,14 @@ def _checked_broadcast(name: str, term: Tensor, input: Tensor, shape: list[int])
 
 
 def _check_parameter(
-    name: str, parameter: Tensor, input: Tensor, shape: list[int], autocast: bool
+    name: str,
+    parameter: Tensor,
+    input: Tensor,
+    shape: list[int],
+    dtype: torch.dtype,
+    autocast: bool,
 ) -> None:
+    """``shape`` and ``dtype`` are those of what is normalised."""
     _check_dense_tensor(name, parameter)
     if parameter.dim() != 1 or parameter.shape[0] != shape[1]:
         raise RuntimeError(
@@ -138,15 +164,15 @@ def _check_parameter(
             f"got {name} of shape {list(parameter.shape)} and input of shape {shape}"
         )
     _check_device(name, parameter, input)
-    allowed: tuple[torch.dtype, ...] = (input.dtype,)
-    if autocast and input.dtype != torch.float64:
+    allowed: tuple[torch.dtype, ...] = (dtype,)
+    if autocast and dtype != torch.float64:
         if parameter.is_floating_point() and parameter.dtype.itemsize == 1:
             return  # autocast widens float8 too
         allowed = (*_HALF_DTYPES, torch.float32)
-    elif input.dtype in _HALF_DTYPES:
-        allowed = (input.dtype, torch.float32)
+    elif dtype in _HALF_DTYPES:
+        allowed = (dtype, torch.float32)
     if parameter.dtype not in allowed:
         raise RuntimeError(
             f"Expected {name} to be {' or '.join([str(dtype) for dtype in allowed])} for input of "
-            f"{input.dtype}, but got {parameter.dtype}"
+            f"{dtype}, but got {parameter.dtype}"
         )

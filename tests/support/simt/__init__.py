@@ -1,14 +1,15 @@
 """A device that runs the real kernel source on the CPU."""
 
 import ctypes
+import math
 import struct
 import threading
 
 from fused_groupnorm.planner.constants import STATISTICS_NUMBERS
 from fused_groupnorm.planner.plan import partial_bytes
-from fused_groupnorm.planner.problem import Gradient, Stage
+from fused_groupnorm.planner.problem import Gradient, Norm, Stage
 from fused_groupnorm.runtime import compiler
-from fused_groupnorm.runtime.parameters import Parameters
+from fused_groupnorm.runtime.parameters import STREAMS, Parameters
 from fused_groupnorm.runtime.variant import ENTRY_POINT
 from fused_groupnorm.spec.operands import FAMILIES
 
@@ -87,14 +88,21 @@ class Simulator:
 def _regions(parameters, plan):
     """Start, end and writability of each tensor, as its problem defines them."""
     p, parameters = plan.problem, Parameters.c_type.from_address(parameters)
-    groups = p.samples * p.groups
+    groups, streams = p.samples * p.groups, p.streams
     shards = parameters.tensors.shards if p.stage is Stage.APPLY else 1
+    statistics = groups * (STATISTICS_NUMBERS if p.norm is Norm.GROUP else p.spatial)
+    sizes = zip(p.padding.sizes, p.padding.margins, strict=True)
+    positions = math.prod(size + sum(margins) for size, margins in sizes)
+    outputs = p.samples * p.channels * positions if p.is_padded else p.elements
+    read = {"input": p.input, "grad_output": p.result, "grad_sum": streams.sum_gradient}
+    written = {"grad_input": p.input, "sum": p.input, "grad_residual": streams.residual_gradient}
+    read |= {name: getattr(streams, name) for name in STREAMS}
+    written |= {"grad_full_scale": streams.full_scale, "grad_full_shift": streams.full_shift}
     extents = {
-        "input": (p.elements * p.input.size, False),
-        "grad_input": (p.elements * p.input.size, True),
-        "output": (p.elements * p.result.size, True),
-        "grad_output": (p.elements * p.result.size, False),
-        "statistics": (groups * STATISTICS_NUMBERS * p.real.size, not p.backward),
+        **{name: (p.elements * scalar.size, False) for name, scalar in read.items()},
+        **{name: (p.elements * scalar.size, True) for name, scalar in written.items()},
+        "output": (outputs * p.result.size, True),
+        "statistics": (statistics * p.real.size, not p.backward),
         "scratch": (plan.scratch_bytes, True),
         "totals": (shards * groups * partial_bytes(p), p.stage is Stage.REDUCE),
     }

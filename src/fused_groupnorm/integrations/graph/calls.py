@@ -160,7 +160,7 @@ def other_operand(node: object, name: str, one: Node) -> Any:
 
 
 def is_number(argument: object, number: float) -> bool:
-    return type(argument) in (int, float) and argument == number
+    return type(argument) in (int, float) and bool(argument == number)
 
 
 def is_size_query(node: Node) -> bool:

@@ -28,7 +28,7 @@ def norm(
     factor: Tensor | None = None,
 ) -> Tensor:
     """``num_groups`` is None for a group per channel."""
-    operands = input, weight, bias, add, scale, shift, factor
+    operands = input, weight, bias, add, scale, shift, factor, None
     groups = input.shape[1] if num_groups is None else num_groups
     options = groups, eps, (activation, negative_slope), out_dtype
     if input.dim() == 3 and input.stride(1) == 1:  # channels-last, which needs a fourth dimension

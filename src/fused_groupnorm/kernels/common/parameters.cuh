@@ -6,6 +6,9 @@
 #include "common/ptx.cuh"
 #include "generated/parameters.cuh"
 
+// What the output's padding holds. The caller fills a border that is kUnset.
+enum class Border { kNone, kUnset, kZeros, kReplicate, kReflect };
+
 // The compile-time choices and what follows from them. Every template parameter V is one of these.
 template <class Choices>
 struct Variant : Choices {

@@ -71,6 +71,9 @@ struct Vector {
   }
 };
 
+template <int kCount>
+struct Vector<Absent, kCount> {};
+
 template <class T, class Real>
 FG_DEVICE void store_rounded(void* base, i64 offset, Real value) {
   const Real values[] = {value};

@@ -4,24 +4,24 @@
 
 #include "memory/inputs.cuh"
 
-template <class V, bool kWithGradient>
+template <class V>
 class Edges {
-  using Item = Inputs<V, 1, kWithGradient>;
+  using Item = Inputs<V, 1>;
 
  public:
   static constexpr int kRoom = V::kHasEdges ? V::kThreadEdges : 1;
 
   FG_DEVICE Edges(const Geometry& g, const Fragment<V>& fragment) : g(g), fragment(fragment) {}
 
-  FG_DEVICE void load(const Tensors& tensors) {
-    for_each([&](int i) { loaded[i] = Item::load(tensors, offset(i)); });
+  FG_DEVICE void load(const Tensors& tensors, Reading reading) {
+    for_each([&](int i) { loaded[i] = Item::load(tensors, offset(i), reading); });
   }
 
   FG_DEVICE const Item& item(int i) {
     // Otherwise the compiler converts the element right after its load, and the thread's later
     // loads wait for this one to land.
     loaded[i].x.keep_unconverted();
-    if constexpr (kWithGradient) loaded[i].gradient.keep_unconverted();
+    if constexpr (V::kIsBackward) loaded[i].gradient.keep_unconverted();
     return loaded[i];
   }
 

@@ -7,29 +7,30 @@
 template <class V, class P>
 class RegisterFragment {
   static constexpr int kSteps = V::kRegisterSteps;
-  using LoadedEdges = Edges<V, P::kReadsGradient>;
+  static constexpr Reading kReading = V::kIsLagged ? Reading::kFirstSweep : Reading::kAll;
 
  public:
   FG_DEVICE RegisterFragment(const Parameters& parameters, const Fragment<V>& fragment)
       : g(parameters.geometry), fragment(fragment), loaded_edges(g, fragment) {
-    auto source = Source<V, P::kReadsGradient>::start(parameters.tensors) + fragment.offset;
+    auto source = Source<V>::start(parameters.tensors) + fragment.offset;
     // Make the compiler advance one pointer. Otherwise it recomputes the full address at each step.
-    make_opaque(source.x);
-    if constexpr (P::kReadsGradient) make_opaque(source.gradient);
+    for_each_stream<V>(kReading, [](auto*& pointer) { make_opaque(pointer); }, source);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step, source = source + g.step_stride) {
-      if (step < fragment.steps) loaded[step] = loaded[step].load(source);
+      if (step < fragment.steps) loaded[step] = loaded[step].load(source, kReading);
     }
-    loaded_edges.load(parameters.tensors);
+    loaded_edges.load(parameters.tensors, kReading);
   }
 
   // Converts what was loaded into what the pass keeps for its second sweep.
   FG_DEVICE void keep(P& pass) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      if (step < fragment.steps) items[step] = pass.keep(loaded[step]);
+      if (step < fragment.steps)
+        items[step] = pass.keep(loaded[step], fragment.offset + step * g.step_stride);
     }
-    loaded_edges.for_each([&](int i) { edges[i] = pass.keep(loaded_edges.item(i)); });
+    loaded_edges.for_each(
+        [&](int i) { edges[i] = pass.keep(loaded_edges.item(i), loaded_edges.offset(i)); });
   }
 
   template <class Visit>
@@ -54,10 +55,10 @@ class RegisterFragment {
  private:
   const Geometry& g;
   const Fragment<V>& fragment;
-  LoadedEdges loaded_edges;
-  Inputs<V, V::kWidth, P::kReadsGradient> loaded[kSteps];
+  Edges<V> loaded_edges;
+  Inputs<V, V::kWidth> loaded[kSteps];
   typename P::template Kept<V::kWidth> items[kSteps];
-  typename P::template Kept<1> edges[LoadedEdges::kRoom];
+  typename P::template Kept<1> edges[Edges<V>::kRoom];
 
   template <class Visit>
   FG_DEVICE void for_each_vector(Visit visit) {

@@ -5,16 +5,17 @@
 
 #include "memory/inputs.cuh"
 
-template <class V, bool kWithGradient>
+template <class V>
 class Ring {
-  using Item = Inputs<V, V::kWidth, kWithGradient>;
-  using X = typename Item::X;
-  using Gradient = typename Item::Gradient;
+  using Item = Inputs<V, V::kWidth>;
+  template <class T>
+  using Slot = Vector<T, V::kWidth>*;
+  using Slots = Streams<V, Slot>;
   static constexpr int kSteps = V::kChunkSteps;
-  static constexpr bool kAsync =
-      kCanCopyAsync<X::kBytes> && (!kWithGradient || kCanCopyAsync<Gradient::kBytes>);
 
  public:
+  static constexpr bool kAsync = kCanCopyAsync<V::kWidth * V::kSmallestElement>;
+
   FG_DEVICE explicit Ring(const Parameters& parameters)
       : tensors(parameters.tensors), g(parameters.geometry) {}
 
@@ -30,8 +31,8 @@ class Ring {
 
   FG_DEVICE Item item(int step) const {
     Item item;
-    item.x = *x_slot(oldest, step);
-    if constexpr (kWithGradient) item.gradient = *gradient_slot(oldest, step);
+    const Slots from = slots(oldest, step);
+    for_each_stream<V>(Reading::kAll, [](auto& vector, auto* slot) { vector = *slot; }, item, from);
     return item;
   }
 
@@ -43,14 +44,16 @@ class Ring {
 
   // Starts loading `chunk` into the place `distance` after the oldest. An empty chunk also counts
   // as a load for await_all_but.
-  FG_DEVICE void load(Run chunk, u32 distance) {
+  FG_DEVICE void load(Run chunk, u32 distance, Reading reading) {
     const u32 place = wrapped(oldest + distance);
     if constexpr (kAsync) {
       for_each_step<true>(chunk, [&](int step, i64 at) {
-        const auto source = Source<V, kWithGradient>::start(tensors) + at;
-        copy_async<false>(&x_slot(place, step)->bits, source.x);
-        if constexpr (kWithGradient)
-          copy_async<false>(&gradient_slot(place, step)->bits, source.gradient);
+        const auto source = Source<V>::start(tensors, reading) + at;
+        const Slots to = slots(place, step);
+        const auto copy = [](auto* slot, const auto* from) {
+          copy_async<false>(&slot->bits, from);
+        };
+        for_each_stream<V>(reading, copy, to, source);
       });
       commit_copies();
     } else {
@@ -58,13 +61,14 @@ class Ring {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         if (step < chunk.steps)
-          items[step] = Item::load(tensors, chunk.offset + step * g.step_stride);
+          items[step] = Item::load(tensors, chunk.offset + step * g.step_stride, reading);
       }
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         if (step >= chunk.steps) break;
-        *x_slot(place, step) = items[step].x;
-        if constexpr (kWithGradient) *gradient_slot(place, step) = items[step].gradient;
+        const Slots to = slots(place, step);
+        for_each_stream<V>(
+            reading, [](auto* slot, auto& vector) { *slot = vector; }, to, items[step]);
       }
     }
   }
@@ -73,19 +77,21 @@ class Ring {
   // data. The whole warp must call it.
   FG_DEVICE void load_for_last_time(Run fragment) {
     if constexpr (kAsync) {
-      X* xs = hidden_shared_address(x_slot(0, 0));
-      Gradient* gradients = kWithGradient ? hidden_shared_address(gradient_slot(0, 0)) : nullptr;
-      auto source = Source<V, kWithGradient>::start(tensors) + fragment.offset;
+      Slots to = slots(0, 0);
+      for_each_stream<V>(
+          Reading::kAll, [](auto*& slot) { slot = hidden_shared_address(slot); }, to);
+      auto source = Source<V>::start(tensors) + fragment.offset;
 #pragma unroll
       for (int step = 0; step < kSteps; ++step, source = source + g.step_stride) {
         if (step >= fragment.steps) break;
-        copy_async<true>(&xs[step * kWarpSize].bits, source.x);
-        if constexpr (kWithGradient)
-          copy_async<true>(&gradients[step * kWarpSize].bits, source.gradient);
+        const auto copy = [&](auto* first, const auto* from) {
+          copy_async<true>(&first[step * kWarpSize].bits, from);
+        };
+        for_each_stream<V>(Reading::kAll, copy, to, source);
       }
       commit_copies();
     } else {
-      load(fragment, 0);
+      load(fragment, 0, Reading::kAll);
     }
   }
 
@@ -118,9 +124,20 @@ class Ring {
              thread_index() % kWarpSize;
     return (place * kSteps + step) * block_threads() + thread_index();
   }
-  FG_DEVICE X* x_slot(u32 place, int step) const { return shared_at<X>(0) + slot(place, step); }
-  FG_DEVICE Gradient* gradient_slot(u32 place, int step) const {
-    return shared_at<Gradient>(g.ring_steps * block_threads() * X::kBytes) + slot(place, step);
+
+  // Each stream has its own part of shared memory.
+  FG_DEVICE Slots slots(u32 place, int step) const {
+    Slots found;
+    u32 start = 0;
+    for_each_stream<V>(
+        Reading::kAll,
+        [&](auto*& pointer) {
+          pointer = static_cast<decltype(+pointer)>(static_cast<void*>(shared_at<char>(start))) +
+                    slot(place, step);
+          start += g.ring_steps * block_threads() * sizeof(*pointer);
+        },
+        found);
+    return found;
   }
 
   // The wait instruction takes only a constant, so this steps down from kMost to `pending`. If

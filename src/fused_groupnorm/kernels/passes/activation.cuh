@@ -3,7 +3,7 @@
 // is. DEFINITIONS in spec/activations.py refers to the structs by name.
 #pragma once
 
-#include "common/ptx.cuh"
+#include "common/parameters.cuh"
 
 // This avoids tanh.approx, which is cheaper but suffers cancellation in the negative tail.
 template <class Real>
@@ -98,3 +98,12 @@ struct Mish {
   // Above 30 the gate is 1 even in a double, and n would soon overflow a float.
   FG_DEVICE static Real capped(Real z) { return z > 30 ? 30 : z; }
 };
+
+template <class V>
+FG_DEVICE typename V::Activation activation_of(const Tensors& tensors) {
+  if constexpr (kSameType<typename V::Activation, LeakyReLU<typename V::Real>>) {
+    return {typename V::Real(tensors.negative_slope)};
+  } else {
+    return {};
+  }
+}

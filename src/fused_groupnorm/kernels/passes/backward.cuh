@@ -5,6 +5,9 @@
 // weight, bias, scale and shift. The second sweep writes dx, and sums it for the gradient of add.
 // dz is never rounded to the storage type: it is either kept in full or computed again.
 //
+// A full-size scale is not part of w, and multiplies dz instead. After a forward with a residual, x
+// is the saved sum, and the gradient that the sum got from elsewhere is added to dx.
+//
 // passes/pass.cuh describes the methods that the kernels call.
 #pragma once
 
@@ -24,7 +27,6 @@ class Backward : public Pass<V> {
   using Output = typename V::Input;
   using Partial = Sums<Real>;
   using Total = Sums<Real>;
-  static constexpr bool kReadsGradient = true;
 
   FG_DEVICE Backward(const Parameters& parameters, const ThreadCoord<V>& coord,
                      const Fragment<V>& fragment, Task task)
@@ -50,17 +52,13 @@ class Backward : public Pass<V> {
   // ---- For fragments in registers, where there is room to keep dz.
 
   template <int kCount>
-  struct Kept {
-    static constexpr int kElements = kCount;
-    Vector<typename V::Input, kCount> x;
+  struct Kept : Inputs<V, kCount> {
     Real dz[kCount];
   };
 
   template <class Item>
-  FG_DEVICE Kept<Item::kElements> keep(const Item& item) {
-    Kept<Item::kElements> kept = {item.x};
-#pragma unroll
-    for (int i = 0; i < Item::kElements; ++i) kept.dz[i] = dz_of(item, i);
+  FG_DEVICE Kept<Item::kElements> keep(const Item& item, i64 at) {
+    const auto kept = with_dz(item, at);
     add_to(sums, kept);
     return kept;
   }
@@ -80,7 +78,9 @@ class Backward : public Pass<V> {
   template <class Item, class ForEachItem>
   FG_DEVICE void accumulate(const Item&, int, ForEachItem for_each_item) {
     Partial run[V::kChannels] = {};
-    for_each_item([&](const Item& item, i64) { add_to(V::kChannelsLast ? sums : run, item); });
+    for_each_item([&](const Item& item, i64 at) {
+      add_to(V::kChannelsLast ? sums : run, with_dz(item, at));
+    });
     if (!V::kChannelsLast) sums[0] = merge(sums[0], run[0]);
   }
 
@@ -115,10 +115,15 @@ class Backward : public Pass<V> {
 #pragma unroll
     for (int i = 0; i < Item::kElements; ++i) {
       const int b = V::bundle_of(i), c = V::channel_of(i);
-      dx[i] = this->gain[c] * dz_of(item, i) + (slope[b] * this->centred(item.x, i) + intercept[b]);
+      dx[i] = this->gain[c] * dz_of(item, i) + (slope[b] * this->centred(item, i) + intercept[b]);
+      if constexpr (kPresent<typename V::SumGradient>) dx[i] += item.sum_gradient[i];
       added[c] = i == c ? dx[i] : added[c] + dx[i];
     }
     this->store_output(target, dx);
+    if constexpr (kPresent<typename V::ResidualGradient>)
+      this->store_output(
+          static_cast<typename V::ResidualGradient*>(tensors.grad_residual) + (target - output()),
+          dx);
 #pragma unroll
     for (int c = 0; c < V::kChannels; ++c) dx_sums[c] += added[c];
   }
@@ -166,9 +171,34 @@ class Backward : public Pass<V> {
   // dx = gain * dz + slope * (x + add - mean_hi) + intercept
   Real slope[V::kBundles], intercept[V::kBundles];
 
+  template <class Item>
+  FG_DEVICE Real preactivation_gradient(const Item& item, int i) const {
+    return this->activation().backward(Real(item.gradient[i]), this->preactivation(item, i));
+  }
+
   template <int kCount>
-  FG_DEVICE Real dz_of(const Inputs<V, kCount, true>& item, int i) const {
-    return this->activation().backward(Real(item.gradient[i]), this->preactivation(item.x, i));
+  FG_DEVICE Real dz_of(const Inputs<V, kCount>& item, int i) const {
+    Real dz = preactivation_gradient(item, i);
+    if constexpr (kPresent<typename V::FullScale>) dz *= this->full_multiplier(item, i);
+    return dz;
+  }
+
+  // Also writes the gradients of a full-size scale and shift.
+  template <int kCount>
+  FG_DEVICE Kept<kCount> with_dz(const Inputs<V, kCount>& item, i64 at) const {
+    Kept<kCount> kept = {item};
+    Real of_shift[kCount], of_scale[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      kept.dz[i] = dz_of(item, i);
+      of_shift[i] = preactivation_gradient(item, i);
+      of_scale[i] = of_shift[i] * this->before_full_terms(item, i);
+    }
+    if constexpr (kPresent<typename V::FullScale>)
+      this->template store_if_wanted<typename V::FullScale>(tensors.grad_full_scale, at, of_scale);
+    if constexpr (kPresent<typename V::FullShift>)
+      this->template store_if_wanted<typename V::FullShift>(tensors.grad_full_shift, at, of_shift);
+    return kept;
   }
 
   template <int kCount>
@@ -182,7 +212,7 @@ class Backward : public Pass<V> {
     for (int i = 0; i < Item::kElements; ++i) {
       const Real dz = dz_of(item, i);
       target[V::channel_of(i)].plain += dz;
-      target[V::channel_of(i)].product += dz * this->centred(item.x, i);
+      target[V::channel_of(i)].product += dz * this->centred(item, i);
     }
   }
 

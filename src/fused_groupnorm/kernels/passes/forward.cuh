@@ -18,7 +18,6 @@ class Forward : public Pass<V> {
   using Output = typename V::Result;
   using Partial = Moments<Real>;
   using Total = Statistics<Real>;
-  static constexpr bool kReadsGradient = false;
 
   FG_DEVICE void prepare() {}
   FG_DEVICE bool has_output() const { return true; }
@@ -27,11 +26,17 @@ class Forward : public Pass<V> {
   // ---- For fragments in registers, which can be summed again without another load.
 
   template <int kCount>
-  using Kept = Inputs<V, kCount, false>;
+  using Kept = Inputs<V, kCount>;
 
   template <class Item>
-  FG_DEVICE Item keep(const Item& item) const {
-    return item;
+  FG_DEVICE Item keep(const Item& item, i64 at) const {
+    const Item kept = this->summed(item);
+    if (V::kRoundsSum && tensors.sum != nullptr) {
+      auto* target = static_cast<typename V::Input*>(tensors.sum) + at;
+      // The lagged kernel reads both parts again, and they need the room in L2.
+      V::kIsLagged ? store_streaming(target, kept.x.bits) : store(target, kept.x.bits);
+    }
+    return kept;
   }
 
   // Returns the moments of this lane's group, team.lane_group(), of which the team has `count`
@@ -84,11 +89,11 @@ class Forward : public Pass<V> {
     if (count == 0) {
 #pragma unroll
       for (int b = 0; b < V::kBundles; ++b)
-        mean_hi[b] = mean_of<kPerBundle>(first.x, b * kPerBundle);
+        mean_hi[b] = mean_of<kPerBundle>(this->summed(first), b * kPerBundle);
     }
 
     Sums<Real> sums[V::kBundles] = {};
-    for_each_item([&](const Item& item, i64) { add_deviations(sums, item); });
+    for_each_item([&](const Item& item, i64 at) { add_deviations(sums, keep(item, at)); });
 
     const Real added = Real(items * kPerBundle);
 #pragma unroll
@@ -132,8 +137,13 @@ class Forward : public Pass<V> {
     Real y[Item::kElements];
 #pragma unroll
     for (int i = 0; i < Item::kElements; ++i)
-      y[i] = this->activation().value(this->preactivation(item.x, i));
-    this->store_output(target, y);
+      y[i] = this->activation().value(this->preactivation(item, i));
+    if constexpr (V::kBorder == Border::kNone) {
+      this->store_output(target, y);
+    } else if constexpr (Item::kElements == V::kWidth) {  // padded rows have no edges
+      const PaddedOutput<V> padded(tensors, g, this->task.sample, this->fragment.channel);
+      padded.store_at_offset(target - output(), Vector<Output, V::kWidth>::rounded(y).bits);
+    }
   }
 
   FG_DEVICE void write_first_sweep_gradients() const {}
@@ -147,20 +157,20 @@ class Forward : public Pass<V> {
   FG_DEVICE void add_deviations(Sums<Real> (&sums)[V::kBundles], const Item& item) const {
 #pragma unroll
     for (int i = 0; i < Item::kElements; ++i) {
-      const Real deviation = this->centred(item.x, i);
+      const Real deviation = this->centred(item, i);
       sums[V::bundle_of(i)].plain += deviation;
       sums[V::bundle_of(i)].product += deviation * deviation;
     }
   }
 
   // Averages pairwise, so that the mean of equal values is exact.
-  template <int kCount, class X>
-  FG_DEVICE Real mean_of(const X& x, int first) const {
+  template <int kCount, class Item>
+  FG_DEVICE Real mean_of(const Item& item, int first) const {
     if constexpr (kCount == 1) {
-      return this->value(x, first);
+      return this->value(item, first);
     } else {
       return Real(0.5) *
-             (mean_of<kCount / 2>(x, first) + mean_of<kCount / 2>(x, first + kCount / 2));
+             (mean_of<kCount / 2>(item, first) + mean_of<kCount / 2>(item, first + kCount / 2));
     }
   }
 };

@@ -3,49 +3,23 @@
 //
 // - prepare(), before the first sweep.
 // - keep() and reduce_held() for a fragment in registers, or accumulate() and partials() in the
-//   ring kernel. This is the first sweep, and it yields Partials, which can be merged.
+//   ring kernel. This is the first sweep, and it yields Partials, which can be merged. It also
+//   writes what needs no totals: the sum with a residual, and a full-size scale's and shift's
+//   gradients.
 // - conclude(), which turns a whole group's Partial into its Total.
 // - receive(), which gives each of the thread's bundles its group's Total.
-// - apply() on each vector and edge, which writes the output. This is the second sweep.
+// - apply() on each vector and edge, which writes the output. This is the second sweep. It takes
+//   what keep() returned, or summed() of what was loaded again.
 //
 // save() stores a Total for backward. write_first_sweep_gradients() and
 // write_second_sweep_gradients() each follow their sweep, and do nothing in forward.
 #pragma once
 
 #include "common/moments.cuh"
+#include "memory/channel_values.cuh"
 #include "memory/inputs.cuh"
+#include "memory/padding.cuh"
 #include "passes/activation.cuh"
-
-// A small operand's values for a thread's channels, still in their storage format. They are all
-// kIfAbsent if the operand's address is null.
-template <class V, class T, int kIfAbsent>
-class ChannelValues {
-  using Real = typename V::Real;
-  Vector<T, V::kChannels> vector;
-
- public:
-  FG_DEVICE ChannelValues(Term term, const Geometry& g, const Fragment<V>& fragment, Task task) {
-    Real absent[V::kChannels];
-#pragma unroll
-    for (int c = 0; c < V::kChannels; ++c) absent[c] = kIfAbsent;
-    vector = vector.rounded(absent);
-    if (term.values == nullptr || !fragment.has_channels) return;
-    const T* row = static_cast<const T*>(term.values) + task.sample * term.sample_stride;
-    if constexpr (V::kHasPackedRows) {
-      vector =
-          vector.gather(row, [&](int c) { return (fragment.channel + c) % g.operand_channels; });
-    } else {
-      vector = vector.load_unaligned(row + fragment.channel);
-    }
-  }
-
-  FG_DEVICE Real operator[](int channel) const { return vector[channel]; }
-};
-
-template <class V, int kIfAbsent>
-struct ChannelValues<V, Absent, kIfAbsent> {
-  FG_DEVICE ChannelValues(Term, const Geometry&, const Fragment<V>&, Task) {}
-};
 
 // Holds the small operands and the coefficients that follow from them.
 template <class V>
@@ -68,6 +42,18 @@ class Pass {
         scale(multiplier(), g, fragment, task),
         shift({tensors.shift, g.shift_stride}, g, fragment, task) {}
 
+  // With a residual, replaces x by the rounded sum, which is what gets normalised.
+  template <class Item>
+  FG_DEVICE Item summed(Item item) const {
+    if constexpr (V::kRoundsSum) {
+      Real sum[Item::kElements];
+#pragma unroll
+      for (int i = 0; i < Item::kElements; ++i) sum[i] = sum_of(item, i);
+      item.x = item.x.rounded(sum);
+    }
+    return item;
+  }
+
  protected:
   static constexpr bool kAdds = kPresent<typename V::Add>;
   static constexpr bool kModulates = kPresent<typename V::Modulation>;
@@ -81,16 +67,10 @@ class Pass {
   const ChannelValues<V, typename V::Affine, 0> bias;
   const ChannelValues<V, typename V::Modulation, 0> scale, shift;
 
-  // The activation's argument is (x + add - mean_hi) * gain + offset.
+  // But for full-size terms, the activation's argument is (x + add - mean_hi) * gain + offset.
   Real mean_hi[V::kBundles], gain[V::kChannels], offset[V::kChannels];
 
-  FG_DEVICE typename V::Activation activation() const {
-    if constexpr (kSameType<typename V::Activation, LeakyReLU<Real>>) {
-      return {Real(tensors.negative_slope)};
-    } else {
-      return {};
-    }
-  }
+  FG_DEVICE auto activation() const { return activation_of<V>(tensors); }
 
   // The norm's result is multiplied by multiplier_base() + multiplier().
   FG_DEVICE Real multiplier_base() const { return tensors.factor == nullptr; }
@@ -114,24 +94,41 @@ class Pass {
     }
   }
 
-  // Returns element i of x + add, which is what gets normalised.
-  template <class X>
-  FG_DEVICE Real value(const X& x, int i) const {
-    if constexpr (kAdds) {
-      return x[i] + add[V::channel_of(i)];
-    } else {
-      return x[i];
-    }
+  template <class Item>
+  FG_DEVICE Real sum_of(const Item& item, int i) const {
+    Real sum = item.x[i];
+    if constexpr (kPresent<typename V::Residual>) sum += item.residual[i];
+    if constexpr (kAdds) sum += add[V::channel_of(i)];
+    return sum;
   }
 
-  template <class X>
-  FG_DEVICE Real centred(const X& x, int i) const {
-    return value(x, i) - mean_hi[V::bundle_of(i)];
+  // Returns element i of what gets normalised.
+  template <class Item>
+  FG_DEVICE Real value(const Item& item, int i) const {
+    return V::kRoundsSum ? Real(item.x[i]) : sum_of(item, i);
   }
 
-  template <class X>
-  FG_DEVICE Real preactivation(const X& x, int i) const {
-    return centred(x, i) * gain[V::channel_of(i)] + offset[V::channel_of(i)];
+  template <class Item>
+  FG_DEVICE Real centred(const Item& item, int i) const {
+    return value(item, i) - mean_hi[V::bundle_of(i)];
+  }
+
+  template <class Item>
+  FG_DEVICE Real before_full_terms(const Item& item, int i) const {
+    return centred(item, i) * gain[V::channel_of(i)] + offset[V::channel_of(i)];
+  }
+
+  template <class Item>
+  FG_DEVICE Real full_multiplier(const Item& item, int i) const {
+    return V::kFullScaleIsFactor ? Real(item.scale[i]) : 1 + Real(item.scale[i]);
+  }
+
+  template <class Item>
+  FG_DEVICE Real preactivation(const Item& item, int i) const {
+    Real z = before_full_terms(item, i);
+    if constexpr (kPresent<typename V::FullScale>) z *= full_multiplier(item, i);
+    if constexpr (kPresent<typename V::FullShift>) z += item.shift[i];
+    return z;
   }
 
   // Returns the address of a group's Statistics. `group` counts from the start of the group set.
@@ -148,5 +145,11 @@ class Pass {
     } else {
       store(target, bits);
     }
+  }
+
+  // For a full-size result that may not be wanted.
+  template <class T, int kCount>
+  FG_DEVICE void store_if_wanted(void* base, i64 at, const Real (&values)[kCount]) const {
+    if (base != nullptr) store_output(static_cast<T*>(base) + at, values);
   }
 };

@@ -6,6 +6,7 @@ from torch.fx import Node
 
 from ....execution import ops
 from ....runtime import devices
+from ....spec.form import PLAIN
 from ....spec.operands import NAMES, TERMS
 from .. import operations
 from ..calls import arguments_of, name_of
@@ -84,11 +85,8 @@ def _our_own_call(node: Node) -> dict[str, Any]:
             return {}
     elif node.target is not ops.infer_op:
         return {}
-    num_groups, eps, activation, negative_slope, _, *operands = call.args
-    options = {"activation": activation, "negative_slope": negative_slope}
-    return {
-        "num_groups": num_groups,
-        "eps": eps,
-        **options,
-        **dict(zip(NAMES, operands, strict=True)),
-    }
+    num_groups, eps, activation, _, form, operands = ops.ForwardArguments.parse(call.args)
+    if form != PLAIN or operands.residual is not None:  # it has fused its neighbours itself
+        return {}
+    options = {"activation": activation.name, "negative_slope": activation.negative_slope}
+    return {"num_groups": num_groups, "eps": eps, **options, **operands._asdict()}

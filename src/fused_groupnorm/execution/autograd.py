@@ -1,0 +1,169 @@
+"""The two ways into autograd: the registered op, and cheaper functions for plain eager calls."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import compat, reference
+from ..spec.form import GROUP, PLAIN, Form
+from ..spec.operands import (
+    BEFORE_NORM,
+    NAMES,
+    Gradients,
+    InOrder,
+    Needs,
+    Operands,
+    Summed,
+    for_autograd,
+    needs_from,
+)
+from . import context, ops
+from .dispatch import Call, look_up
+
+
+def apply_registered(
+    arguments: ops.ForwardArguments, keeps_sum: bool
+) -> tuple[Tensor, Tensor | None]:
+    has_sum = keeps_sum and arguments.operands.residual is not None
+    if not has_sum and not context.needs_graph(arguments.operands):
+        return ops.infer_op(*arguments.flat()), None
+    output, total, _ = ops.forward_op(*arguments.flat())
+    return output, total if has_sum else None
+
+
+class FusedGroupNorm(torch.autograd.Function):
+    """For a call of the plain form and without a residual."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, eps: float, *operands: Any) -> Tensor:
+        statistics = call.new_statistics()
+        ctx.save_for_backward(statistics, *operands)
+        ctx.options = call.num_groups, eps, call.activation
+        return call.forward(operands, eps, statistics)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        saved, flags = ctx.saved_tensors, ctx.needs_input_grad
+        gradients = _gradients(grad_output, saved[1:], saved[0], ctx.options, needs_from(flags))
+        return for_autograd(gradients, flags)
+
+
+class FusedNorm(torch.autograd.Function):
+    """For any call. Returns the output, and the sum or None."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, eps: float, *tensors: Any) -> tuple[Tensor, Tensor | None]:
+        operands, statistics = Operands(*tensors), call.new_statistics()
+        total = None if operands.residual is None else call.new_sum()
+        output = call.forward(operands, eps, statistics, total)
+        _save(ctx, operands, total, statistics, (call.num_groups, eps, call.activation), call.form)
+        return output, total
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _differentiate(ctx, *gradients)
+
+
+apply_eagerly: Callable[..., Tensor] = compat.direct_apply(FusedGroupNorm)
+apply_any_eagerly: Callable[..., tuple[Tensor, Tensor | None]] = compat.direct_apply(FusedNorm)
+
+
+def _save(
+    ctx: Any, operands: Operands, total: Any, statistics: Tensor, options: Any, form: Form
+) -> None:
+    ctx.options, ctx.form, ctx.summands = options, form, {}
+    if operands.residual is not None:
+        ctx.summands = {"input": operands.input.dtype, "residual": operands.residual.dtype}
+        operands = operands._replace(input=total, residual=None)
+    ctx.save_for_backward(statistics, *operands)
+    ctx.set_materialize_grads(False)
+
+
+def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    num_groups, eps, activation, _, form, operands = ops.ForwardArguments.parse(inputs)
+    _, total, statistics = output
+    _save(ctx, operands, total, statistics, (num_groups, eps, activation), form)
+    ctx.mark_non_differentiable(statistics, *[total] * (operands.residual is None))
+
+
+def _differentiate(
+    ctx: Any, grad_output: Tensor | None, grad_sum: Tensor | None, *_: object
+) -> tuple[Tensor | None, ...]:
+    statistics, *operands = ctx.saved_tensors
+    flags, form, dtype = ctx.needs_input_grad, ctx.form, operands[0].dtype
+    needs, summed, sources = needs_from(flags), None, {}
+    if ctx.summands:  # both have one gradient, each in its own dtype
+        dtypes = ctx.summands
+        sources = {
+            name: "input" if dtypes[name] == dtype else "residual" for name in needs & dtypes.keys()
+        }
+        needs = needs.difference(dtypes).union(sources.values())
+        summed = Summed(grad_sum, dtypes["residual" if dtypes["input"] == dtype else "input"])
+
+    if grad_output is not None:
+        if form.pad:
+            grad_output = reference.unpadded_gradient(grad_output, form)
+        unpadded = None if form.norm == GROUP else form.without_padding()
+        arguments = statistics, ctx.options, needs, unpadded, summed
+        gradients = _gradients(grad_output, tuple(operands), *arguments)
+    elif summed is not None and grad_sum is not None:
+        only_sum = Operands(*operands), needs & BEFORE_NORM, summed._replace(gradient=None)
+        gradients = reference.second_sweep(grad_sum, *only_sum)
+    else:
+        return for_autograd({}, flags)
+    of_summands = {name: gradients[source] for name, source in sources.items()}
+    for source in set(sources.values()):
+        del gradients[source]
+    return for_autograd(gradients | of_summands, flags)
+
+
+def _gradients(
+    grad_output: Tensor,
+    operands: InOrder,
+    statistics: Tensor,
+    options: Any,
+    needs: Needs,
+    form: Form | None = None,
+    summed: Summed | None = None,
+) -> Gradients:
+    num_groups, eps, activation = options
+    grad_sum = None if summed is None else summed.gradient
+    if context.needs_differentiable_backward(grad_output) or (
+        grad_sum is not None and context.needs_differentiable_backward(grad_sum)
+    ):
+        module, norm = reference.of_norm(form or PLAIN, num_groups)
+        arguments = Operands(*operands), norm, eps, activation, needs, summed
+        gradients: Gradients = module.backward(grad_output, *arguments)
+        return gradients
+    if (
+        type(grad_output) is Tensor
+        and (grad_sum is None or type(grad_sum) is Tensor)
+        and type(operands[0]) in context.PLAIN_TYPES
+        and context.is_plain_eager()
+        # Looked up anew: saved-tensor hooks may hand back other strides than forward saw.
+        and (call := look_up(operands, num_groups, activation, grad_output.dtype, True, form))
+    ):
+        return call.backward(grad_output, operands, eps, statistics, needs, summed)
+    wanted = [name in needs for name in NAMES]
+    results = ops.backward_op(
+        *(num_groups, eps, *activation, (form or PLAIN).norm),
+        *(grad_output, *(summed or (None, None)), statistics, wanted, *operands),
+    )
+    return dict(zip(itertools.compress(NAMES, wanted), results, strict=True))
+
+
+def _differentiate_op(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
+    """PyTorch expects an empty list, too, to get the gradients of its elements."""
+    results = _differentiate(ctx, *gradients)
+    return tuple(
+        [None] * len(flag) if isinstance(flag, list) else result
+        for flag, result in zip(ctx.needs_input_grad, results, strict=True)
+    )
+
+
+torch.library.register_autograd(
+    ops.forward_op, _differentiate_op, setup_context=_save_for_op, lib=ops.library
+)

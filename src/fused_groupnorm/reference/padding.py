@@ -1,0 +1,38 @@
+"""Padding in PyTorch's ops, and the way back for its gradient."""
+
+import torch
+from torch import Tensor
+
+from ..spec.dtypes import real_dtype
+from ..spec.form import Form
+
+
+def padded(tensor: Tensor, pad: list[int], mode: str) -> Tensor:
+    """``F.pad``, for any dimensions that ``check_padding`` admits. TorchScript compiles this."""
+    if mode == "constant" or mode == "unset":
+        return torch.ops.aten.constant_pad_nd(tensor, pad)  # type: ignore[no-any-return]
+    # PyTorch wants exactly one or two dimensions before the padded ones.
+    kept = tensor.dim() - len(pad) // 2
+    result: Tensor = torch.ops.aten.pad(tensor.flatten(0, kept - 1).unsqueeze(0), pad, mode)
+    return result.reshape(list(tensor.shape[:kept]) + list(result.shape[2:]))
+
+
+def unpadded_gradient(gradient: Tensor, form: Form) -> Tensor:
+    """Takes amounts that are not negative. PyTorch's own backward adds with atomics, and rounds."""
+    adds_up = form.pad_mode in ("replicate", "reflect")
+    if adds_up:
+        gradient = gradient.to(real_dtype(gradient), copy=True)
+    for dim, (before, after) in enumerate(form.margins(gradient.dim())):
+        size = gradient.shape[dim] - before - after
+        inner = gradient.narrow(dim, before, size)
+        for start, amount, is_ahead in ((0, before, True), (before + size, after, False)):
+            if not (adds_up and amount):
+                continue
+            margin = gradient.narrow(dim, start, amount)
+            if form.pad_mode == "replicate":
+                inner.narrow(dim, 0 if is_ahead else size - 1, 1).add_(margin.sum(dim, True))
+            else:
+                first = 1 if is_ahead else size - 1 - amount
+                inner.narrow(dim, first, amount).add_(margin.flip(dim))
+        gradient = inner
+    return gradient

@@ -1,0 +1,83 @@
+"""The RMS norm over each position's channels, in PyTorch's ops."""
+
+import torch
+from torch import Tensor
+
+from ..spec.activations import DEFAULT_NEGATIVE_SLOPE, Activation, activate
+from ..spec.dtypes import real_dtype
+from ..spec.form import CLAMPED_RMS
+from ..spec.layout import output_format
+from ..spec.operands import BEFORE_NORM, Gradients, Needs, Operands, Summed
+from .padding import padded
+from .whole import affine, first_sweep, in_format, second_sweep, with_gradient_in_format
+
+
+def standard_ops(
+    input: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-8,
+    activation: str | None = None,
+    negative_slope: float = DEFAULT_NEGATIVE_SLOPE,
+    clamp: bool = False,
+    add: Tensor | None = None,
+    pad: list[int] | None = None,
+    pad_mode: str = "constant",
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """TorchScript compiles this, so it keeps to that subset."""
+    values = _values(input, add)
+    z = affine(values * _inverse(values, clamp, eps)[0], weight, bias)
+    output = activate(z, activation, negative_slope)
+    output = output.to(input.dtype if out_dtype is None else out_dtype)
+    return output if pad is None else padded(output, pad, pad_mode)
+
+
+def forward(
+    operands: Operands, norm: str, eps: float, activation: Activation, out_dtype: torch.dtype
+) -> Tensor:
+    input, clamp = with_gradient_in_format(operands.input), norm == CLAMPED_RMS
+    options = eps, *activation, clamp, operands.add
+    output = standard_ops(input, operands.weight, operands.bias, *options, out_dtype=out_dtype)
+    return in_format(output, output_format(operands.input))
+
+
+def statistics(operands: Operands, norm: str, eps: float) -> Tensor:
+    """What the forward kernel saves: see kernels/passes/positions.cuh."""
+    inverse, is_clamped = _inverse(_values(operands.input, operands.add), norm == CLAMPED_RMS, eps)
+    return torch.where(is_clamped, -inverse, inverse).reshape(operands.input.shape[0], -1)
+
+
+def backward(
+    grad_output: Tensor,
+    operands: Operands,
+    norm: str,
+    eps: float,
+    activation: Activation,
+    needs: Needs,
+    summed: Summed | None,
+) -> Gradients:
+    values = _values(operands.input, operands.add if summed is None else None)
+    inverse, is_clamped = _inverse(values, norm == CLAMPED_RMS, eps)
+    normalised = values * inverse
+    weighted, gradients = first_sweep(grad_output, operands, normalised, activation, needs)
+    if not needs & BEFORE_NORM:
+        return gradients
+    projection = (weighted * normalised).mean(1, keepdim=True).masked_fill(is_clamped, 0)
+    dx = inverse * (weighted - normalised * projection)
+    return gradients | second_sweep(dx, operands, needs, summed)
+
+
+def _values(input: Tensor, add: Tensor | None) -> Tensor:
+    values = input.to(real_dtype(input))
+    return values if add is None else values + add.to(values.dtype)
+
+
+def _inverse(values: Tensor, clamp: bool, eps: float) -> tuple[Tensor, Tensor]:
+    """What each position is multiplied by, and whether eps alone decided that."""
+    squares = values.square().mean(1, keepdim=True)
+    if not clamp:
+        return (squares + eps).rsqrt(), torch.zeros_like(squares, dtype=torch.bool)
+    tiny = 2.0**-1022 if values.dtype == torch.float64 else 2.0**-126  # if eps squared underflows
+    least = max(eps, 0.0) ** 2 / max(values.shape[1], 1) + tiny
+    return squares.clamp(min=least).rsqrt(), squares < least
