@@ -142,7 +142,7 @@ def test_biases_wait_along_a_residual_stream():
         return F.silu(m.norm(h))
 
     result = compare(function)
-    assert (result.terms, result.biased) == ([{"add"}] * 3, 0)
+    assert (result.terms, result.biased) == ([{"add"}, *[{"add", "residual"}] * 2], 0)
 
 
 def test_two_biases_are_added_in_one_pass():

@@ -197,3 +197,34 @@ for name, (block, rank) in IDIOMS.items():
         (2, 8, *[6] * rank),
         label=name,
     )
+
+
+def video_vae(name, **options):
+    def build():
+        torch.manual_seed(0)
+        return prepared(
+            getattr(pytest.importorskip("diffusers"), f"AutoencoderKL{name}")(**options)
+        )
+
+    return build
+
+
+WAN = {"base_dim": 8, "z_dim": 4, "dim_mult": [1, 2, 2], "num_res_blocks": 1}
+WAN |= {"temperal_downsample": [True, True]}
+VIDEO_VAES = {
+    "Wan": video_vae("Wan", **WAN, scale_factor_spatial=4),
+    "QwenImage": video_vae("QwenImage", **WAN),
+    "HunyuanVideo15": video_vae(
+        "HunyuanVideo15",
+        **{"latent_channels": 4, "block_out_channels": (8, 16, 16), "layers_per_block": 1},
+        spatial_compression_ratio=4,
+    ),
+    "LTXVideo": video_vae(
+        "LTXVideo",
+        **{"latent_channels": 8, "block_out_channels": (8, 8, 8, 8), "patch_size": 1},
+        **{"decoder_block_out_channels": (8, 8, 8, 8), "layers_per_block": (1,) * 5},
+        **{"decoder_layers_per_block": (1,) * 5},
+        spatio_temporal_scaling=(True, True, False, False),
+        decoder_spatio_temporal_scaling=(True, True, False, False),
+    ),
+}

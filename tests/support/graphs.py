@@ -49,6 +49,7 @@ def fused_calls():
                 activation=call.activation.name,
                 terms=set(given(named)) - {"input", "weight", "bias"},
                 dtypes=(named.input.dtype, output.dtype),
+                form=call.form,
                 is_channels_last=not output.is_contiguous(),
                 has_kernel=call.kernels is not None,
             )
@@ -172,3 +173,8 @@ def compare(function, *inputs, trains=True, limit=1e-4, dtype=None, **options):
 
 def autocast():
     return torch.autocast(DEVICE, torch.bfloat16)
+
+
+def targets(result):
+    """Takes what `compare` returns."""
+    return [node.target for node in result.nodes]

@@ -10,7 +10,7 @@ from .. import modules
 from ..sharding.distributed import check_stored_process_group
 from . import diffusers, layouts, weight_layout
 from .graph import attach
-from .graph.ledger import is_norm_module
+from .graph.ledger import norm_modules
 from .guards import trust_pytorch
 from .report import Report
 from .survey import ALREADY_OURS, Survey
@@ -76,7 +76,7 @@ def _fuse_graphs(
         raise ValueError("graph=True does not support process_group. Leave one of the two out")
     report = attach.attach(roots, named, channels_last)
     if channels_last:
-        _apply_channels_last(roots, set(filter(is_norm_module, named.values())), report)
+        _apply_channels_last(roots, norm_modules(named.values()), report)
     return report
 
 

@@ -17,7 +17,8 @@ from ... import compat
 from .. import wrappers
 from ..report import Report
 from .entry import Entry, is_pytorchs
-from .ledger import Ledger, is_norm_module
+from .frame_caches import compares_with_placeholder
+from .ledger import Ledger, norm_modules
 
 _MARK = "_fused_groupnorm_entry"
 _CODERS = {"encode": "encoder", "decode": "decoder"}
@@ -36,10 +37,12 @@ def attach(
     for module in named.values():
         detach(module)
     names = {module: name for name, module in named.items()}
+    norms = norm_modules(names)
     for root_name, root in roots.items():
-        if root_name and not any(map(is_norm_module, root.modules())):
+        if root_name and norms.isdisjoint(root.modules()):
             continue  # such as a pipeline's text encoder
-        for module, method in dict.fromkeys(_entry_points(root)):
+        repaired = [(m, "forward") for m in root.modules() if compares_with_placeholder(m)]
+        for module, method in dict.fromkeys([*_entry_points(root, norms), *repaired]):
             _wrap(module, method, ledger, names[module])
     return ledger.report
 
@@ -57,7 +60,9 @@ def detach(module: nn.Module) -> None:
         del vars(module)[compat.REPLICATE_METHOD]
 
 
-def _entry_points(module: nn.Module, is_covered: bool = False) -> Iterator[tuple[nn.Module, str]]:
+def _entry_points(
+    module: nn.Module, norms: set[nn.Module], is_covered: bool = False
+) -> Iterator[tuple[nn.Module, str]]:
     """The outermost ``forward``, and whatever ``encode`` and ``decode`` run, which bypass it.
 
     Also PyTorch's own norms and containers. After a graph break in a loop, Dynamo gives that
@@ -73,14 +78,14 @@ def _entry_points(module: nn.Module, is_covered: bool = False) -> Iterator[tuple
         else:
             yield module, method
     inside = {part for coder in coders for part in coder.modules()}
-    is_delegated = coders and all(m in inside for m in module.modules() if is_norm_module(m))
+    is_delegated = coders and norms.intersection(module.modules()) <= inside
     is_outermost = not (is_covered or is_delegated)
     if _can_wrap_forward(module) and (is_outermost or is_pytorchs(type(module).forward)):
         is_covered = True
         yield module, "forward"
     for child in module.children():
-        if child in coders or any(map(is_norm_module, child.modules())):
-            yield from _entry_points(child, is_covered and child not in coders)
+        if child in coders or not norms.isdisjoint(child.modules()):
+            yield from _entry_points(child, norms, is_covered and child not in coders)
 
 
 def _can_wrap_forward(module: nn.Module) -> bool:
@@ -112,11 +117,11 @@ def _wrap(module: nn.Module, name: str, ledger: Ledger, prefix: str) -> None:
 
 
 def _method(entry: Entry, name: str) -> Callable[..., Any]:
-    function = entry.function
+    function, traced = entry.function, entry.traced
 
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return function(self, *args, **kwargs)
+            return traced(self, *args, **kwargs)
         return entry.call(self, *args, **kwargs)
 
     functools.update_wrapper(method, function, updated=())

@@ -6,16 +6,17 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from ... import compat
 from ...runtime.errors import is_strict
 from . import repairs
 from .calls import name_of
 from .outcomes import Outcome, outcomes
-from .program import Program
-from .rewrites import REWRITES
+from .program import Permissions, Program
+from .rewrites import FINDING_NORMS, REWRITES
 from .rewrites.norms import is_norm, why_skipped
+from .rewrites.rms import may_be_rms_norm
 from .values import set_value
 from .warm_up import compile_kernels
 
@@ -36,7 +37,7 @@ def fused_groupnorm(module: GraphModule, inputs: Sequence[object], **options: An
             f"backend='fused_groupnorm' generates no code, so it takes no {' or '.join(options)}. "
             "Use backend='fused_groupnorm_inductor'"
         )
-    return for_python(module)[0]
+    return for_python(module, Permissions())[0]
 
 
 def fused_groupnorm_inductor(
@@ -46,23 +47,21 @@ def fused_groupnorm_inductor(
     options: dict[str, Any] | None = None,
 ) -> Compiled:
     """Rewrites the graph, and hands it to Inductor."""
-    _rewrite(module, may_change_dropout=True)  # Inductor draws other masks anyway
+    _rewrite(module, Permissions(may_change_dropout=True))  # Inductor draws other masks anyway
     return compat.compile_with_inductor(module, inputs, mode, options)
 
 
-def for_python(
-    module: GraphModule, may_change_dropout: bool = False
-) -> tuple[Compiled, list[Outcome]]:
-    results = _rewrite(module, may_change_dropout)
+def for_python(module: GraphModule, permissions: Permissions) -> tuple[Compiled, list[Outcome]]:
+    results = _rewrite(module, permissions)
     for graph in _graph_modules(module):
         repairs.restore_checkpoints(graph)
         graph.recompile()
     return module.forward, results
 
 
-def _rewrite(module: GraphModule, may_change_dropout: bool) -> list[Outcome]:
+def _rewrite(module: GraphModule, permissions: Permissions) -> list[Outcome]:
     programs: list[Program] = []
-    results = _rewrite_with_checkpoints(module, may_change_dropout, programs)
+    results = _rewrite_with_checkpoints(module, permissions, programs)
     for graph in _graph_modules(module):
         repairs.bracket_powers(graph)
         graph.recompile()
@@ -73,32 +72,32 @@ def _rewrite(module: GraphModule, may_change_dropout: bool) -> list[Outcome]:
 
 
 def _rewrite_with_checkpoints(
-    module: GraphModule, may_change_dropout: bool, programs: list[Program]
+    module: GraphModule, permissions: Permissions, programs: list[Program]
 ) -> list[Outcome]:
     results = []
     inputs = {node: place for place, node in enumerate(module.graph.find_nodes(op="placeholder"))}
     for call, body in repairs.checkpoints(module):
-        for outcome in _rewrite_with_checkpoints(body, may_change_dropout, programs):
+        for outcome in _rewrite_with_checkpoints(body, permissions, programs):
             weight: Any = None if outcome.weight is None else call.args[1 + outcome.weight]
             results.append(outcome._replace(weight=inputs.get(weight)))
-    programs.append(_rewritten(module, may_change_dropout))
+    programs.append(_rewritten(module, permissions))
     return results + outcomes(programs[-1])
 
 
-def _rewritten(module: GraphModule, may_change_dropout: bool) -> Program:
+def _rewritten(module: GraphModule, permissions: Permissions) -> Program:
     nodes = list(module.graph.nodes)
     outdated = {id(n.meta.get("example_value")) for n in nodes if name_of(n) in _RESHAPES_IN_PLACE}
     for node in nodes:
         if id(node.meta.get("example_value")) in outdated:
             set_value(node, None)
-    program = Program(module.graph, may_change_dropout)
-    if all(why_skipped(node) for node in nodes if is_norm(node)):
+    program = Program(module.graph, permissions)
+    has_group_norm = any(is_norm(node) and not why_skipped(node) for node in nodes)
+    if not (has_group_norm or any(map(may_be_rms_norm, nodes))):
         return program
-    original = copy.deepcopy(module.graph)
+    original = _copy_of(module.graph)
     try:
-        for rewrite in REWRITES:
-            rewrite(program)
-            program.refresh()
+        if has_group_norm or _has_rms_norm(module.graph):
+            _apply(REWRITES, program)
         module.graph.lint()
     except Exception as error:
         if is_strict():
@@ -109,8 +108,28 @@ def _rewritten(module: GraphModule, may_change_dropout: bool) -> Program:
             stacklevel=2,
         )
         module.graph = original
-        return Program(original)
+        return Program(original, permissions)
     return program
+
+
+def _has_rms_norm(graph: Graph) -> bool:
+    trial = Program(_copy_of(graph), Permissions())
+    _apply(FINDING_NORMS, trial)
+    return any(trial.norms())
+
+
+def _apply(rewrites: Sequence[Callable[[Program], None]], program: Program) -> None:
+    for rewrite in rewrites:
+        rewrite(program)
+        program.refresh()
+
+
+def _copy_of(graph: Graph) -> Graph:
+    twin = copy.deepcopy(graph)
+    for old, new in zip(graph.nodes, twin.nodes, strict=True):
+        # Inductor needs the attributes that Dynamo has put on the inputs.
+        vars(new).update({name: v for name, v in vars(old).items() if name not in vars(new)})
+    return twin
 
 
 def _graph_modules(module: GraphModule) -> list[GraphModule]:

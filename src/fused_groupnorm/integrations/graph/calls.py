@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from ... import compat
-from . import operations
+from . import copies, operations
+from .values import value_of
 
 
 def _names(text: str) -> frozenset[str]:
@@ -21,6 +22,8 @@ def _names(text: str) -> frozenset[str]:
 # The name of an op that changes its first argument ends in an underscore.
 NORM = "our_norm"
 REORDER = "our_reorder"
+COPY = "our_copy"
+SMALL_OP = "our_small_op"  # on weights and terms
 CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 CASTS = _names("to type type_as float half bfloat16 double")
 DROPOUTS = _names("dropout dropout1d dropout2d dropout3d")
@@ -52,6 +55,12 @@ _OPERATORS: dict[Any, str] = {
     },
     operations.norm: NORM,
     operations.reordered: REORDER,
+    operations.contiguous_above: REORDER,
+    operations.pointwise_convolution: "our_pointwise",
+    **dict.fromkeys((operations.convolved_term, operations.upsampling_weight), SMALL_OP),
+    **dict.fromkeys(
+        (copies.cloned, copies.joined, copies.stacked, copies.padded, copies.upsampled), COPY
+    ),
 }
 _SYNONYMS = {
     "special_expit": "sigmoid",
@@ -76,6 +85,12 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     "gelu": {"approximate": "none"},
     "softplus": {"beta": 1, "threshold": 20},
     "dropout": {"p": None, "train": None},
+    "pow": {"exponent": None},
+    "mean": {"dim": None, "keepdim": False},
+    "cat": {"dim": 0},
+    "stack": {"dim": 0},
+    "split": {"split_size": None, "dim": 0},
+    "rms_norm": {"normalized_shape": None, "weight": None, "eps": None},
     "linear": {"weight": None, "bias": None},
     "pad": {"pad": None, "mode": "constant", "value": None},
     "avg_pool2d": {
@@ -90,7 +105,7 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
         ("weight", "bias", "running_mean", "running_var", "use_input_stats", "momentum", "eps"),
     )
     | {"cudnn_enabled": True},
-    **{name: {} for name in ("relu", "sigmoid", "tanh")},
+    **{name: {} for name in ("relu", "sigmoid", "tanh", "square")},
     **{f"conv{rank}d": {**_CONVOLUTION, "dilation": 1, "groups": 1} for rank in (1, 2, 3)},
     **{
         f"conv_transpose{rank}d": {**_CONVOLUTION, "output_padding": 0, "groups": 1, "dilation": 1}
@@ -159,13 +174,29 @@ def other_operand(node: object, name: str, one: Node) -> Any:
     return operands[operands[0] is one]
 
 
+def has_geometry(conv: Node, size: int, padding: int) -> bool:
+    """Whether this is an ordinary convolution of stride 1, with one size in all dimensions."""
+    given = arguments_of(conv, "conv1d", "conv2d", "conv3d")
+    weight = value_of(given.get("weight"))
+    if not (weight and weight.is_static and set(weight.shape[2:]) == {size}):
+        return False
+    wanted = {"stride": 1, "dilation": 1, "groups": 1, "padding": padding}
+    return all(is_everywhere(given[name], number) for name, number in wanted.items())
+
+
+def is_everywhere(argument: object, number: float) -> bool:
+    """Takes an argument that is one number, or one for each dimension."""
+    numbers = argument if isinstance(argument, tuple | list) else [argument]
+    return all(is_number(each, number) for each in numbers)
+
+
 def is_number(argument: object, number: float) -> bool:
     return type(argument) in (int, float) and bool(argument == number)
 
 
 def is_size_query(node: Node) -> bool:
     name = name_of(node)
-    return name in ("size", "numel", "dim") or (name == "getattr" and node.args[1] == "shape")
+    return name in ("size", "numel", "dim") or (name == "getattr" and "shape" in node.args)
 
 
 _signature = functools.cache(inspect.signature)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ... import compat
 from ...execution import context
 from ...runtime import devices
+from . import frame_caches
 from .ledger import Ledger
 
 _ACCELERATE_HOOK = "_hf_hook"
@@ -21,6 +22,8 @@ class Entry:
     def __init__(self, function: Any, ledger: Ledger, prefix: str, is_own: bool) -> None:
         self.function, self.ledger, self.prefix = function, ledger, prefix
         self.is_own = is_own  # whether the module had no such attribute before
+        self.traced = frame_caches.traceable(function)
+        self._has_caches = frame_caches.has_caches(function)
         self._compiled: Callable[..., Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -44,8 +47,9 @@ class Entry:
         if self._compiled is None:
             # PyTorch's own classes share their code, so that a common backend shares graphs too.
             prefix = "" if is_pytorchs(self.function) else self.prefix
-            self._compiled = torch.compile(self.function, backend=self.ledger.backend(prefix))
-        with compat.dynamo_settings():
+            backend = self.ledger.backend(prefix, self._has_caches)
+            self._compiled = torch.compile(self.traced, backend=backend)
+        with compat.dynamo_settings(), frame_caches.lend(kwargs if self._has_caches else {}):
             return self._compiled(module, *args, **kwargs)
 
 

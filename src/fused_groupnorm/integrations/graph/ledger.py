@@ -1,8 +1,9 @@
 """Keeps a model's report up to date as its graphs are compiled and run."""
 
 import functools
+import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import nn
@@ -13,16 +14,27 @@ from ..report import Report
 from ..subclasses import calls_group_norm
 from .backend import Compiled, for_python
 from .outcomes import Outcome
+from .program import Permissions
 
 _NORMS = nn.GroupNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
+_CONVOLUTIONS = nn.Conv2d, nn.Conv3d
+_RMS_NAME = re.compile("rms_?norm|pixel_?norm", re.IGNORECASE)
 _SECTIONS = "fused", "norm_only", "skipped"
 _WEIGHTS_REMEMBERED = 1024  # offloading makes new ones for each call
 _WAITING = "Not run in a graph so far"
 
 
-def is_norm_module(module: nn.Module) -> bool:
-    is_leaf = next(module.children(), None) is None
-    return isinstance(module, _NORMS) or (is_leaf and calls_group_norm(type(module)))
+def norm_modules(modules: Iterable[nn.Module]) -> set[nn.Module]:
+    """Before there is a graph, an RMS norm shows only by its name and a convolution beside it."""
+    found = set()
+    for module in modules:
+        is_leaf = next(module.children(), None) is None
+        if isinstance(module, _NORMS) or (is_leaf and calls_group_norm(type(module))):
+            found.add(module)
+        named = [child for child in module.children() if _RMS_NAME.search(type(child).__name__)]
+        if named and any(isinstance(part, _CONVOLUTIONS) for part in module.modules()):
+            found.update(named)
+    return found
 
 
 class Ledger:
@@ -30,18 +42,21 @@ class Ledger:
         self.report = Report()
         self.may_change_dropout = False
         self._named = weakref.WeakValueDictionary(named)
-        self._norms = [name for name, module in named.items() if is_norm_module(module)]
+        norms = norm_modules(named.values())
+        self._norms = [name for name, module in named.items() if module in norms]
         self.backend = functools.cache(self._backend)
         self._note_waiting()
 
     def is_for(self, named: dict[str, nn.Module]) -> bool:
         return dict(self._named) == named
 
-    def _backend(self, prefix: str) -> Compiled:
+    def _backend(self, prefix: str, owns_caches: bool) -> Compiled:
         """For the methods of the module of this name."""
 
         def fused_groupnorm(module: GraphModule, inputs: Sequence[object]) -> Compiled:
-            forward, outcomes = for_python(module, self.may_change_dropout)
+            forward, outcomes = for_python(
+                module, Permissions(self.may_change_dropout, owns_caches)
+            )
             places = [outcome.weight for outcome in outcomes if outcome.weight is not None][:1]
             seen: set[tuple[int, ...]] = set()
 

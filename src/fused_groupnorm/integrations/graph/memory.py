@@ -16,11 +16,13 @@ from torch.fx import Graph, Node
 from .calls import (
     CASTS,
     CONVOLUTIONS,
+    COPY,
     ELEMENTWISE,
     NORM,
     POOLS,
     REORDER,
     RESHAPES,
+    SMALL_OP,
     input_of,
     is_size_query,
     name_of,
@@ -32,6 +34,7 @@ _ALLOCATES = (
     | ELEMENTWISE
     | POOLS
     | {NORM, "group_norm", "instance_norm", "batch_norm", "layer_norm", "rms_norm", "normalize"}
+    | {COPY, SMALL_OP, "our_pointwise"}
     | {"linear", "matmul", "bmm", "baddbmm", "scaled_dot_product_attention", "softmax"}
     | {"cat", "stack", "clone", "repeat", "pad", "interpolate", "mean", "sum", "var", "std"}
     | {"zeros_like", "ones_like", "empty_like", "randn_like", "rand_like", "new_zeros", "new_empty"}
@@ -107,6 +110,13 @@ class Memory:
                     return False
         return True
 
+    def last_reader(self, input: Node) -> Node | None:
+        """Of an input of the graph or any view of it. None if it may be used afterwards."""
+        sharers = self._sharers[input]
+        if input in self._returned or self._writes[input] or any(map(is_opaque, sharers)):
+            return None
+        return max((user for sharer in sharers for user in sharer.users), default=None)
+
     def _add(self, node: Node) -> None:
         for root in self.roots(node):
             self._sharers[root].append(node)
@@ -164,6 +174,15 @@ def is_opaque(node: Node) -> bool:
     example = node.meta.get("example_value")
     has_result = value_of(node) is not None or isinstance(example, Tensor | tuple | list)
     return not (has_result or name.endswith("_"))
+
+
+def is_size(node: Node) -> bool:
+    """A size, or arithmetic on sizes, which no write can change."""
+    example = node.meta.get("example_value")
+    if is_size_query(node):
+        return True
+    is_integer = isinstance(example, int | torch.SymInt)
+    return is_integer and not any(map(value_of, node.all_input_nodes)) and bool(name_of(node))
 
 
 def _is_number(node: Node) -> bool:

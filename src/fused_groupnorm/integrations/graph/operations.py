@@ -1,15 +1,22 @@
 """The functions that a rewritten graph calls, beside PyTorch's."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import torch.utils.checkpoint
 from torch import Tensor
 from torch.fx import GraphModule
 
 from ... import compat, functional
 from ...execution.context import is_transforming
+from ...execution.forms import run_form
 from ...spec.activations import DEFAULT_NEGATIVE_SLOPE
+from ...spec.dtypes import real_dtype, sum_dtype
+from ...spec.form import GROUP, UNSET, Form
+from ...spec.operands import Operands
 from .values import Order, strides_in
 
 
@@ -26,16 +33,88 @@ def norm(
     scale: Tensor | None = None,
     shift: Tensor | None = None,
     factor: Tensor | None = None,
-) -> Tensor:
-    """``num_groups`` is None for a group per channel."""
-    operands = input, weight, bias, add, scale, shift, factor, None
+    residual: Tensor | None = None,
+    returns_sum: bool = False,
+    kind: str = GROUP,
+    length: float | None = None,
+    pad: Sequence[int] = (),
+    pad_mode: str = "constant",
+    front: Tensor | None = None,
+) -> Any:
+    """The output, or with ``returns_sum`` the output and the residual sum.
+
+    ``num_groups`` is None for a group per channel. ``front`` is joined ahead of the output in
+    dimension 2, before that is padded. ``length`` is what multiplies ``F.normalize``.
+    """
+    operands = input, weight, bias, add, scale, shift, factor, residual
     groups = input.shape[1] if num_groups is None else num_groups
     options = groups, eps, (activation, negative_slope), out_dtype
+    is_sequence = input.dim() == 3
+    if not (pad or is_sequence) and residual is None and kind == GROUP:
+        return functional.run(operands, *options)
+
+    named, form = kernel_arguments(Operands(*operands), kind, length, pad, pad_mode, front)
+    output, total = run_form(functional.run, named, *options, form, returns_sum)
+    if output.dim() > input.dim():
+        output, total = output.squeeze(-1), None if total is None else total.squeeze(-1)
+    if front is not None:
+        zeros = pad[-2]
+        kept = front[:, :, -zeros:] if zeros < 0 else front
+        output.narrow(2, max(zeros, 0), kept.shape[2]).copy_(kept)
+    return (output, total) if returns_sum else output
+
+
+def kernel_arguments(
+    operands: Operands,
+    kind: str,
+    length: float | None,
+    pad: Sequence[int],
+    pad_mode: str,
+    front: Tensor | None,
+) -> tuple[Operands, Form]:
+    input = operands.input
+    if kind != GROUP:
+        operands = _with_rms_parameters(operands, length)
+    if front is not None:
+        pad_mode = pad_mode if pad[-2] > 0 else UNSET
+        pad = *pad[:-2], pad[-2] + front.shape[2], 0
     if input.dim() == 3 and input.stride(1) == 1:  # channels-last, which needs a fourth dimension
         terms = [None if term is None else term.unsqueeze(-1) for term in operands[3:]]
-        widened: Any = input.unsqueeze(-1), weight, bias, *terms
-        return functional.run(widened, *options).squeeze(-1)
-    return functional.run(operands, *options)
+        operands = Operands(input.unsqueeze(-1), operands.weight, operands.bias, *terms)
+        pad = (0, 0, *pad) if pad else pad
+    return operands, Form(tuple(pad), pad_mode, kind)
+
+
+def _with_rms_parameters(operands: Operands, length: float | None) -> Operands:
+    """Spelled out in PyTorch's ops, they may have any dtype, and dimensions of size 1."""
+    input, weight, bias, residual = *operands[:3], operands.residual
+    dtype = input.dtype if residual is None else sum_dtype(input, residual)
+    channels = input.shape[1]
+    if length is not None and not math.isclose(length * length, channels):
+        weight = input.new_ones(channels) if weight is None else weight
+        weight = weight.to(real_dtype(input)) * (length / math.sqrt(channels))
+    if any(tensor is not None and tensor.dtype != dtype for tensor in (weight, bias)):
+        dtype = torch.promote_types(dtype, torch.float32)
+    weight, bias = (None if t is None else t.flatten().to(dtype) for t in (weight, bias))
+    return operands._replace(weight=weight, bias=bias)
+
+
+def pointwise_convolution(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """A matrix product adds its bias as it writes, where a convolution takes another pass."""
+    return F.linear(input.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
+
+
+def convolved_term(term: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """What a per-channel term of a pointwise convolution's input adds to its result."""
+    shape = torch.broadcast_shapes(term.shape, (1, *weight.shape[1:]))
+    return pointwise_convolution(term.to(weight.dtype).expand(shape), weight, bias)
+
+
+def upsampling_weight(weight: Tensor) -> Tensor:
+    """The 4x4 transposed kernel that equals nearest 2x upsampling and then this 3x3 one."""
+    taps = F.pad(weight.to(real_dtype(weight)).flip(2, 3), (1, 1, 1, 1))
+    rows = taps[:, :, :-1] + taps[:, :, 1:]
+    return (rows[..., :-1] + rows[..., 1:]).to(weight.dtype).transpose(0, 1)
 
 
 def reordered(tensor: Tensor, order: Order, gradient_order: Order | None = None) -> Tensor:

@@ -1,7 +1,7 @@
 """A graph under rewriting, with the edits that all rewrites share."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
@@ -10,14 +10,22 @@ from .memory import Memory, is_opaque
 from .values import Value, known, set_value, value_of
 
 
+class Permissions(NamedTuple):
+    """What the caller lets the rewrites change, beyond what nobody could tell."""
+
+    # Dropout draws its mask in the order of memory, so another layout gets another mask.
+    may_change_dropout: bool = False
+    owns_caches: bool = False  # see frame_caches.py
+
+
 class Program:
-    def __init__(self, graph: Graph, may_change_dropout: bool = False) -> None:
+    def __init__(self, graph: Graph, permissions: Permissions) -> None:
         self.graph = graph
         self.memory = Memory(graph)
-        # Dropout draws its mask in the order of memory, so another layout gets another mask.
-        self.may_change_dropout = may_change_dropout
+        self.permissions = permissions
         self.restrided: set[Node] = set()  # may have other strides than stock's, through a rewrite
         self.channels_last: set[Node] = set()
+        self.summing_norms: set[Node] = set()  # will take the residual sum that they read
         self.absorbed: dict[Node, list[str]] = {}  # for each of our norms, in a report's words
         self.left_out: dict[Node, dict[str, str]] = {}  # likewise, with the reasons
 
@@ -42,13 +50,34 @@ class Program:
         set_value(node, value)
         return node
 
-    def replace(self, old: Node, new: Node) -> None:
+    def add_norm(self, norm: Node, stock: Node) -> None:
+        norm.meta["nn_module_stack"] = stock.meta.get("nn_module_stack")
+        self.absorbed[norm], self.left_out[norm] = [], {}
+        self.restrided.add(norm)
+
+    def move_norm(self, norm: Node, place: Node) -> bool:
+        """To just before ``place``, if its operands are there and the same."""
+        if norm is place or norm.next is place:
+            return True
+        start, end = sorted((norm, place))
+        inputs = norm.all_input_nodes
+        if not (
+            all(input < place for input in inputs)
+            and not any(user < place for user in norm.users)
+            and self.memory.can_move_read(inputs, start.prev, end)
+        ):
+            return False
+        place.prepend(norm)
+        return True
+
+    def replace(self, old: Node, new: Node, same_strides: bool = False) -> None:
         """Has ``new`` stand for ``old``, with its stock strides. It must have no other role."""
         old.replace_all_uses_with(new, lambda user: user is not new)
         set_value(new, known(old))
         if "example_value" in old.meta:  # Inductor reads it
             new.meta["example_value"] = old.meta["example_value"]
-        self.restrided.add(new)
+        if not same_strides:
+            self.restrided.add(new)
         self.remove(old)
 
     def bypass(self, old: Node, source: Node) -> None:
@@ -79,7 +108,10 @@ class Program:
             set_value(node, value._replace(dtype=dtype))
 
 
-_REMOVABLE = {"add", "mul", "sigmoid", "tanh", "softplus", "float", "to", "type", "type_as"}
+_REMOVABLE = {
+    *("add", "mul", "sigmoid", "tanh", "softplus", "float", "to", "type", "type_as"),
+    *("getitem", "repeat"),
+}
 
 
 def readers(node: Node) -> list[Node]:

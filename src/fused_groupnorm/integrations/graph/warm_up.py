@@ -5,13 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from ...planner.problem import Problem
 from ...runtime import precompile
 from ...runtime.call import KernelCall
 from ...spec.activations import Activation
+from ...spec.form import GROUP, kernels_can_pad
+from ...spec.layout import kernels_take_terms
 from ...spec.operands import NAMES, Operands
+from .operations import kernel_arguments
 from .program import Program
 from .values import channels_last, known, strides_in
 
@@ -28,24 +31,35 @@ def compile_kernels(programs: list[Program]) -> None:
 
 
 def _problems(program: Program, norm: Node) -> list[Problem]:
-    given: dict[str, Any] = {name: norm.kwargs[name] for name in NAMES if norm.kwargs.get(name)}
+    options: dict[str, Any] = dict(map_arg(norm.kwargs, _traced_number))
+    given = {name: options[name] for name in (*NAMES, "front") if options.get(name)}
     tensors = {name: _stand_in(node, norm in program.channels_last) for name, node in given.items()}
-    if _is_transposed_sequence(given["input"]):
-        by_position = {name: t.unsqueeze(-1) for name, t in tensors.items() if t.dim() > 1}
-        tensors |= by_position | {
-            "input": by_position["input"].to(memory_format=torch.channels_last)
-        }
-    options: dict[str, Any] = dict(norm.kwargs)
-    groups = options["num_groups"]
-    call = KernelCall(
+    front = tensors.pop("front", None)
+    operands, form = kernel_arguments(
         Operands(**tensors),
-        groups if isinstance(groups, int) else tensors["input"].shape[1],
-        Activation(options.get("activation")),
-        options["out_dtype"],
+        options.get("kind", GROUP),
+        options.get("length"),
+        options.get("pad", ()),
+        options.get("pad_mode", "constant"),
+        front,
     )
-    needs = frozenset(name for name, node in given.items() if known(node).requires_grad)
-    passes = [None, needs] if known(norm).requires_grad else [None]
-    return [call.problem_for(0, needs) for needs in passes]
+    if not (kernels_take_terms(operands) and kernels_can_pad(form, operands.input.shape)):
+        return []
+    groups = options["num_groups"] or operands.input.shape[1]
+    activation = Activation(options.get("activation"))
+    call = KernelCall(operands, groups, activation, options["out_dtype"], form)
+    needs = frozenset(name for name in tensors if known(given[name]).requires_grad)
+    backward = [call.backward_problem(0, needs)] if needs and known(norm).requires_grad else []
+    return [call.problem_for(0, None), *backward]
+
+
+def _traced_number(node: Node) -> Any:
+    """The number that a symbolic argument was in the call that was traced."""
+    example = node.meta.get("example_value")
+    if isinstance(example, torch.SymInt | torch.SymFloat):
+        hint: Any = example.node.hint or 0
+        return int(hint) if isinstance(example, torch.SymInt) else float(hint)
+    return example if isinstance(example, int | float) else node
 
 
 def _stand_in(node: Node, is_channels_last: bool) -> Tensor:
@@ -55,7 +69,3 @@ def _stand_in(node: Node, is_channels_last: bool) -> Tensor:
         order = channels_last(value.rank)
     strides = strides_in(order, value.shape)
     return torch.empty_strided(value.shape, strides, dtype=value.dtype, device="meta")
-
-
-def _is_transposed_sequence(node: Node) -> bool:
-    return known(node).order == channels_last(3)

@@ -3,7 +3,7 @@
 PyTorch adds a bias in a slow pass of its own, and sums its gradient in another. A norm does both
 for free. So a tensor may go on without its per-channel term, which is then *owed*: a norm takes it
 as ``add``, and a residual sum owes what both its sides owe. What is still owed when another op
-needs the tensor is added then, in one pass for all.
+needs the tensor is added then, in one pass for all, or with the sum that a norm takes.
 """
 
 import operator
@@ -12,11 +12,35 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ..calls import CONVOLUTIONS, NORM, arguments_of, input_of, name_of, operands_of, set_argument
-from ..program import Program, readers
+from .. import operations
+from ..axes import dimension_after
+from ..calls import (
+    CONVOLUTIONS,
+    NORM,
+    arguments_of,
+    has_geometry,
+    input_of,
+    name_of,
+    set_argument,
+)
+from ..program import Program, only_reader, readers
 from ..values import known, value_of
+from .sums import TERM, embedding_of, full_side, sides_of
 
-_TERM = "the bias or embedding before it"
+
+def move_biases_past_views(program: Program) -> None:
+    """For a convolution of frames that are folded into the batch, and then unfolded."""
+    for conv in program.nodes(*CONVOLUTIONS):
+        end, dim = conv, 1 if _bias(conv) else None
+        while dim is not None and (view := only_reader(end)) and input_of(view) is end:
+            if (after := dimension_after(view, dim)) is None or not value_of(view):
+                break
+            end, dim = view, after
+        if end is conv or dim != 1 or not known(end).order:
+            continue
+        is_wanted = any(name_of(user) == NORM or sides_of(user) for user in readers(end))
+        if is_wanted and program.memory.can_move_read([_bias(conv)], conv, end):
+            _settle(program, end, _take_bias(program, conv, end))
 
 
 def defer_biases(program: Program) -> None:
@@ -27,11 +51,12 @@ def defer_biases(program: Program) -> None:
         if name_of(node) == NORM:
             _give_to_norm(program, node, owed)
         elif name_of(node) in CONVOLUTIONS and node in deferred:
-            owed[node] = _take_bias(program, node)
+            term = owed.get(input_of(node))
+            owed[node] = _convolve(program, node, term) if term else _take_bias(program, node, node)
         elif name_of(node) == "contiguous" and input_of(node) in owed:
             owed[node] = owed[input_of(node)]
-        elif sides := _sides(node):
-            terms, embedding = [owed[side] for side in sides if side in owed], _embedding(node)
+        elif sides := sides_of(node):
+            terms, embedding = [owed[side] for side in sides if side in owed], embedding_of(node)
             if embedding and node in deferred and _may_skip(program, node):
                 owed[node] = _total(program, node, [*terms, embedding])
                 skipped_sums.append(node)
@@ -44,28 +69,30 @@ def defer_biases(program: Program) -> None:
                 _settle(program, node, _total(program, node, terms))
     for node in reversed(skipped_sums):
         program.restrided.update(readers(node))
-        program.bypass(node, _full_side(node))
+        program.bypass(node, full_side(node))
 
 
 def _worth_deferring(program: Program) -> set[Node]:
     """The nodes whose term ends in norms, or in a sum where it meets another term."""
     nodes = list(program.graph.nodes)
+    taken = {norm.kwargs["input"] for norm in program.summing_norms}
     may_owe: set[Node] = set()
     for node in reversed(nodes):
-        if value_of(node) and _readers_take_term(program, node, may_owe):
+        if value_of(node) and node not in taken and _readers_take_term(program, node, may_owe):
             may_owe.add(node)
 
     terms: dict[Node, int] = {}  # how many meet in a node
     for node in nodes:
-        sources = (input_of(node),) if name_of(node) == "contiguous" else _sides(node)
-        own = _bias(node) or _embedding(node)
+        sources = (input_of(node),) if name_of(node) == "contiguous" else sides_of(node)
+        own = _bias(node) or embedding_of(node)
         terms[node] = sum(source in may_owe and terms[source] > 0 for source in sources)
         terms[node] += bool(own and program.memory.is_constant_after(own, node))
 
     deferred: set[Node] = set()
     for node in reversed(nodes):
         if (node in may_owe and terms[node]) and all(
-            name_of(user) == NORM or user in deferred or terms[user] > 1 for user in readers(node)
+            name_of(user) == NORM or user in deferred or user in taken or terms[user] > 1
+            for user in readers(node)
         ):
             deferred.add(node)
     return deferred
@@ -73,7 +100,8 @@ def _worth_deferring(program: Program) -> set[Node]:
 
 def _readers_take_term(program: Program, node: Node, may_owe: set[Node]) -> bool:
     users = readers(node)
-    if not users or sum(name_of(user) != NORM for user in users) > 1:  # it could be added twice
+    passing = [user for user in users if name_of(user) not in (NORM, *CONVOLUTIONS)]
+    if not users or len(passing) > 1:  # it could be added twice
         return False
     for user in users:
         if name_of(user) == NORM:
@@ -81,11 +109,30 @@ def _readers_take_term(program: Program, node: Node, may_owe: set[Node]) -> bool
             takes = roles == ["input"] and not user.kwargs.get("add")
         elif name_of(user) == "contiguous":
             takes = user in may_owe
+        elif name_of(user) in CONVOLUTIONS:
+            takes = user in may_owe and _passes_term_on(user, node)
         else:
-            takes = node in _sides(user) and node is not _embedding(user)
+            takes = node in sides_of(user) and node is not embedding_of(user)
         if not takes or program.memory.has_barrier(node, user):
             return False
     return True
+
+
+def _passes_term_on(conv: Node, input: Node) -> bool:
+    """A pointwise convolution maps a per-channel term to another one."""
+    given = arguments_of(conv, *CONVOLUTIONS)
+    roles = [name for name, argument in given.items() if argument is input]
+    is_pointwise = roles == ["input"] and has_geometry(conv, 1, 0)
+    return bool(is_pointwise and _bias(conv) and not known(conv).requires_grad)
+
+
+def _convolve(program: Program, conv: Node, term: Node) -> Node:
+    given, result = arguments_of(conv, *CONVOLUTIONS), known(conv)
+    samples = known(term).shape[0] if known(term).rank == result.rank else 1
+    value = result._replace(shape=(samples, result.shape[1], *[1] * (result.rank - 2)), order=None)
+    set_argument(conv, "bias", None)
+    arguments = term, given["weight"], given["bias"]
+    return program.call(conv, value, operations.convolved_term, *arguments)
 
 
 def _bias(node: Any) -> Node | None:
@@ -95,37 +142,18 @@ def _bias(node: Any) -> Node | None:
     return bias if is_batched and value_of(bias) and known(bias).is_float else None
 
 
-def _sides(node: Node) -> tuple[Node, ...]:
-    """The operands of a sum of two float tensors, each of full size or per channel."""
-    sides, result = operands_of(node, "add"), value_of(node)
-    if not (sides and result and result.rank >= 2) or sides[0] is sides[1]:
-        return ()
-    values = [value for side in sides if (value := value_of(side)) and value.is_float]
-    full = [value for value in values if value.shape == result.shape]
-    fits = len(values) == 2 and all(v in full or v.is_per_channel(result) for v in values)
-    return sides if fits and full else ()
-
-
-def _embedding(total: Node) -> Node | None:
-    """The side of a sum that is smaller than the other."""
-    return next((side for side in _sides(total) if known(side).shape != known(total).shape), None)
-
-
-def _full_side(total: Node) -> Node:
-    return next(side for side in _sides(total) if side is not _embedding(total))
-
-
 def _may_skip(program: Program, total: Node) -> bool:
     """Whether the readers of a tensor plus an embedding can read the tensor instead."""
     dtype = known(total).dtype
     norm_widens = dtype == torch.float32 and all(name_of(user) == NORM for user in readers(total))
-    return (known(_full_side(total)).dtype == dtype or norm_widens) and all(
-        program.memory.is_constant_after(side, total) for side in _sides(total)
+    return (known(full_side(total)).dtype == dtype or norm_widens) and all(
+        program.memory.is_constant_after(side, total) for side in sides_of(total)
     )
 
 
-def _take_bias(program: Program, conv: Node) -> Node:
-    bias, ones = _bias(conv), (1,) * (known(conv).rank - 2)
+def _take_bias(program: Program, conv: Node, result: Node) -> Node:
+    """Shaped to be added to ``result``."""
+    bias, ones = _bias(conv), (1,) * (known(result).rank - 2)
     set_argument(conv, "bias", None)
     value = known(bias)._replace(shape=(*known(bias).shape, *ones), order=None)
     return program.call(conv, value, "view", bias, -1, *ones)
@@ -166,6 +194,6 @@ def _give_to_norm(program: Program, norm: Node, owed: dict[Node, Node]) -> None:
     input: Any = norm.kwargs["input"]
     if input in owed:
         norm.update_kwarg("add", owed[input])
-        program.absorb(norm, _TERM)
-    elif _bias(input) or _embedding(input):
-        program.leave(norm, _TERM, "another op needs their sum, or changes one of them")
+        program.absorb(norm, TERM)
+    elif _bias(input) or embedding_of(input):
+        program.leave(norm, TERM, "another op needs their sum, or changes one of them")

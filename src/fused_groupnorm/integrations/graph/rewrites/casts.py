@@ -16,17 +16,19 @@ def read_before_widening(program: Program) -> None:
     """``norm(x.float())`` reads ``x``, and computes in float32 anyway."""
     for norm in program.norms():
         cast: Any = norm.kwargs["input"]
-        source = input_of(cast) if name_of(cast) in CASTS else None
-        before, after = value_of(source), known(cast)
-        if (
-            before
-            and before.dtype in HALF_DTYPES
-            and (after.dtype, after.device) == (torch.float32, before.device)
-            and program.memory.can_move_read([source, cast], cast, norm)
-        ):
+        source = unwidened(cast)
+        if source is not cast and program.memory.can_move_read([source, cast], cast, norm):
             norm.update_kwarg("input", source)
             program.remove(cast)
             program.absorb(norm, "the cast before it")
+
+
+def unwidened(node: Any) -> Any:
+    """The half tensor of which the node is a float32 copy. Otherwise the node itself."""
+    source = input_of(node) if name_of(node) in CASTS else None
+    before, after = value_of(source), value_of(node)
+    widens = before and after and before.dtype in HALF_DTYPES and after.dtype == torch.float32
+    return source if widens and known(source).device == known(node).device else node
 
 
 def write_what_autocast_reads(program: Program) -> None:
@@ -43,6 +45,8 @@ def write_what_autocast_reads(program: Program) -> None:
                     dtypes.append(_dtype_read_by(user, carrier))
         # The gradients of several readers would be added up in half precision.
         is_exact = len(dtypes) == 1 or not known(norm).requires_grad
+        if norm.kwargs.get("pad_mode", "constant") != "constant":  # so would those of its border
+            is_exact = not known(norm).requires_grad
         if len(set(dtypes)) == 1 and dtypes[0] in HALF_DTYPES and is_exact:
             norm.update_kwarg("out_dtype", dtypes[0])
             for carrier in carriers:

@@ -60,10 +60,10 @@ def _absorb_modulation(program: Program, norm: Node) -> bool:
     if not terms or ("factor" in terms and (norm.kwargs.get("scale") or norm.kwargs.get("factor"))):
         return False
     what = "the scale" if "factor" in terms else "the shift"
-    values = [value_of(term) for term in terms.values()]
-    if not all(value and value.is_per_channel(known(norm)) for value in values):
-        if all(values):
-            program.leave(norm, what, "it varies in space")
+    if not all(map(value_of, terms.values())):
+        return False
+    if why := _why_no_kernel(norm, terms):
+        program.leave(norm, what, why)
         return False
     # The terms may be computed after the norm, which then has to wait for them.
     if not (
@@ -82,6 +82,21 @@ def _absorb_modulation(program: Program, norm: Node) -> bool:
     norm.kwargs = {**norm.kwargs, **terms}
     _become(program, [norm], user)
     return True
+
+
+def _why_no_kernel(norm: Node, terms: dict[str, Node]) -> str:
+    if "kind" in norm.kwargs:
+        return "the RMS kernel has only a weight and a bias"
+    result = known(norm)
+    given: dict[str, Any] = {name: norm.kwargs.get(name) for name in ("scale", "factor")} | terms
+    values = {name: known(term) for name, term in given.items() if term}
+    full = {name for name, value in values.items() if not value.is_per_channel(result)}
+    for value in (values[name] for name in full):
+        if not value.is_float or (value.shape, value.device) != (result.shape, result.device):
+            return "it is neither per channel nor of full size"
+    if full and "shift" in values.keys() - full:
+        return "it is per channel, after a scale of full size"
+    return ""
 
 
 def _absorb_activation(program: Program, norm: Node) -> bool:

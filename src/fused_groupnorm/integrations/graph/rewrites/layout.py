@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .. import operations
+from .. import copies, frame_caches, operations
+from ..axes import only_dimension
 from ..calls import (
     CONVOLUTIONS,
     POOLS,
     arguments_of,
+    has_geometry,
     input_of,
     is_size_query,
     name_of,
@@ -21,6 +23,7 @@ from ..calls import (
 )
 from ..program import Program, readers
 from ..values import Order, channels_last, known, value_of
+from .casts import HALF_DTYPES
 from .regions import MOST_ELEMENTS, activations_of, channels_last_nodes, is_channels_last_in_stock
 from .tolerance import RESULT_IS_CONTIGUOUS, tolerates_layouts
 
@@ -32,6 +35,21 @@ def choose_layouts(program: Program) -> None:
     _Layouts(program).apply()
 
 
+def multiply_pointwise(program: Program) -> None:
+    """In channels-last, a pointwise convolution that still has its bias is a ``linear``."""
+    for conv in program.nodes("conv2d", "conv3d"):
+        if conv in program.channels_last and has_geometry(conv, 1, 0):
+            given, value = arguments_of(conv, name_of(conv)), known(conv)
+            # In float32, only convolutions use tensor cores by default.
+            if given["bias"] and value.dtype in HALF_DTYPES and not value.requires_grad:
+                arguments = given["input"], given["weight"], given["bias"]
+                _retarget(conv, operations.pointwise_convolution, *arguments)
+
+
+def _retarget(node: Node, function: Any, *arguments: Any, **options: Any) -> None:
+    node.op, node.target, node.args, node.kwargs = "call_function", function, arguments, options
+
+
 class _Layouts:
     def __init__(self, program: Program) -> None:
         self._program, self._memory = program, program.memory
@@ -40,7 +58,12 @@ class _Layouts:
         self._restored: dict[Node, Node] = {}
         self._entered: dict[Node, Node] = {}
         self._tolerant: set[Node] = set()
+        owns_caches = program.permissions.owns_caches
+        self._caches = frame_caches.new_caches(program.graph) if owns_caches else set()
         for node in reversed(program.graph.nodes):
+            if self._is_one_of_many_clones(node):
+                self._turned.discard(node)
+                continue
             # What is not dense cannot be restored, so its readers have to take it as it comes.
             if tolerates_layouts(program, node) and (
                 known(node).order is not None or self._tolerant.issuperset(readers(node))
@@ -54,7 +77,8 @@ class _Layouts:
             changed = [input for input in node.all_input_nodes if input in self._changed]
             if node not in self._tolerant:
                 for input in () if is_size_query(node) else changed:
-                    node.replace_input_with(input, self._restore(input, node))
+                    if not (node.op == "output" and input in self._caches):
+                        node.replace_input_with(input, self._restore(input, node))
             elif changed and name_of(node) not in RESULT_IS_CONTIGUOUS:
                 self._changed.add(node)
                 self._adapt(node)
@@ -63,26 +87,54 @@ class _Layouts:
             if node in self._changed and self._is_pinned(node):
                 self._pin(node)
 
+    def _is_one_of_many_clones(self, node: Node) -> bool:
+        """If they all need stock's strides, their source is better restored once."""
+        source: Any = input_of(node) if name_of(node) == "clone" else None
+        if not (value_of(node) and value_of(source) and known(source).order):
+            return False
+        return self._is_pinned(node) and sum(name_of(user) == "clone" for user in source.users) > 1
+
     def _turn(self, node: Node) -> None:
-        order = channels_last(known(node).rank)
-        if name_of(node) == "contiguous":
-            source = input_of(node)
-            node.op, node.target, node.kwargs = "call_function", operations.reordered, {}
-            node.args = source, order, self._order_now(source)
-            return
-        for input in activations_of(node):
-            is_as_wanted = is_channels_last_in_stock(input) and input not in self._changed
-            if input not in self._turned and not is_as_wanted:
-                node.replace_input_with(input, self._enter(input, node, order))
-        if name_of(node) in (*POOLS, "interpolate") and not known(node).is_static:
-            source = input_of(node)
-            growth = -(-known(node).elements // known(source).elements)
+        name, order, source = name_of(node), channels_last(known(node).rank), input_of(node)
+        if name == "contiguous":
+            _retarget(node, operations.reordered, source, order, self._order_now(source))
+        elif name == "clone":
+            stock = known(node).order
+            _retarget(node, copies.cloned, source, stock if self._is_pinned(node) else order)
+        elif name == "pad":
+            _retarget(node, copies.padded, *arguments_of(node, name).values())
+        elif not self._join_frames(node):
+            for input in activations_of(node):
+                is_as_wanted = is_channels_last_in_stock(input) and input not in self._changed
+                if input not in self._turned and not is_as_wanted:
+                    node.replace_input_with(input, self._enter(input, node, order))
+            if name in (*POOLS, "interpolate"):
+                self._resample(node)
+
+    def _join_frames(self, node: Node) -> bool:
+        given = arguments_of(node, "cat")
+        dim = only_dimension(given.get("dim"), known(node).rank)
+        tensors = given.get("input")
+        if dim is None or known(node).rank != 5 or not isinstance(tensors, tuple | list):
+            return False
+        if not all(value_of(tensor) and known(tensor).rank == 5 for tensor in tensors):
+            return False
+        _retarget(node, copies.joined, tensors, dim)
+        return True
+
+    def _resample(self, node: Node) -> None:
+        source, value = input_of(node), known(node)
+        if not value.is_static:
+            growth = -(-value.elements // known(source).elements)
             limit = MOST_ELEMENTS // (growth + 1)
             safe = self._program.call(
                 node, known(source), operations.contiguous_above, source, limit
             )
             self._changed.add(safe)
             node.replace_input_with(source, safe)
+        given = arguments_of(node, "interpolate")
+        if given and (value.rank == 5 or not value.requires_grad):
+            _retarget(node, copies.upsampled, given.pop("input"), **given)
 
     def _enter(self, node: Node, user: Node, order: Order) -> Node:
         entered = self._entered.get(node)
@@ -106,6 +158,8 @@ class _Layouts:
 
     def _is_pinned(self, node: Node) -> bool:
         """Whether all readers must share one tensor: it is written to, or seen from outside."""
+        if node in self._caches and not self._memory.is_written_after(node, node):
+            return False
         return known(node).order is not None and not self._memory.is_private(node)
 
     def _pin(self, node: Node) -> None:
@@ -125,6 +179,14 @@ class _Layouts:
         if node.op == "call_method" and name in _COPYING_FORM:
             node.target = _COPYING_FORM[name]
             node.kwargs = {"shape" if k == "size" else k: v for k, v in node.kwargs.items()}
+        elif name == "stack" and (given := arguments_of(node, name)):
+            dim = only_dimension(given["dim"], known(node).rank)
+            if known(node).rank == 6 and dim is not None and dim >= 2:
+                _retarget(node, copies.stacked, given["input"], dim)
+        elif name == "pad" and arguments_of(node, name)["mode"] != "constant":
+            source = input_of(node)
+            dense = self._program.call(node, known(source), "contiguous", source)
+            node.replace_input_with(source, dense)
         elif name in CONVOLUTIONS and _is_distributed():
             self._keep_gradient_strides(node)
 

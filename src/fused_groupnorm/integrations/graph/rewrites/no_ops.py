@@ -1,5 +1,7 @@
 """Removes what does nothing, and so only hides one op from the next."""
 
+from typing import Any
+
 import torch
 from torch.fx import Node
 
@@ -44,6 +46,44 @@ def hoist_size_queries(program: Program) -> None:
                 source.append(node)  # or the query would keep the tensor alive
 
 
+def drop_unused_slices(program: Program) -> None:
+    """Those of which the model only wanted the shape."""
+    for node in program.nodes("getitem"):
+        if value_of(node):
+            program.remove(node)
+
+
+def share_repeats(program: Program) -> None:
+    """CogVideoX slices, upsamples and joins the same latent for each of its norms."""
+    earlier: dict[str, Node] = {}
+    for node in program.nodes("getitem", "interpolate", "cat"):
+        if not _may_be_shared(program, node):
+            continue
+        key = repr((node.target, node.args, node.kwargs))
+        first = earlier.setdefault(key, node)
+        reads = first, *node.all_input_nodes
+        if first is not node and program.memory.can_move_read(reads, first, node):
+            program.bypass(node, first)
+        else:
+            earlier[key] = node
+
+
+def split_into_slices(program: Program) -> None:
+    """The account of layouts knows of no op with several results."""
+    for split in program.nodes("split"):
+        source, sizes, dim = arguments_of(split, "split").values() or (None, None, None)
+        if not (value_of(source) and isinstance(sizes, tuple | list)):
+            continue
+        pieces: list[Any] = list(split.users)
+        is_plain = all(name_of(piece) == "getitem" and value_of(piece) for piece in pieces)
+        if is_plain and all(type(size) is int for size in sizes[:-1]):
+            for piece in pieces:
+                start, size = sum(sizes[: piece.args[1]]), sizes[piece.args[1]]
+                view = program.call(split, None, "narrow", source, dim, start, size)
+                program.replace(piece, view, same_strides=True)
+            program.remove(split)
+
+
 def drop_copies(program: Program) -> None:
     """Division by 1, empty padding and the like, unless the copy's own memory matters."""
     for node in program.nodes("div", "mul", "pad", "clone"):
@@ -59,6 +99,13 @@ def drop_copies(program: Program) -> None:
         ):
             program.bypass(node, source)
             program.refresh()  # the source has taken over the copy's writes and exits
+
+
+def _may_be_shared(program: Program, node: Node) -> bool:
+    # A slice of an input is not private, but nothing can tell two apart if they are only copied.
+    is_only_copied = all(name_of(user) in ("interpolate", "clone") for user in node.users)
+    is_slice = name_of(node) == "getitem" and is_only_copied
+    return bool(value_of(node)) and (is_slice or program.memory.is_private(node))
 
 
 def _is_idle_cast(node: Node) -> bool:

@@ -7,7 +7,7 @@ from torch.fx import Node
 from ....execution import ops
 from ....runtime import devices
 from ....spec.form import PLAIN
-from ....spec.operands import NAMES, TERMS
+from ....spec.operands import NAMES
 from .. import operations
 from ..calls import arguments_of, name_of
 from ..program import Program
@@ -26,8 +26,7 @@ def use_our_kernel(program: Program) -> None:
         arguments = {"num_groups": None, "weight": None, "bias": None} | arguments
         value, own = known(node), node.args[0] if name_of(node) == "getitem" else None
         norm = program.call(own or node, value, operations.norm, **arguments, out_dtype=value.dtype)
-        norm.meta["nn_module_stack"] = node.meta.get("nn_module_stack")
-        program.absorbed[norm], program.left_out[norm] = [], {}
+        program.add_norm(norm, node)
         program.replace(node, norm)
         if isinstance(own, Node):
             for unused in list(own.users):
@@ -38,7 +37,7 @@ def use_our_kernel(program: Program) -> None:
 def copy_what_backward_would_lose(program: Program) -> None:
     """Our norm saves tensors for backward that stock may not, and the model may overwrite those."""
     for norm in program.norms():
-        for name in ("input", *TERMS) if known(norm).requires_grad else ():
+        for name in NAMES if known(norm).requires_grad else ():
             operand = norm.kwargs.get(name)
             if isinstance(operand, Node) and program.memory.is_written_after(operand, norm):
                 copy = program.call(norm, known(operand), "clone", operand)

@@ -17,16 +17,22 @@ from .tolerance import RESULT_IS_CONTIGUOUS, VIEWS, tolerates_layouts
 # The cost of PyTorch's transposing copy, in units of cuDNN's. A view beside it often makes it free.
 _EDGE_COST, _EDGE_COST_AT_VIEW = 2, 1
 _GAIN_IN_TRAINING = 1.5  # backward triples cuDNN's copies, but only doubles ours
+_PASS_THROUGH = VIEWS | {"stack"}  # they keep channels innermost, whatever their rank
 MOST_ELEMENTS = 2**31 - 1  # some of PyTorch's channels-last kernels have 32-bit indices
 
 
 def channels_last_nodes(program: Program) -> set[Node]:
     members = {node for node in program.graph.nodes if _may_join(program, node)}
+    neighbours: dict[Node, set[Node]] = {node: set() for node in members}
+    for node in members:
+        for source in members.intersection(map(_behind_views, activations_of(node))):
+            neighbours[node].add(source)
+            neighbours[source].add(node)
     turned: set[Node] = set()
     seen: set[Node] = set()
     for norm in program.norms():
         if norm in members and norm not in seen:
-            region = _region_of(norm, members)
+            region = _region_of(norm, neighbours)
             seen |= region
             if _gain(region) > _cost(program, region):
                 turned |= region
@@ -36,9 +42,11 @@ def channels_last_nodes(program: Program) -> set[Node]:
 def activations_of(node: Node) -> list[Node]:
     """The inputs whose layout the node's result follows."""
     name, value = name_of(node), known(node)
-    if name in ELEMENTWISE:
-        inputs = node.all_input_nodes
-        return [input for input in inputs if value_of(input) and known(input).shape == value.shape]
+    if name in ELEMENTWISE or name == NORM:
+        shape = known(input_of(node)).shape if name == NORM else value.shape
+        inputs = [input for input in node.all_input_nodes if value_of(input)]
+        inputs = [input for input in inputs if input is not node.kwargs.get("front")]
+        return [input for input in inputs if known(input).shape == shape]
     inputs = node.all_input_nodes if name == "cat" else [input_of(node)]
     return [input for input in inputs if value_of(input) and known(input).rank == value.rank]
 
@@ -51,7 +59,7 @@ def _may_join(program: Program, node: Node) -> bool:
     value, name = value_of(node), name_of(node)
     if not (value and value.rank in (4, 5) and value.order and tolerates_layouts(program, node)):
         return False
-    if name in VIEWS or name in RESULT_IS_CONTIGUOUS or not activations_of(node):
+    if name in _PASS_THROUGH | RESULT_IS_CONTIGUOUS or not activations_of(node):
         return False
     if name in CONVOLUTIONS:
         given = arguments_of(node, name)
@@ -67,12 +75,20 @@ def _may_join(program: Program, node: Node) -> bool:
     )
 
 
-def _region_of(start: Node, members: set[Node]) -> set[Node]:
+def _behind_views(node: Node) -> Node:
+    """The tensor of which the node seems to be some frames, or all frames folded into the batch."""
+    source = node
+    while name_of(source) in _PASS_THROUGH and source.all_input_nodes:
+        if not value_of(source.all_input_nodes[0]):
+            break
+        source = source.all_input_nodes[0]
+    return source if known(source).shape[1:2] == known(node).shape[1:2] else node
+
+
+def _region_of(start: Node, neighbours: dict[Node, set[Node]]) -> set[Node]:
     region, frontier = {start}, [start]
     while frontier:
-        node = frontier.pop()
-        users = [user for user in node.users if user in members and node in activations_of(user)]
-        found = members.intersection([*activations_of(node), *users]) - region
+        found = neighbours[frontier.pop()] - region
         region |= found
         frontier += found
     return region
@@ -89,9 +105,9 @@ def _gain(region: set[Node]) -> float:
 
 def _cost(program: Program, region: set[Node]) -> float:
     entries = {input for node in region for input in activations_of(node)} - region
-    edges = [(node, [node]) for node in entries]
+    edges = [(node, [node]) for node in entries if _behind_views(node) not in region]
     for node in region:
-        outside = [user for user in readers(node) if user not in region]
+        outside = [user for user in readers(node) if _leaves(user, region)]
         edges.append((node, outside))
         if not program.memory.is_private(node) and len(outside) < len(readers(node)):
             edges.append((node, readers(node)))  # it leaves the region, and comes back
@@ -100,6 +116,12 @@ def _cost(program: Program, region: set[Node]) -> float:
         for node, others in edges
         if not is_channels_last_in_stock(node)
     )
+
+
+def _leaves(reader: Node, region: set[Node]) -> bool:
+    if name_of(reader) in _PASS_THROUGH:
+        return any(_leaves(user, region) for user in readers(reader))
+    return reader not in region
 
 
 def _edge_cost(outside: Node) -> int:

@@ -16,19 +16,19 @@ from ..calls import (
     RESHAPES,
     arguments_of,
     input_of,
-    is_number,
+    is_everywhere,
     name_of,
 )
 from ..program import Program
 from ..values import known, value_of
 
-VIEWS = (RESHAPES - {"contiguous"}) | {"getitem"}
+VIEWS = (RESHAPES - {"contiguous"}) | {"getitem", "narrow"}
 RESULT_IS_CONTIGUOUS = frozenset({"linear", "layer_norm"})
 _ALWAYS = (
     CONVOLUTIONS
     | ELEMENTWISE
     | RESULT_IS_CONTIGUOUS
-    | {NORM, "batch_norm", "cat", "interpolate", "clone", "mean", "sum"}
+    | {NORM, "batch_norm", "cat", "stack", "interpolate", "clone", "mean", "sum"}
 )
 
 
@@ -46,13 +46,11 @@ def tolerates_layouts(program: Program, node: Node) -> bool:
     if name in CASTS:
         return program.memory.roots(node) == {node} or program.memory.is_private(node)
     if name in DROPOUTS:
-        return program.may_change_dropout and program.memory.is_private(node)
-    if name == "pad":
-        return arguments_of(node, name).get("mode") == "constant"
+        return program.permissions.may_change_dropout and program.memory.is_private(node)
+    if name == "pad":  # PyTorch's kernels for the other two get a contiguous tensor, if any
+        return arguments_of(node, name).get("mode") in ("constant", "replicate", "reflect")
     if name == "avg_pool2d":  # its CUDA backward is wrong for padded channels-last input
-        padding = arguments_of(node, name).get("padding")
-        amounts = padding if isinstance(padding, tuple | list) else [padding]
-        return all(is_number(amount, 0) for amount in amounts)
+        return is_everywhere(arguments_of(node, name).get("padding"), 0)
     return name in _ALWAYS or name in POOLS
 
 

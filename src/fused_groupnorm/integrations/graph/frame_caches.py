@@ -1,0 +1,119 @@
+"""The frames that Wan's VAE and its relatives keep from one chunk of a video for the next.
+
+The VAE hands its encoder or decoder a list, ``feat_cache``. Each causal convolution joins its entry
+in front of its input, and then replaces it. Nothing else reads an entry, which allows two things:
+
+- The entries stay channels-last. ``cat`` takes any layout, and gives a contiguous result for a mix.
+- An old entry is freed once it is read. A graph's caller would hold all of them to the end of the
+  graph, beside the new ones. So the graph gets an alias of each entry, and empties that. Whoever
+  else holds the entry keeps it whole.
+"""
+
+import ast
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, Node
+
+from ..source import syntax_tree
+from .calls import input_of, name_of
+from .values import value_of
+
+_ARGUMENT = "feat_cache"
+_PACKAGES = "diffusers.models.autoencoders.", "comfy.ldm.wan."
+_PLACEHOLDER = "Rep"  # stands in the list for frames that are still to come
+_LENT = "_fused_groupnorm_lent"
+
+
+def has_caches(function: Any) -> bool:
+    """Only for code that is known to use them in this way."""
+    code = getattr(function, "__code__", None)
+    return bool(
+        code and _ARGUMENT in code.co_varnames and function.__module__.startswith(_PACKAGES)
+    )
+
+
+def new_caches(graph: Graph) -> set[Node]:
+    """The outputs that are a copy of some frames, perhaps behind older ones."""
+
+    def is_copy_of_frames(node: Node) -> bool:
+        value = value_of(node)
+        is_copy = name_of(node) == "clone" and name_of(input_of(node)) == "getitem"
+        return bool(is_copy and value and value.rank == 5)
+
+    return {
+        node
+        for node in graph.output_node().all_input_nodes
+        if is_copy_of_frames(node)
+        or (name_of(node) == "cat" and any(map(is_copy_of_frames, node.all_input_nodes)))
+    }
+
+
+@contextlib.contextmanager
+def lend(keywords: dict[str, Any]) -> Iterator[None]:
+    caches = keywords.get(_ARGUMENT)
+    if type(caches) is not list or torch.is_grad_enabled():
+        yield
+        return
+    for place in range(len(caches)):
+        if _may_be_emptied(caches[place]):
+            caches[place] = caches[place].detach()
+            setattr(caches[place], _LENT, True)
+    yield
+    for cache in caches:
+        if isinstance(cache, Tensor) and vars(cache).pop(_LENT, False) and not cache.numel():
+            raise RuntimeError(
+                f"fused_groupnorm freed an entry of {_ARGUMENT} that the model did not replace. "
+                "Call unfuse() on it, and please report this"
+            )
+
+
+def release(cache: Tensor) -> None:
+    if _LENT in vars(cache):
+        cache.set_()  # type: ignore[call-overload]
+
+
+def _may_be_emptied(cache: object) -> bool:
+    if type(cache) is not Tensor or cache.requires_grad or not cache.numel():
+        return False
+    return torch.is_inference_mode_enabled() or not cache.is_inference()
+
+
+def compares_with_placeholder(module: nn.Module) -> bool:
+    forward = type(module).forward
+    return has_caches(forward) and _PLACEHOLDER in forward.__code__.co_consts
+
+
+@functools.cache
+def traceable(function: Any) -> Callable[..., Any]:
+    """The function with ``entry == "Rep"`` asking for a string first.
+
+    In PyTorch 2.11, comparing a tensor with a string breaks the graph, here inside a loop.
+    """
+    is_affected = has_caches(function) and _PLACEHOLDER in function.__code__.co_consts
+    tree = syntax_tree(function) if is_affected and not function.__closure__ else None
+    if tree is None:
+        return function  # type: ignore[no-any-return]
+    module = ast.fix_missing_locations(ast.Module([_AskForString().visit(tree)], []))
+    ast.increment_lineno(module, function.__code__.co_firstlineno - tree.lineno)
+    codes = compile(module, function.__code__.co_filename, "exec").co_consts
+    code = next(code for code in codes if getattr(code, "co_name", "") == function.__name__)
+    copy = types.FunctionType(code, function.__globals__, None, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+class _AskForString(ast.NodeTransformer):
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        other, is_equal = node.comparators[0], isinstance(node.ops[0], ast.Eq)
+        is_placeholder = isinstance(other, ast.Constant) and other.value == _PLACEHOLDER
+        if not is_placeholder or len(node.ops) > 1 or type(node.ops[0]) not in (ast.Eq, ast.NotEq):
+            return node
+        names = [ast.Name(name, ast.Load()) for name in ("isinstance", "str")]
+        is_string = ast.Call(names[0], [node.left, names[1]], [])
+        return ast.IfExp(is_string, node, ast.Constant(not is_equal))

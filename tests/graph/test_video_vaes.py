@@ -1,0 +1,110 @@
+"""The VAEs that keep frames from one chunk of a video for the next."""
+
+import copy
+
+import pytest
+import torch
+
+from fused_groupnorm import fuse, unfuse
+from fused_groupnorm.integrations.graph import backend, frame_caches, ledger
+
+from architectures import VIDEO_VAES
+from fusing import DEVICE, error, without_tf32
+from graphs import any_kernel, fresh_dynamo, fused_calls  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("any_kernel")
+
+
+def pair(family):
+    stock = VIDEO_VAES[family]()
+    model = copy.deepcopy(stock)
+    return model, stock, fuse(model, graph=True)
+
+
+def round_trip(vae, video):
+    latent = vae.encode(video).latent_dist.mode()
+    return latent, vae.decode(latent).sample
+
+
+def assert_same_round_trips(model, stock, *shapes):
+    for shape in shapes:
+        video = torch.randn(shape).to(DEVICE)
+        with torch.no_grad(), without_tf32():
+            expected = round_trip(stock, video)
+            with fused_calls() as norms:
+                actual = round_trip(model, video)
+        for ours, theirs in zip(actual, expected, strict=True):
+            assert (ours.shape, ours.stride()) == (theirs.shape, theirs.stride())
+            assert error(ours, theirs) < 1e-4
+        assert sum(norm.activation == "silu" for norm in norms) > 0.75 * len(norms)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        name if name == "Wan" else pytest.param(name, marks=pytest.mark.matrix)
+        for name in VIDEO_VAES
+    ],
+)
+def test_one_video_after_another(family):
+    model, stock, report = pair(family)
+    assert_same_round_trips(model, stock, *[(1, 3, frames, 16, 16) for frames in (9, 1, 9)])
+    assert report.fused
+    assert (report.skipped, report.notes) == ({}, [])
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("family", VIDEO_VAES)
+def test_tiles(family):
+    model, stock, _ = pair(family)
+    for vae in (model, stock):
+        vae.enable_tiling(tile_sample_min_height=16, tile_sample_min_width=16)
+        vae.tile_sample_stride_height = vae.tile_sample_stride_width = 8
+    assert_same_round_trips(model, stock, (1, 3, 5, 16, 24))
+
+
+def decode_chunk(vae, chunk, caches):
+    with torch.no_grad(), without_tf32():
+        return vae.decoder(chunk, feat_cache=caches, feat_idx=[0])
+
+
+def test_wan_makes_one_graph_per_chunk_and_frees_only_its_own_caches(monkeypatch):
+    graphs, freed, release = [], [], frame_caches.release
+    monkeypatch.setattr(
+        ledger, "for_python", lambda *a: graphs.append(a[0]) or backend.for_python(*a)
+    )
+    monkeypatch.setattr(
+        frame_caches, "release", lambda cache: release(cache) or freed.append(cache.numel())
+    )
+    model, stock, _ = pair("Wan")
+    chunks = torch.randn(4, 1, 4, 1, 4, 4).to(DEVICE)
+    ours, theirs = [None] * 40, [None] * 40
+    for chunk in chunks[:3]:
+        held = [(cache, cache.clone()) for cache in ours if torch.is_tensor(cache)]
+        with fused_calls() as norms:
+            assert (
+                error(decode_chunk(model, chunk, ours), decode_chunk(stock, chunk, theirs)) < 1e-4
+            )
+        assert all(cache.equal(before) for cache, before in held)
+    assert len(graphs) == 3
+    assert all(norm.form.pad and norm.is_channels_last for norm in norms if norm.activation)
+    assert len(freed) > len(held)
+    assert not any(freed)
+    assert any(not cache.is_contiguous() for cache, _ in held)
+
+    unfuse(model)  # stock code goes on from our caches
+    actual, expected = decode_chunk(model, chunks[3], ours), decode_chunk(stock, chunks[3], theirs)
+    assert actual.stride() == expected.stride()
+    assert error(actual, expected) < 1e-4
+
+
+def test_wan_trains():
+    model, stock, _ = pair("Wan")
+    latent = torch.randn(1, 4, 2, 4, 4).to(DEVICE)
+    with without_tf32():
+        for vae in (model, stock):
+            vae.decode(latent).sample.square().sum().backward()
+    gradients = [
+        torch.cat([p.grad.flatten() for p in v.decoder.parameters()]) for v in (model, stock)
+    ]
+    assert error(*gradients) < 1e-3
