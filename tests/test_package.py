@@ -29,6 +29,7 @@ def test_public_names():
         "group_norm_silu",
         "merge_moments",
         "normalize_tile",
+        "profile",
         "tile_moments",
         "unfuse",
     ]

@@ -4,6 +4,7 @@ from .explanation import explain
 from .functional import add_group_norm, group_norm, group_norm_silu
 from .integrations import fuse, unfuse
 from .modules import GroupNorm, GroupNormSiLU
+from .profiling import profile
 from .rms_norm import channel_rms_norm
 from .tiles import merge_moments, normalize_tile, tile_moments
 
@@ -18,6 +19,7 @@ __all__ = [
     "group_norm_silu",
     "merge_moments",
     "normalize_tile",
+    "profile",
     "tile_moments",
     "unfuse",
 ]

@@ -156,6 +156,15 @@ is_wrapped: Callable[[Tensor], bool] = _private(
     "torch._C:_functorch.is_functorch_wrapped_tensor", _yes
 )
 
+_storage_owners = _private("torch._C:_storage_Use_Count", None)
+
+
+def is_only_owner(tensor: Tensor) -> bool:
+    """Whether it is sure that no other tensor sees this one's memory."""
+    storage = tensor.untyped_storage()  # which counts as an owner too
+    return _storage_owners is not None and bool(_storage_owners(storage._cdata) == 2)
+
+
 _tree_map = _private("torch.utils._pytree:tree_map", lambda f, tree: map_aggregate(tree, f))
 
 

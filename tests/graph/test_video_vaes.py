@@ -87,7 +87,7 @@ def test_wan_makes_one_graph_per_chunk_and_frees_only_its_own_caches(monkeypatch
             )
         assert all(cache.equal(before) for cache, before in held)
     assert len(graphs) == 3
-    assert all(norm.form.pad and norm.is_channels_last for norm in norms if norm.activation)
+    assert {bool(n.form.pad and n.is_channels_last) for n in norms if n.activation} == {True}
     assert len(freed) > len(held)
     assert not any(freed)
     assert any(not cache.is_contiguous() for cache, _ in held)

@@ -30,10 +30,17 @@ def fresh_dynamo():
 @pytest.fixture
 def any_kernel(monkeypatch):
     """The kernels on a GPU. Elsewhere PyTorch's ops stand in, as the simulator compiles slowly."""
-    if not HAS_GPU:
-        monkeypatch.setattr(devices, "runs_kernels", lambda device: device.type == "cpu")
-        monkeypatch.setattr(dispatch, "CpuCall", lambda *_: None)
-        monkeypatch.setattr(backend, "compile_kernels", lambda _: None)
+    if HAS_GPU:
+        return
+    initialize = dispatch.Call.__init__
+
+    def without_kernels(call, *arguments):
+        initialize(call, *arguments)
+        call.kernels = None
+
+    monkeypatch.setattr(devices, "KERNEL_DEVICE_TYPES", ("cpu",))
+    monkeypatch.setattr(dispatch.Call, "__init__", without_kernels)
+    monkeypatch.setattr(backend, "compile_kernels", lambda _: None)
 
 
 @contextlib.contextmanager

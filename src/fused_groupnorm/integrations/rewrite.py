@@ -8,10 +8,11 @@ from torch import nn
 
 from .. import modules
 from ..sharding.distributed import check_stored_process_group
-from . import diffusers, layouts, weight_layout
+from . import layouts, weight_layout
 from .graph import attach
 from .graph.ledger import norm_modules
 from .guards import trust_pytorch
+from .models import named_modules, roots_of
 from .report import Report
 from .survey import ALREADY_OURS, Survey
 from .swapping import is_swapped, stock_class, swap
@@ -33,9 +34,9 @@ def fuse(
         A report to print: which norms were fused, which only got the kernel, which were skipped.
         With ``graph=True`` it fills as the model runs.
     """
-    named = _named_modules(model)
+    named = named_modules(model)
     if graph:
-        return _fuse_graphs(_roots(model), named, channels_last, process_group)
+        return _fuse_graphs(roots_of(model), named, channels_last, process_group)
     check_stored_process_group(process_group)
     trust_pytorch()
     survey = Survey(named)
@@ -46,13 +47,13 @@ def fuse(
         if process_group is not None and isinstance(module, modules.GroupNorm):
             module.process_group = process_group
     if channels_last:
-        _apply_channels_last(_roots(model), survey.norms, survey.report)
+        _apply_channels_last(roots_of(model), survey.norms, survey.report)
     return survey.report
 
 
 def unfuse(model: object) -> None:
     """Undoes ``fuse``, with all its options."""
-    named = _named_modules(model)
+    named = named_modules(model)
     for name, module in named.items():
         if hasattr(type(module), "_stock_class") and not is_swapped(module):
             raise ValueError(
@@ -102,24 +103,6 @@ def _apply_channels_last(
         )
         for norm in norms:
             layouts.choose_channels_last(norm)
-
-
-def _roots(model: object) -> dict[str, nn.Module]:
-    roots = {"": model} if isinstance(model, nn.Module) else diffusers.pipeline_models(model)
-    if roots is None:
-        raise TypeError(
-            f"model must be an nn.Module or a diffusers pipeline, not {type(model).__name__}"
-        )
-    return roots
-
-
-def _named_modules(model: object) -> dict[str, nn.Module]:
-    seen: set[nn.Module] = set()
-    return {
-        name: module
-        for prefix, root in _roots(model).items()
-        for name, module in root.named_modules(seen, prefix)
-    }
 
 
 def _check_no_norm_is_left_out(named: dict[str, nn.Module], survey: Survey, group: Any) -> None:

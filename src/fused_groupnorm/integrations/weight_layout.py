@@ -1,7 +1,11 @@
 """Moves convolution weights to channels-last and back. cuDNN's output follows the weight."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .. import compat
 
@@ -14,8 +18,8 @@ def to_channels_last(module: nn.Module) -> str | None:
     """Returns why a convolution was left as it is."""
     if not isinstance(module, _CONVOLUTIONS):
         return None
-    weight = compat.own_parameters(module).get("weight")
-    if type(weight) is not nn.Parameter or weight.dim() not in _FORMATS:
+    weight = movable_weight(module)
+    if weight is None or weight.dim() not in _FORMATS:
         return "their weights are parametrized, sharded or quantised"
     if _is_shared(weight):
         return "their weights are in shared memory, which other processes may be using"
@@ -25,6 +29,11 @@ def to_channels_last(module: nn.Module) -> str | None:
     if weight.stride() != strides:
         vars(module)[_MARK] = True
     return None
+
+
+def movable_weight(module: nn.Module) -> nn.Parameter | None:
+    weight = compat.own_parameters(module).get("weight")
+    return weight if isinstance(module, _CONVOLUTIONS) and type(weight) is nn.Parameter else None
 
 
 def has_convolutions(model: nn.Module) -> bool:
@@ -42,14 +51,32 @@ def _is_shared(weight: nn.Parameter) -> bool:
 
 
 def _restride(weight: nn.Parameter, format: torch.memory_format) -> None:
+    # Not contiguous(), which leaves the strides of a 1x1 kernel, although cuDNN goes by them.
+    _mover.get()(weight, torch.empty(weight.shape, device="meta", memory_format=format).stride())
+
+
+def _move_to_new_memory(weight: nn.Parameter, strides: tuple[int, ...]) -> None:
     # A tensor made under inference_mode could never be trained.
     with torch.inference_mode(weight.is_inference()), torch.no_grad():
-        weight.data = _copy(weight.data, format)
+        weight.data = copy_with(weight.data, strides)
         if weight.grad is not None:
-            weight.grad = _copy(weight.grad, format)
+            weight.grad = copy_with(weight.grad, strides)
 
 
-def _copy(tensor: torch.Tensor, format: torch.memory_format) -> torch.Tensor:
-    # Not contiguous(), which leaves the strides of a 1x1 kernel, although cuDNN goes by them.
+def copy_with(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     is_pinned = tensor.is_cpu and tensor.is_pinned()
-    return torch.empty_like(tensor, memory_format=format, pin_memory=is_pinned).copy_(tensor)
+    return tensor.new_empty_strided(tensor.shape, strides, pin_memory=is_pinned).copy_(tensor)
+
+
+Mover = Callable[[nn.Parameter, tuple[int, ...]], None]
+_mover: ContextVar[Mover] = ContextVar("mover", default=_move_to_new_memory)
+
+
+@contextlib.contextmanager
+def moved_by(mover: Mover) -> Iterator[None]:
+    """For a caller that will move the weights back, to where they were."""
+    token = _mover.set(mover)
+    try:
+        yield
+    finally:
+        _mover.reset(token)

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from ... import compat
 from ...execution import context
-from ...runtime import devices
 from . import frame_caches
 from .ledger import Ledger
+from .targets import is_target
 
 _ACCELERATE_HOOK = "_hf_hook"
 _IGNORES_METADATA = "torch.nn.", "monai.networks."  # the packages of such modules
@@ -71,12 +71,10 @@ def _why_stock(module: nn.Module, tensors: list[Tensor], wrapped: list[Tensor]) 
 
 def _reaches_gpu(module: nn.Module, inputs: list[Tensor]) -> bool:
     """Offloading may leave either the inputs or the weights elsewhere."""
-    if any(devices.runs_kernels(input.device) for input in inputs):
+    if any(is_target(input.device) for input in inputs):
         return True
     tensors = *module.parameters(), *module.buffers()
-    return any(t.is_meta or devices.runs_kernels(t.device) for t in tensors) or not (
-        tensors or inputs
-    )
+    return any(t.is_meta or is_target(t.device) for t in tensors) or not (tensors or inputs)
 
 
 def _only_carries_metadata(tensor: Tensor, module: nn.Module) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from ...planner.problem import Problem
-from ...runtime import precompile
+from ...runtime import devices, precompile
 from ...runtime.call import KernelCall
 from ...spec.activations import Activation
 from ...spec.form import GROUP, kernels_can_pad
@@ -24,7 +24,8 @@ def compile_kernels(programs: list[Program]) -> None:
     problems: dict[torch.device, set[Problem]] = {}
     for program in programs:
         for norm in program.norms():
-            problems.setdefault(known(norm).device, set()).update(_problems(program, norm))
+            if devices.runs_kernels(device := known(norm).device):
+                problems.setdefault(device, set()).update(_problems(program, norm))
     for device, of_device in problems.items():
         with contextlib.suppress(RuntimeError):
             precompile.load_kernels(of_device, device)

@@ -5,12 +5,12 @@ from typing import Any
 from torch.fx import Node
 
 from ....execution import ops
-from ....runtime import devices
 from ....spec.form import PLAIN
 from ....spec.operands import NAMES
 from .. import operations
 from ..calls import arguments_of, name_of
 from ..program import Program
+from ..targets import is_target
 from ..values import known, value_of
 
 
@@ -60,7 +60,7 @@ def why_skipped(node: Node) -> str:
     input = value_of(given.get("input"))
     if not (input and value_of(node) and all(value and value.is_float for value in values)):
         return "a tensor of it is not a plain float tensor of known size"
-    if not devices.runs_kernels(input.device):
+    if not is_target(input.device):
         return "it is not on an NVIDIA GPU"
     groups = given["num_groups"] if isinstance(given.get("num_groups"), int) else input.shape[1]
     if input.elements <= groups:

@@ -134,9 +134,11 @@ def _take_repeated_frames(program: Program, norm: Node, user: Node) -> bool:
     place = parts.index(norm)
     before = [_copies_of_frame(part, norm, slice(1)) for part in parts[:place]]
     after = [_copies_of_frame(part, norm, slice(-1, None)) for part in parts[place + 1 :]]
+    if not all(before + after):
+        return False
     edges = {node for part in parts if part is not norm for node in (part, input_of(part))} - {norm}
     is_only_use = all(set(node.users) <= edges | {user} for node in (norm, *edges))
-    if not (all(before + after) and is_only_use and all(map(program.memory.is_private, edges))):
+    if not (is_only_use and all(map(program.memory.is_private, edges))):
         return False
     pad = (0, 0) * (known(norm).rank - _FRAMES - 1) + (sum(before), sum(after))
     _enlarge(program, norm, user, {"pad": pad, "pad_mode": "replicate"})

@@ -8,9 +8,9 @@ than it causes at its edges.
 import torch
 from torch.fx import Node
 
-from ....runtime import devices
 from ..calls import CONVOLUTIONS, ELEMENTWISE, NORM, arguments_of, input_of, name_of
 from ..program import Program, readers
+from ..targets import is_target
 from ..values import channels_last, known, value_of
 from .tolerance import RESULT_IS_CONTIGUOUS, VIEWS, tolerates_layouts
 
@@ -70,7 +70,7 @@ def _may_join(program: Program, node: Node) -> bool:
     return (
         value.is_float
         and value.dtype != torch.float64
-        and devices.runs_kernels(value.device)
+        and is_target(value.device)
         and all(known(n).elements <= MOST_ELEMENTS for n in (node, *activations_of(node)))
     )
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ....runtime import devices
 from ....spec.form import CLAMPED_RMS, RMS
 from .. import operations
 from ..axes import only_dimension, permutation_of
 from ..calls import CASTS, arguments_of, input_of, is_number, name_of, operands_of, other_operand
 from ..program import Program, only_reader
+from ..targets import is_target
 from ..values import known, value_of
 from .casts import HALF_DTYPES, unwidened
 
@@ -33,7 +33,7 @@ class _Spelling:
 def may_be_rms_norm(node: Node) -> bool:
     """A quick look, before the ops that could hide the rest of it are gone."""
     value = value_of(node) if name_of(node) in ("normalize", "rms_norm", "sqrt", "rsqrt") else None
-    return bool(value and value.rank >= 3 and devices.runs_kernels(value.device))
+    return bool(value and value.rank >= 3 and is_target(value.device))
 
 
 def use_rms_kernel(program: Program) -> None:
@@ -64,7 +64,7 @@ def _spelling_at(node: Node) -> _Spelling | None:
     """Takes the op that divides by the norm."""
     value = value_of(node)
     found = _division(node) if value and value.rank >= 3 and value.elements > 1 else None
-    if found is None or not (value and value.is_float and devices.runs_kernels(value.device)):
+    if found is None or not (value and value.is_float and is_target(value.device)):
         return None
     while (user := only_reader(found.parts[-1])) and _take(found, user):
         found.parts.append(user)

@@ -1,0 +1,167 @@
+"""Runs the sides of a profile in turns, on one model."""
+
+import contextlib
+import functools
+import gc
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..integrations import unfuse, weight_layout
+from ..integrations.graph import targets
+from ..integrations.graph.ledger import norm_modules
+from ..integrations.models import named_modules
+from ..integrations.report import Report
+from ..runtime import devices
+from . import difference, gpu
+from .result import Profile, Row
+from .sides import STOCK, Side
+from .state import OptimizerStepError, State, refusing_steps
+from .switchboard import Switchboard
+
+_STEPS_ACROSS_RANKS = 3  # in a turn. By the clock, ranks would not agree on a number
+_DROPOUTS = nn.Dropout, nn.AlphaDropout
+
+
+@contextlib.contextmanager
+def compare(model: object, run: Callable[[Any], object]) -> Iterator["Comparison"]:
+    named = named_modules(model)
+    state, board = State(named), Switchboard(named.values())
+    board.save("as found")
+    with contextlib.ExitStack() as undo:
+        undo.callback(state.restore)
+        undo.callback(board.load, "as found")
+        undo.callback(state.clear_gradients)
+        undo.enter_context(refusing_steps(state.parameters()))
+        state.clear_gradients()
+        with weight_layout.moved_by(board.restride):
+            unfuse(model)
+        board.save(STOCK)
+        yield Comparison(model, run, state, board)
+
+
+class Comparison:
+    """``warm_up`` each side, stock first. Then ``take_turns`` a few times, and get the result."""
+
+    def __init__(
+        self, model: object, run: Callable[[Any], object], state: State, board: Switchboard
+    ) -> None:
+        self._model, self._run, self._state, self._board = model, run, state, board
+        self._named = named_modules(model)
+        self._stock_results: difference.Results | None = None
+        self._unused_norms: set[str] = set()
+        self.rows: dict[Side, Row] = {}
+        self.is_timed = any(devices.runs_kernels(p.device) for p in state.parameters())
+
+    def warm_up(self, side: Side) -> None:
+        """Prepares the side, runs its first step, and checks that step's results."""
+        row = self.rows[side] = Row(side.name, side.line)
+        row.draws_other_masks = side.is_channels_last and self._has_active_dropout()
+        with self._noting_failure(side):
+            self._board.load(STOCK)
+            with weight_layout.moved_by(self._board.restride):
+                report = side.prepare(self._model)
+            if side is STOCK:
+                self._warm_up_stock(row)
+            elif self.is_timed or report is not None:
+                with contextlib.nullcontext() if self.is_timed else targets.every_device():
+                    row.first_call, results = self._step_from_the_start()
+                if self._stock_results is not None:
+                    row.difference = difference.difference(results, self._stock_results)
+            if report is not None:
+                self._count(side, report)
+            self._board.save(side)
+
+    def take_turns(self, seconds: float) -> None:
+        """The host's speed drifts by more than some sides differ, so they alternate."""
+        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        for side, row in self._working():
+            with self._noting_failure(side):
+                self._board.load(side)
+                self._state.clear_gradients()
+                gpu.reset_peak()
+                times = [self._step()[0]]
+                while len(times) < _STEPS_ACROSS_RANKS if is_distributed else sum(times) < seconds:
+                    times.append(self._step()[0])
+                row.times += times
+                row.peak_bytes = max(row.peak_bytes, gpu.peak_bytes())
+                self._board.save(side)
+
+    def result(self) -> Profile:
+        """Looks at the kernels only now: PyTorch's profiler can slow later launches down."""
+        for side, row in self._working() if self.is_timed else ():
+            with self._noting_failure(side):
+                self._board.load(side)
+                row.kernels = gpu.kernel_seconds(self._step)
+        return Profile(list(self.rows.values()), self.is_timed)
+
+    def _warm_up_stock(self, row: Row) -> None:
+        """Its second step shows how far stock is from itself."""
+        allocations = gpu.allocations()
+        try:
+            with self._finding_unused_norms():
+                row.first_call, results = self._step_from_the_start()
+        finally:  # an offloaded model shows only now that it runs on a GPU
+            has_run_on_gpu = gpu.allocations() > allocations
+            self.is_timed |= has_run_on_gpu and devices.runs_kernels(devices.default_device())
+        self._stock_results = difference.on_host(results)
+        del results
+        row.difference = difference.difference(self._step_from_the_start()[1], self._stock_results)
+
+    def _step_from_the_start(self) -> tuple[float, difference.Results]:
+        self._state.rewind()
+        seconds, returned = self._step()
+        return seconds, difference.results_of(returned, self._state.parameters())
+
+    def _step(self) -> tuple[float, object]:
+        """Starts on an idle GPU, so that the host's time counts."""
+        self._state.clear_gradients()
+        gpu.synchronize()
+        start = time.perf_counter()
+        returned = self._run(self._model)
+        gpu.synchronize()
+        return time.perf_counter() - start, returned
+
+    def _working(self) -> list[tuple[Side, Row]]:
+        return [(side, row) for side, row in self.rows.items() if row.failure is None]
+
+    @contextlib.contextmanager
+    def _noting_failure(self, side: Side) -> Iterator[None]:
+        row = self.rows[side]
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            row.failure = "out of memory"
+        except Exception as error:
+            if side is STOCK or isinstance(error, OptimizerStepError):  # a fault of run()
+                raise
+            row.failure = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+        self._state.clear_gradients()
+        if row.failure is not None:
+            gc.collect()  # the traceback has held the step's tensors
+            torch.cuda.empty_cache()
+
+    @contextlib.contextmanager
+    def _finding_unused_norms(self) -> Iterator[None]:
+        """Plain ``fuse`` also reports on those that ``run`` never reaches."""
+        norms = norm_modules(self._named.values())
+        unused = {name for name, module in self._named.items() if module in norms}
+        with contextlib.ExitStack() as hooks:
+            for name in list(unused):
+                note = functools.partial(lambda name, *_: unused.discard(name), name)
+                hooks.enter_context(self._named[name].register_forward_pre_hook(note))
+            yield
+        self._unused_norms = unused
+
+    def _count(self, side: Side, report: Report) -> None:
+        row = self.rows[side]
+        row.report = report
+        unused = set() if side.is_graph else self._unused_norms
+        row.activations = len(report.fused.keys() - unused)
+        row.norms = row.activations + len(report.norm_only.keys() - unused)
+
+    def _has_active_dropout(self) -> bool:
+        return any(isinstance(m, _DROPOUTS) and m.training and m.p for m in self._named.values())

@@ -1,0 +1,77 @@
+"""The GPUs' side of a step: memory, and the time in each kind of kernel."""
+
+import re
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from ..runtime.variant import ENTRY_POINT
+
+_MATHS = re.compile(
+    "gemm|gemv|conv(?!ert)|cutlass|xmma|nvjet|winograd|fprop|dgrad|wgrad|splitk|"
+    "flash|fmha|sdpa|attention",
+    re.IGNORECASE,
+)
+# cuDNN's copies, and Inductor's pointwise kernels, which are named after the ops beside them.
+_NOT_MATHS = re.compile(
+    "nchwToNhwc|nhwcToNchw|Transform|AddPadding|triton_(poi|red|per)", re.IGNORECASE
+)
+
+
+class Split(NamedTuple):
+    """Seconds of GPU time."""
+
+    maths: float  # convolutions, matrix products and attention
+    ours: float
+    rest: float
+
+
+def kind_of(kernel: str) -> str:
+    if kernel == ENTRY_POINT:
+        return "ours"
+    return "maths" if _MATHS.search(kernel) and not _NOT_MATHS.search(kernel) else "rest"
+
+
+def split(kernels: dict[str, float]) -> Split:
+    seconds = dict.fromkeys(Split._fields, 0.0)
+    for name, time in kernels.items():
+        seconds[kind_of(name)] += time
+    return Split(**seconds)
+
+
+def kernel_seconds(step: Callable[[], object]) -> dict[str, float]:
+    """By name, longest first. Empty if PyTorch's profiler sees no GPU."""
+    if not _in_use():
+        return {}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*clears events")
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+            step()
+    times = {event.key: event.self_device_time_total / 1e6 for event in profiler.key_averages()}
+    return {name: times[name] for name in sorted(times, key=lambda n: -times[n]) if times[name]}
+
+
+def synchronize() -> None:
+    for index in _in_use():
+        torch.cuda.synchronize(index)
+
+
+def reset_peak() -> None:
+    for index in _in_use():
+        torch.cuda.reset_peak_memory_stats(index)
+
+
+def peak_bytes() -> int:
+    return sum(map(torch.cuda.max_memory_allocated, _in_use()))
+
+
+def allocations() -> int:
+    """How many there have been in this process."""
+    return sum(torch.cuda.memory_stats(index)["allocation.all.allocated"] for index in _in_use())
+
+
+def _in_use() -> list[int]:
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    return [index for index in range(count) if torch.cuda.memory_reserved(index)]

@@ -1,0 +1,68 @@
+"""Switches one model between sides, without copying its weights or tracing a graph again."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import compat
+from ..integrations import weight_layout, wrappers
+
+
+class _Setting(NamedTuple):
+    """All that ``fuse`` can change in a module."""
+
+    cls: type[nn.Module]
+    attributes: list[tuple[dict[str, Any], dict[str, Any]]]  # each holder, and a copy of it
+    strides: tuple[int, ...] | None  # of a convolution's weight
+
+
+class Switchboard:
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._parts = list(modules)
+        self._saved: dict[object, list[_Setting]] = {}
+        self._shared: dict[int, Tensor] = {}  # the weights' own memory, where others see it too
+
+    def save(self, key: object) -> None:
+        self._saved[key] = [_setting_of(module) for module in self._parts]
+
+    def load(self, key: object) -> None:
+        for module, setting in zip(self._parts, self._saved[key], strict=True):
+            if type(module) is not setting.cls:
+                module.__class__ = setting.cls
+            for holder, attributes in setting.attributes:
+                holder.update(attributes)
+                for name in holder.keys() - attributes.keys():
+                    del holder[name]
+            weight = weight_layout.movable_weight(module)
+            if weight is not None and setting.strides is not None:
+                self.restride(weight, setting.strides)
+
+    def restride(self, weight: nn.Parameter, strides: tuple[int, ...]) -> None:
+        """The weight ends at its own address, which a user's CUDA graph may hold."""
+        if weight.stride() == strides:
+            return
+        original = self._shared.pop(id(weight), None)
+        with torch.inference_mode(weight.is_inference()), torch.no_grad():
+            if original is not None and _describe(original) == (strides, *_describe(weight)[1:]):
+                weight.data = original
+            elif compat.is_only_owner(weight):
+                values = weight.clone()
+                try:
+                    weight.data = weight.data.as_strided(weight.shape, strides)
+                finally:
+                    weight.data.copy_(values)
+            else:
+                self._shared[id(weight)] = weight.data
+                weight.data = weight_layout.copy_with(weight.data, strides)
+
+
+def _setting_of(module: nn.Module) -> _Setting:
+    weight = weight_layout.movable_weight(module)
+    attributes = [(holder, holder.copy()) for holder in wrappers.holders(module)]
+    return _Setting(type(module), attributes, None if weight is None else weight.stride())
+
+
+def _describe(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.stride(), tensor.shape, tensor.dtype, tensor.device
