@@ -4,8 +4,10 @@ Each entry point becomes a bound method in the module's own ``__dict__``. So hoo
 graph, a deep copy binds it to the copy, and a pickle holds the stock method.
 """
 
+import contextlib
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
@@ -22,6 +24,9 @@ from .ledger import Ledger, norm_modules
 
 _MARK = "_fused_groupnorm_entry"
 _CODERS = {"encode": "encoder", "decode": "decoder"}
+
+_Methods = list[tuple[weakref.ref[nn.Module], Callable[..., Any]]]
+_lent_methods = weakref.WeakKeyDictionary[nn.Module, _Methods]()
 
 
 def attach(
@@ -41,10 +46,28 @@ def attach(
     for root_name, root in roots.items():
         if root_name and norms.isdisjoint(root.modules()):
             continue  # such as a pipeline's text encoder
-        repaired = [(m, "forward") for m in root.modules() if compares_with_placeholder(m)]
-        for module, method in dict.fromkeys([*_entry_points(root, norms), *repaired]):
+        for module, method in _methods_to_wrap(root, norms):
             _wrap(module, method, ledger, names[module])
     return ledger.report
+
+
+@contextlib.contextmanager
+def attached(root: nn.Module) -> Iterator[None]:
+    """For a model that others use unfused in between. Its graphs last from one time to the next."""
+    if root not in _lent_methods:
+        named = dict(root.named_modules())
+        ledger, names = Ledger(named), {module: name for name, module in named.items()}
+        _lent_methods[root] = [
+            (weakref.ref(m), _method(Entry(getattr(type(m), name), ledger, names[m], True), name))
+            for m, name in _methods_to_wrap(root, norm_modules(names))
+        ]
+    with contextlib.ExitStack() as undo:
+        for reference, function in _lent_methods[root]:
+            module, name = reference(), function.__name__
+            if module is not None and name not in vars(module):
+                vars(module)[name] = MethodType(function, module)
+                undo.callback(vars(module).pop, name, None)
+        yield
 
 
 def detach(module: nn.Module) -> None:
@@ -58,6 +81,11 @@ def detach(module: nn.Module) -> None:
             holder[name] = MethodType(entry.function, module)
     if getattr(vars(module).get(compat.REPLICATE_METHOD), "__func__", None) is _replicate:
         del vars(module)[compat.REPLICATE_METHOD]
+
+
+def _methods_to_wrap(root: nn.Module, norms: set[nn.Module]) -> list[tuple[nn.Module, str]]:
+    repaired = [(m, "forward") for m in root.modules() if compares_with_placeholder(m)]
+    return list(dict.fromkeys([*_entry_points(root, norms), *repaired]))
 
 
 def _entry_points(

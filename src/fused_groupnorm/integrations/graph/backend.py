@@ -67,7 +67,7 @@ def _rewrite(module: GraphModule, permissions: Permissions) -> list[Outcome]:
         graph.recompile()
     compile_kernels(programs)
     for outcome in results:
-        _log.info("%s: %s", ".".join(outcome.path) or "a norm", outcome.description)
+        _log.debug("%s: %s", ".".join(outcome.path) or "a norm", outcome.description)
     return results
 
 
