@@ -4,10 +4,12 @@ import subprocess
 import sys
 import tarfile
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 import fused_groupnorm
 from fused_groupnorm import group_norm_silu
@@ -90,3 +92,10 @@ def test_needs_little_memory_beyond_the_output(device, layout, shape):
     output = group_norm_silu(input, 32, weight, bias)
     extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     assert extra < output.nbytes / 100 + 1e6
+
+
+def test_comfyui_gets_the_dependencies_but_pytorch():
+    lines = (ROOT / "requirements.txt").read_text().splitlines()
+    declared = [r for r in metadata.requires("fused-groupnorm") if "extra ==" not in r]
+    wanted = [r for r in map(Requirement, declared) if r.name != "torch"]
+    assert [Requirement(line) for line in lines if not line.startswith("#")] == wanted

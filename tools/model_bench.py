@@ -1,380 +1,214 @@
-"""Times real architectures, with random bfloat16 weights, stock and after `fuse`.
+"""Compares the ways to fuse real architectures, as `profile` does. Needs a GPU.
 
-    python tools/model_bench.py                     # every workload, stock and fused
-    python tools/model_bench.py --compile           # and torch.compile, for two of them
-    python tools/model_bench.py --workloads vae --sides fused --profile 20
-    python tools/model_bench.py --tiny              # toy sizes on the CPU, to try the script
+    python tools/model_bench.py --csv models.csv      # stock, and each way to fuse
+    python tools/model_bench.py --inductor            # stock, and Inductor without us and with
+    python tools/model_bench.py --workloads sd-vae --kernels 20
 
-It needs diffusers and no network. It exits with 1 if a side was wrong or failed.
+Each workload has a process of its own. All warm up at once, and are then timed one at a time.
+ComfyUI's models are among them if the variable COMFYUI names a checkout.
+It exits with 1 if a side was wrong or failed.
 """
 
 import argparse
 import contextlib
-import itertools
+import csv
+import functools
 import multiprocessing
 import os
-import statistics
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from concurrent.futures import ProcessPoolExecutor
 
-import diffusers
 import torch
-from torch import Tensor, nn
 
-from fused_groupnorm import fuse, unfuse
+from fused_groupnorm.profiling import gpu
+from fused_groupnorm.profiling.comparison import compare
+from fused_groupnorm.profiling.difference import difference, results_of
+from fused_groupnorm.profiling.sides import SIDES, STOCK, Side, only_channels_last
+from fused_groupnorm.runtime import devices
 
-# bfloat16 rounding alone moves a deep random network by a few percent; a wrong rewrite, by tens.
-ERROR_LIMIT = 0.1
-EAGER_SIDES = "stock", "fused"
-COMPILED_SIDES = "compile", "fused+compile"
-FORMATS = "contiguous", "channels_last"
+import comfy_models
+import workloads
+from comfy_workloads import COMFY_WORKLOADS, NODE
 
-ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
-    "sd-vae": (
-        "AutoencoderKL",
-        {
-            "block_out_channels": (128, 256, 512, 512),
-            "down_block_types": ("DownEncoderBlock2D",) * 4,
-            "up_block_types": ("UpDecoderBlock2D",) * 4,
-            "layers_per_block": 2,
-        },
-    ),
-    "sd15": (
-        "UNet2DConditionModel",
-        {"block_out_channels": (320, 640, 1280, 1280), "cross_attention_dim": 768},
-    ),
-    "sdxl": (
-        "UNet2DConditionModel",
-        {
-            "block_out_channels": (320, 640, 1280),
-            "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
-            "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
-            "transformer_layers_per_block": (1, 2, 10),
-            "attention_head_dim": (5, 10, 20),
-            "cross_attention_dim": 2048,
-            "use_linear_projection": True,
-            "addition_embed_type": "text_time",
-            "addition_time_embed_dim": 256,
-            "projection_class_embeddings_input_dim": 2816,
-        },
-    ),
-    "hunyuan-vae": ("AutoencoderKLHunyuanVideo", {"block_out_channels": (128, 256, 512, 512)}),
-}
+WORKLOADS = workloads.WORKLOADS | (COMFY_WORKLOADS if comfy_models.CHECKOUT else {})
+COLUMNS = (
+    *("workload", "side", "ms", "spread_ms", "peak_mib", "difference", "error"),
+    *("norms", "activations", "maths_ms", "ours_ms", "rest_ms", "device", "torch"),
+)
+_WARMING_UP_AT_ONCE = 5  # when memory is short, cuDNN settles for slower algorithms
 
 
-class Workload(NamedTuple):
-    architecture: str
-    latent: tuple[int, ...]
-    is_training: bool = False
-    is_compiled: bool = False
+def compiled(name, backend):
+    def prepare(model):
+        only_channels_last(model)
+        getattr(model, "decoder", model).compile(backend=backend)
+
+    return Side(name, prepare)
 
 
-WORKLOADS = {
-    "vae": Workload("sd-vae", (1, 4, 128, 128), is_compiled=True),  # 1024 px
-    "unet": Workload("sd15", (8, 4, 64, 64), is_compiled=True),
-    "unet-b2": Workload("sd15", (2, 4, 64, 64)),
-    "unet-train": Workload("sd15", (8, 4, 64, 64), is_training=True),
-    "sdxl": Workload("sdxl", (2, 4, 128, 128)),
-    "hunyuan": Workload("hunyuan-vae", (1, 16, 5, 32, 32)),  # one tile: 17 frames of 256 px
-}
+OUR_SIDES = {side.name: side for side in SIDES if side.line}
+INDUCTOR_SIDES = [
+    compiled("Inductor", "inductor"),
+    compiled("graph and Inductor", "fused_groupnorm_inductor"),
+]
 
 
-class Case(NamedTuple):
-    workload: str
-    side: str
-    format: str
+def sides_of(name, options):
+    if name in COMFY_WORKLOADS:
+        return [NODE]
+    if not options.inductor:
+        return [OUR_SIDES[side] for side in options.sides]
+    # Where a graph breaks, Dynamo gives whole functions up, and then for every backend.
+    return INDUCTOR_SIDES[: 1 if WORKLOADS[name].breaks_graph else 2]
 
 
-class Result(NamedTuple):
-    seconds: list[float]  # of each step
-    peak_bytes: int
-    error: float
+class Worker:
+    """One workload's process. The parent calls the methods in order."""
 
-    @property
-    def milliseconds(self) -> float:
-        return 1e3 * statistics.median(self.seconds)
+    def __init__(self, name):
+        self._name, self._exit = name, contextlib.ExitStack()
 
+    def warm_up(self, options, permits):
+        name, self._options = self._name, options
+        self._model, self._step = WORKLOADS[name].build(devices.default_device())
+        self._comparison = self._exit.enter_context(compare(self._model, self._step))
+        for side in (STOCK, *sides_of(name, options)):
+            if side is STOCK or time.time() < options.deadline:
+                with sharing_the_gpu(permits):
+                    self._comparison.warm_up(side)
+        if torch.cuda.is_available() and torch.cuda.memory_stats()["num_ooms"]:
+            print(f"{name}: memory was short while it warmed up", flush=True)
 
-Step = Callable[[], Tensor]
+    def take_turns(self):
+        for _ in range(self._options.rounds):
+            self._comparison.take_turns(self._options.seconds / self._options.rounds)
+        torch.cuda.empty_cache()
 
+    def start_profiler(self):
+        """Which takes a while the first time, and can slow later launches down."""
+        gpu.kernel_seconds(lambda: torch.ones(1, device=devices.default_device()))
 
-def build_model(architecture: str, tiny: bool) -> nn.Module:
-    name, config = ARCHITECTURES[architecture]
-    if tiny:
-        levels = len(config["block_out_channels"])
-        small = {"block_out_channels": (24,) * levels, "layers_per_block": 1, "norm_num_groups": 2}
-        if architecture == "sdxl":
-            small |= {"transformer_layers_per_block": 1, "attention_head_dim": 2}
-        config = config | small
-    torch.manual_seed(0)
-    with torch.device("cpu" if tiny else "cuda"):
-        model = getattr(diffusers, name)(**config)
-    if architecture == "hunyuan-vae":
-        model.use_framewise_decoding = False
-    # diffusers' own `to` warns of layers to keep in float32, although these models have none.
-    return nn.Module.to(model, torch.float32 if tiny else torch.bfloat16)
+    def finish(self):
+        """Returns the rows of the table, and whether all sides worked."""
+        profile = self._comparison.result()
+        sides = [side for side, row in self._comparison.rows.items() if not row.failure]
+        errors = {} if self._name in COMFY_WORKLOADS else self._errors(sides)
+        torch.cuda.empty_cache()
+        print(f"\n== {self._name}", *repr(profile).split("\n\n")[:1], sep="\n", flush=True)
+        for row in profile.rows[-1:] if self._options.kernels else ():
+            for kernel, seconds in list(row.kernels.items())[: self._options.kernels]:
+                short = kernel.replace("at::native::", "").replace("(anonymous namespace)::", "")
+                print(f"{1e3 * seconds:8.2f} ms {gpu.kind_of(kernel):5} {short[:200]}", flush=True)
+        rows = self._comparison.rows
+        table = [record(self._name, rows[side], errors.get(side)) for side in sides]
+        return table, all(not row.failure and profile.agrees(row) for row in profile.rows)
 
-
-def build_step(model: Any, workload: Workload, tiny: bool, backend: str | None = None) -> Step:
-    """The step returns what to check: the output, or in training the first layer's gradient."""
-    torch.manual_seed(1)
-
-    def randn(*shape: int) -> Tensor:
-        return torch.randn(shape, device=model.device, dtype=model.dtype)
-
-    batch, *shape = workload.latent
-    if tiny:
-        batch, shape[-2:] = min(batch, 2), (2, 2) if hasattr(model, "decode") else (16, 16)
-    latent, target = randn(batch, *shape), randn(batch, *shape)
-    conditions: dict[str, Any] = {}
-    if not hasattr(model, "decode"):
-        conditions["timestep"] = torch.full((batch,), 500, device=model.device)
-        conditions["encoder_hidden_states"] = randn(batch, 77, model.config.cross_attention_dim)
-    if workload.architecture == "sdxl":
-        pooled = {"text_embeds": randn(batch, 1280), "time_ids": randn(batch, 6)}
-        conditions["added_cond_kwargs"] = pooled
-    forward = getattr(model, "decode", model)
-    if backend is not None:
-        forward = torch.compile(forward, backend=backend)
-
-    def infer() -> Tensor:
-        with torch.no_grad():
-            return forward(latent, **conditions).sample
-
-    def train() -> Tensor:
-        nn.functional.mse_loss(forward(latent, **conditions).sample, target).backward()
-        gradient = model.conv_in.weight.grad
-        model.zero_grad()
-        return gradient
-
-    model.train(workload.is_training)
-    return train if workload.is_training else infer
+    def _errors(self, sides):
+        """Each side's distance from the stock model in float32."""
+        results = {side: self._comparison.results(side) for side in sides}
+        self._exit.close()
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            output = self._step(self._model.float(), in_float32=True)
+        exact = results_of(output, self._model.parameters())
+        return {side: difference(found, exact) for side, found in results.items()}
 
 
 @contextlib.contextmanager
-def configured(model: nn.Module, case: Case) -> Iterator[None]:
-    is_last = case.format == "channels_last"
-    if case.side.startswith("fused"):
-        report = fuse(model, channels_last=is_last)
-        if report.skipped or "unknown version" in str(report):
-            print(report, flush=True)
-    elif is_last:
-        is_video = len(WORKLOADS[case.workload].latent) == 5
-        format = torch.channels_last_3d if is_video else torch.channels_last
-        model.to(memory_format=format)
+def sharing_the_gpu(permits):
+    """Holds a permit, except while Dynamo compiles."""
+
+    def acquire(event=None):
+        if event is None or event.callback_trigger.name == "DYNAMO":
+            permits.acquire()
+
+    def release(event=None):
+        if event is None or event.callback_trigger.name == "DYNAMO":
+            torch.cuda.empty_cache()
+            permits.release()
+
+    torch._dynamo.on_compile_start(release)
+    torch._dynamo.on_compile_end(acquire)
+    acquire()
     try:
-        yield
+        # Otherwise backward compiles in the middle of a step, whose activations fill the GPU.
+        with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+            yield
     finally:
-        unfuse(model)
-        model.to(memory_format=torch.contiguous_format)
+        release()
+        torch._dynamo.callback_handler.remove_start_callback(release)
+        torch._dynamo.callback_handler.remove_end_callback(acquire)
 
 
-def measure(step: Step, expected: Tensor, options: argparse.Namespace) -> Result:
-    """Wall times of steps that start on an idle GPU, so host time counts."""
-    on_gpu = expected.is_cuda
-    synchronize = torch.cuda.synchronize if on_gpu else lambda: None
-    error = ((step().float() - expected.float()).norm() / expected.float().norm()).item()
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-    times: list[float] = []
-    while not times or sum(times) < options.seconds / options.rounds:
-        start = time.perf_counter()
-        step()
-        synchronize()
-        times.append(time.perf_counter() - start)
-    peak = torch.cuda.max_memory_allocated() if on_gpu else 0
-    return Result(times, peak, error)
+def record(workload, row, error):
+    times = (row.seconds, row.spread, *(row.split or (None,) * 3))
+    ms, spread, *split = ("" if seconds is None else f"{1e3 * seconds:.2f}" for seconds in times)
+    errors = ("" if value is None else f"{value:.2e}" for value in (row.difference, error))
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    figures = ms, spread, round(row.peak_bytes / 2**20), *errors, row.norms, row.activations
+    return workload, row.name, *figures, *split, device, torch.__version__
 
 
-def print_profile(step: Step, count: int, on_gpu: bool) -> None:
-    kinds = torch.profiler.ProfilerActivity
-    with torch.profiler.profile(activities=[kinds.CUDA if on_gpu else kinds.CPU]) as profile:
-        step().sum().item()
-    rows = [
-        (event.self_device_time_total if on_gpu else event.self_cpu_time_total, event)
-        for event in profile.key_averages()
-    ]
-    rows.sort(key=lambda row: -row[0])
-    print(f"    {sum(row[0] for row in rows) / 1e3:8.2f} ms in all kernels")
-    for microseconds, event in rows[:count]:
-        name = event.key.replace("at::native::", "").replace("(anonymous namespace)::", "")
-        print(f"    {microseconds / 1e3:8.2f} ms {event.count:4}x {name[:130]}", flush=True)
+_worker = functools.cache(Worker)
 
 
-def run_turn(step: Step, expected: Tensor, options: argparse.Namespace, is_last: bool) -> Result:
-    result = measure(step, expected, options)
-    if is_last and options.profile:
-        print_profile(step, options.profile, expected.is_cuda)
-    return result
+def _call(name, method, *arguments):
+    return getattr(_worker(name), method)(*arguments)
 
 
-def take_turns(
-    cases: list[Case], turn: Callable[[Case, bool], Result], rounds: int
-) -> dict[Case, Result]:
-    """The host's speed drifts by more than some sides differ, so they alternate."""
-    turns: dict[Case, list[Result]] = {case: [] for case in cases}
-    results = {}
-    for number in range(1, rounds + 1):
-        for case in list(turns):
+def run(options, save):
+    """Returns the names of the workloads that failed."""
+    context, failed = multiprocessing.get_context("spawn"), []
+    pools = {name: ProcessPoolExecutor(1, context) for name in options.workloads}
+
+    def each(method, *arguments, at_once=False):
+        calls = ((n, pools[n].submit(_call, n, method, *arguments)) for n in list(pools))
+        for name, call in list(calls) if at_once else calls:
             try:
-                turns[case].append(turn(case, number == rounds))
-            except Exception:  # the other cases are still worth having
+                yield name, call.result()
+            except Exception:  # the other workloads are still worth having
                 traceback.print_exc()
-                del turns[case]
-                continue
-            if number == rounds:
-                seconds, peaks, errors = zip(*turns[case], strict=True)
-                worst = torch.tensor(errors).max().item()  # Python's max can skip a NaN
-                results[case] = Result(list(itertools.chain(*seconds)), max(peaks), worst)
-                print_result(case, results[case])
-    return results
+                failed.append(name)
+                pools.pop(name).shutdown()
+
+    with context.Manager() as manager:
+        list(each("warm_up", options, manager.Semaphore(_WARMING_UP_AT_ONCE), at_once=True))
+    list(each("take_turns"))
+    list(each("start_profiler", at_once=True))
+    for name, (table, has_worked) in each("finish"):
+        save(table)
+        failed += [] if has_worked else [name]
+        pools[name].shutdown(wait=False)
+    return failed
 
 
-def print_result(case: Case, result: Result) -> None:
-    verdict = "" if result.error < ERROR_LIMIT else " WRONG"
-    print(
-        f"{case.workload:10} {case.side:13} {case.format:13} {result.milliseconds:8.2f} ms  "
-        f"least {1e3 * min(result.seconds):8.2f} of {len(result.seconds):3}  "
-        f"peak {result.peak_bytes / 2**30:5.2f} GiB  error {result.error:.1e}{verdict}",
-        flush=True,
-    )
-
-
-def run_workload(model: Any, cases: list[Case], options: argparse.Namespace) -> dict[Case, Result]:
-    step = build_step(model, WORKLOADS[cases[0].workload], options.tiny)
-    expected = step()
-
-    def turn(case: Case, is_last: bool) -> Result:
-        with configured(model, case):
-            return run_turn(step, expected, options, is_last)
-
-    return take_turns(cases, turn, options.rounds)
-
-
-def run_eager(cases: list[Case], options: argparse.Namespace) -> dict[Case, Result]:
-    results, model, built = {}, None, None
-    for name in dict.fromkeys(case.workload for case in cases):
-        architecture = WORKLOADS[name].architecture
-        if architecture != built:
-            model = None  # frees the last one first
-            model, built = build_model(architecture, options.tiny), architecture
-        results |= run_workload(model, [case for case in cases if case.workload == name], options)
-    return results
-
-
-def compile_then_time(case: Case, options: argparse.Namespace, parent: Connection) -> None:
-    workload = WORKLOADS[case.workload]
-    model = build_model(workload.architecture, options.tiny)
-    expected = build_step(model, workload, options.tiny)()
-    with configured(model, case):
-        step = build_step(model, workload, options.tiny, "eager" if options.tiny else "inductor")
-        start = time.perf_counter()
-        step().sum().item()
-        print(f"compiled {' '.join(case)} in {time.perf_counter() - start:.0f} s", flush=True)
-        parent.send("ready")
-        is_last = False
-        while not is_last:
-            is_last = parent.recv()
-            parent.send(tuple(run_turn(step, expected, options, is_last)))
-
-
-def run_compiled(cases: list[Case], options: argparse.Namespace) -> dict[Case, Result]:
-    """Compiles in a process per case, all at once, and then times them one at a time."""
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
-    context = multiprocessing.get_context("spawn")
-    processes, pipes = {}, {}
-    for case in cases:
-        pipes[case], theirs = context.Pipe()
-        processes[case] = context.Process(target=compile_then_time, args=(case, options, theirs))
-        processes[case].start()
-        theirs.close()  # so that a worker's death reads as the end of the pipe
-    deadline, ready = time.monotonic() + options.compile_timeout, []
-    for case, pipe in pipes.items():
-        if pipe.poll(max(0, deadline - time.monotonic())):
-            with contextlib.suppress(EOFError, OSError):  # the worker has printed why
-                pipe.recv()
-                ready.append(case)
-        else:
-            print(f"{' '.join(case)} did not compile within --compile-timeout", flush=True)
-            processes[case].kill()
-
-    def turn(case: Case, is_last: bool) -> Result:
-        pipes[case].send(is_last)
-        return Result(*pipes[case].recv())
-
-    results = take_turns(ready, turn, options.rounds)
-    for process in processes.values():
-        process.join()
-    return results
-
-
-def print_summary(results: dict[Case, Result]) -> None:
-    print("\n| Workload | Side | Better format | ms | Speed-up | Peak GiB |")
-    print("|---|---|---|--:|--:|--:|")
-    best: dict[tuple[str, str], tuple[Result, str]] = {}
-    for case, result in sorted(results.items(), key=lambda item: item[1].milliseconds):
-        if result.error < ERROR_LIMIT:
-            best.setdefault((case.workload, case.side), (result, case.format))
-    for name in WORKLOADS:
-        stock = best.get((name, "stock"))
-        for side in (side for side in EAGER_SIDES + COMPILED_SIDES if (name, side) in best):
-            result, format = best[name, side]
-            speed_up = f"{stock[0].milliseconds / result.milliseconds:.2f}" if stock else ""
-            print(
-                f"| {name} | {side} | {format} | {result.milliseconds:.1f} | {speed_up} "
-                f"| {result.peak_bytes / 2**30:.2f} |",
-                flush=True,
-            )
-
-
-def parse(arguments: list[str] | None) -> argparse.Namespace:
+def main(arguments=None):
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    add("--sides", nargs="+", choices=EAGER_SIDES + COMPILED_SIDES, default=list(EAGER_SIDES))
-    add("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
-    add("--compile", action="store_true", help="add both compiled sides, for vae and unet")
-    add("--compile-timeout", type=float, default=240, metavar="SECONDS")
-    add("--seconds", type=float, default=1.5, help="how long to repeat each step, in all")
-    add("--rounds", type=int, default=4, help="how many turns each case gets")
-    add("--profile", type=int, default=0, metavar="N", help="print each case's top N kernels")
-    add("--tiny", action="store_true", help="toy float32 models on the CPU, without Inductor")
+    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME")
+    add("--sides", nargs="+", choices=OUR_SIDES, default=list(OUR_SIDES), metavar="SIDE")
+    add("--inductor", action="store_true", help="compare Inductor instead")
+    add("--csv", default=os.devnull, help="a new file for the results")
+    add("--seconds", type=float, default=1.0, help="of timing, for each side")
+    add("--rounds", type=int, default=4, help="in which the sides take turns")
+    add("--kernels", type=int, default=0, help="list this many of the last side's kernels")
+    add("--warm-up", type=float, default=float("inf"), help="seconds, after which no side starts")
     options = parser.parse_args(arguments)
-    if not options.tiny and not torch.cuda.is_available():
-        parser.error("there is no GPU; --tiny runs toy models on the CPU")
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    if options.compile:
-        options.sides = list(dict.fromkeys([*options.sides, *COMPILED_SIDES]))
-    return options
-
-
-def main(arguments: list[str] | None = None) -> int:
-    options = parse(arguments)
-    os.environ.setdefault("FUSED_GROUPNORM_STRICT", "1")
-    device = "CPU" if options.tiny else torch.cuda.get_device_name()
-    print(f"{device}, PyTorch {torch.__version__}, diffusers {diffusers.__version__}", flush=True)
-    cases = [
-        Case(name, side, format)
-        for name in options.workloads
-        for side in options.sides
-        for format in options.formats
-        if side in EAGER_SIDES or WORKLOADS[name].is_compiled
-    ]
-    results = run_eager([case for case in cases if case.side in EAGER_SIDES], options)
-    torch.cuda.empty_cache()
-    results |= run_compiled([case for case in cases if case.side in COMPILED_SIDES], options)
-    print_summary(results)
-    failed = [case for case in cases if not (case in results and results[case].error < ERROR_LIMIT)]
-    for case in failed:
-        print("FAILED:", *case)
-    return 1 if failed else 0
+    options.deadline = time.time() + options.warm_up
+    if os.path.isfile(options.csv):
+        parser.error(f"{options.csv} exists already")
+    os.environ["FUSED_GROUPNORM_STRICT"] = "1"
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
+    with open(options.csv, "w", buffering=1, newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(COLUMNS)
+        failed = run(options, writer.writerows)
+    if failed:
+        print("FAILED:", *failed)
+    return int(bool(failed))
 
 
 if __name__ == "__main__":

@@ -1,23 +1,32 @@
 """The model benchmark and the DDPM example, at toy size."""
 
+import csv
 import importlib
 import json
-import multiprocessing.dummy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
+import model_bench
 import tiny_diffusers as tiny
+import workloads
+from graphs import any_kernel, fresh_dynamo  # noqa: F401
 from tiny_diffusers import diffusers
 
 ROOT = Path(__file__).parents[2]
-TINY = ["--tiny", "--seconds", "0", "--rounds", "1"]
 
 
 @pytest.fixture
-def bench(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "tools")
-    return importlib.import_module("model_bench")
+def bench(monkeypatch, any_kernel):  # noqa: F811
+    toy = workloads.Workload(lambda: workloads.FluxResidual(32, 64), ((2, 32, 8, 8),), trains=True)
+    monkeypatch.setattr(model_bench, "WORKLOADS", {"toy": toy})
+    # A thread, since a new process would spend far longer on its imports than on the test.
+    monkeypatch.setattr(model_bench, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.setattr(model_bench.os, "environ", dict(model_bench.os.environ))
+    model_bench._worker.cache_clear()
+    return lambda *arguments: model_bench.main(["--seconds", "0", "--rounds", "1", *arguments])
 
 
 @pytest.fixture
@@ -26,28 +35,33 @@ def example(monkeypatch):
     return importlib.import_module("ddpm_cifar10")
 
 
-def test_bench_runs_every_workload(bench, capsys):
-    assert bench.main([*TINY, "--formats", "channels_last"]) == 0
-    printed = capsys.readouterr().out
-    assert all(f"| {name} | fused | channels_last |" in printed for name in bench.WORKLOADS)
+@pytest.mark.matrix
+@pytest.mark.parametrize("workload", workloads.WORKLOADS.values(), ids=workloads.WORKLOADS)
+def test_workload_fits_its_inputs(workload):
+    model, step = workload._replace(has_float32_weights=False).build(torch.device("meta"))
+    assert step(model).shape[0] == workload.inputs[0][0]
+    assert any(p.grad is not None for p in model.parameters()) == workload.trains
 
 
-def test_bench_compiles_in_a_worker(bench, capfd, monkeypatch):
-    # A thread, since a new process would spend far longer on its imports than on the test.
-    monkeypatch.setattr(multiprocessing, "get_context", lambda _: multiprocessing.dummy)
-    choice = ["--workloads", "vae", "--sides", "fused+compile", "--formats", "contiguous"]
-    assert bench.main([*TINY, *choice, "--profile", "2", "--rounds", "2"]) == 0
-    printed = capfd.readouterr().out
-    assert "| vae | fused+compile | contiguous |" in printed
-    assert "ms in all kernels" in printed
+def test_bench_saves_each_side_and_overwrites_nothing(bench, tmp_path):
+    results = tmp_path / "results.csv"
+    assert bench("--sides", "fuse", "graph", "--csv", str(results)) == 0
+    saved = results.read_text()
+    rows = list(csv.DictReader(saved.splitlines()))
+    counts = [(row["side"], row["norms"], row["activations"]) for row in rows]
+    assert counts == [("stock", "0", "0"), ("fuse", "2", "0"), ("graph", "2", "2")]
+    assert all(float(row["ms"]) > 0 and 1e-4 < float(row["error"]) < 0.05 for row in rows)
+    with pytest.raises(SystemExit):
+        bench("--csv", str(results))
+    assert results.read_text() == saved
 
 
 def test_bench_notices_a_wrong_result(bench, capsys, monkeypatch):
     monkeypatch.setattr(
-        "fused_groupnorm.integrations.norm.group_norm", lambda input, *_, **__: input
+        "fused_groupnorm.integrations.norm.group_norm", lambda input, *_, **__: 3 * input
     )
-    assert bench.main([*TINY, "--workloads", "vae"]) == 1
-    assert "FAILED: vae fused channels_last" in capsys.readouterr().out
+    assert bench("--sides", "fuse") == 1
+    assert "FAILED: toy" in capsys.readouterr().out
 
 
 def test_example(example, tmp_path, capsys):

@@ -98,6 +98,10 @@ class Comparison:
                 row.kernels = gpu.kernel_seconds(self._step)
         return Profile(list(self.rows.values()), self.is_timed)
 
+    def results(self, side: Side) -> difference.Results:
+        self._board.load(side)
+        return self._step_from_the_start()[1]
+
     def _warm_up_stock(self, row: Row) -> None:
         """Its second step shows how far stock is from itself."""
         allocations = gpu.allocations()

@@ -24,7 +24,7 @@ def fused(name: str, **options: bool) -> Side:
     return Side(name, prepare, line, "channels_last" in options, "graph" in options)
 
 
-def _only_channels_last(model: object) -> None:
+def only_channels_last(model: object) -> None:
     for module in named_modules(model).values():
         weight_layout.to_channels_last(module)
 
@@ -33,7 +33,7 @@ STOCK = Side("stock", lambda _: None)
 # Of two sides that are equally fast, the earlier is recommended.
 SIDES = (
     STOCK,
-    Side("stock, channels-last", _only_channels_last, is_channels_last=True),
+    Side("stock, channels-last", only_channels_last, is_channels_last=True),
     fused("fuse"),
     fused("fuse, channels-last", channels_last=True),
     fused("graph", graph=True),
