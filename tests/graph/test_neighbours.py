@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from fused_groupnorm.execution import dispatch
 from fused_groupnorm.integrations.graph import copies, operations
 from fused_groupnorm.integrations.graph.rewrites import upsampling
+from fused_groupnorm.integrations.graph.values import known
 
 from fusing import DEVICE, with_kernels  # noqa: F401
 from graphs import autocast, compare, fresh_dynamo, sample, targets  # noqa: F401
@@ -318,3 +319,34 @@ def test_latent_is_upsampled_once_for_all_norms():
     result = compare(function, volume(), sample(4, 2, 3))
     assert result.terms == [{"factor"}] * 2
     assert targets(result).count(F.interpolate) + targets(result).count(copies.upsampled) == 1
+
+
+@both_modes
+def test_idle_contiguous_does_not_hide_a_residual_sum(trains):
+    def function(m, x):
+        total = (x + m.first(x)).contiguous()
+        return total + m.second(F.silu(m.norm(total)))
+
+    assert compare(function, trains=trains).terms == [{"add", "residual"}]
+
+
+@both_modes
+@pytest.mark.parametrize(
+    ("frames", "amounts", "options", "taps"),
+    [
+        (1, (1, 1, 1, 1, 2, 0), {}, 1),
+        (1, (0, 0, 0, 0, 2, 0), {"stride": 2}, 1),
+        (2, (1, 1, 1, 1, 2, 0), {}, 3),
+        (1, (1, 1, 1, 1, 3, 0), {}, 3),
+        (1, (1, 1, 1, 1, 2, 1), {}, 3),
+        (1, (0, 0, 0, 0, 2, 0), {"padding": 1}, 3),
+        (1, (0, 0, 0, 0, 2, 0), {"padding": "same"}, 3),
+    ],
+)
+def test_one_frame_meets_only_the_last_tap(frames, amounts, options, taps, trains):
+    def function(m, x):
+        return F.conv3d(F.pad(activated(m, x), amounts), m.second.weight, m.second.bias, **options)
+
+    result = compare(function, sample(frames, 4, 6), trains=trains)
+    last = [node for node in result.nodes if node.target is F.conv3d][-1]
+    assert known(last.args[1]).shape[2] == taps

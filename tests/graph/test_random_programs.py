@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 
 import pytest
 import torch
@@ -67,21 +68,49 @@ OTHERS = [
     "b[0].add_(1); new = a",
 ]
 
+# Likewise for videos, of the shape [2, 8, frames, 4, 4].
+CHANNEL_NORMS = [
+    "new = F.normalize(a, dim=1) * 8**0.5 * m.weight.view(8, 1, 1, 1) + 0.0",
+    "new = a * (a.square().mean(1, keepdim=True) + 1e-3).rsqrt()",
+    "new = F.rms_norm(a.movedim(1, -1), [8], m.weight, 1e-3).movedim(-1, 1)",
+]
+FRAME_CONVOLUTIONS = [
+    f"new = F.conv3d({input}, m.first.weight, m.second.bias, padding={padding})"
+    for input, padding in [
+        ("F.pad(a, (1, 1, 1, 1, 2, 0))", 0),
+        ("F.pad(a, (1, 1, 1, 1, 2, 0), mode='replicate')", 0),
+        ("F.pad(torch.cat([b[:, :, -1:], a], 2), (1, 1, 1, 1, 1, 0))", 0),
+        ("torch.cat([F.pad(b, (0, 0, 0, 0, 1, 0))[:, :, -2:].clone(), a], 2)", (0, 1, 1)),
+        ("torch.cat([a[:, :, :1]] * 2 + [a], 2)", (0, 1, 1)),
+        ("torch.cat([a[:, :, :1], a, a[:, :, -1:]], 2)", (0, 1, 1)),
+    ]
+]
+VIDEO_OTHERS = [
+    *(line for line in OTHERS if not re.search("2d|pad|interpolate|permute|last|transpose", line)),
+    "new = a.transpose(3, 4)",
+    "new = a.contiguous(memory_format=torch.channels_last_3d)",
+    "new = torch.cat([b[:, :, :0], a[:, :, -1:].clone(), a[:, :, 1:]], 2)",
+    "new = m.second(F.interpolate(a, scale_factor=(1.0, 2.0, 2.0)))[..., ::2, ::2]",
+    "new = torch.stack([a, b], 3).mean(3)",
+]
+IMAGES = CONVOLUTIONS, NORMS, OTHERS
+VIDEOS = CONVOLUTIONS + FRAME_CONVOLUTIONS, NORMS + CHANNEL_NORMS, VIDEO_OTHERS
 
-def random_source(rng):
+
+def random_source(rng, convolutions, norms, others):
     """Mostly blocks as models have them, with other ops and shared values thrown in."""
     kinds = []
     for _ in range(rng.randint(2, 4)):
         for kind, chance in [
-            (CONVOLUTIONS, 0.9),
+            (convolutions, 0.9),
             (TERMS, 0.5),
-            (NORMS, 0.9),
+            (norms, 0.9),
             (TERMS, 0.3),
             (ACTIVATIONS, 0.8),
         ]:
-            kinds += [kind] * (rng.random() < chance) + [OTHERS] * (rng.random() < 0.25)
+            kinds += [kind] * (rng.random() < chance) + [others] * (rng.random() < 0.25)
     lines = ["def function(m, v0):"]
-    for count, kind in enumerate([*kinds, NORMS, CONVOLUTIONS], 1):
+    for count, kind in enumerate([*kinds, norms, convolutions], 1):
         a = count - 1 if rng.random() < 0.9 else rng.randrange(count)
         lines.append(
             f"    a, b = v{a}, v{rng.randrange(count)}; {rng.choice(kind)}; v{count} = new"
@@ -94,12 +123,13 @@ def random_source(rng):
 @pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_random_program(seed):
     rng, trains = random.Random(seed), seed % 2 == 0
-    input = in_layout(sample(6, 6), rng.choice(["contiguous"] * 3 + ["channels_last"]))
+    lines, size = (VIDEOS, (rng.choice([1, 3]), 4, 4)) if seed % 5 < 2 else (IMAGES, (6, 6))
+    input = in_layout(sample(*size), rng.choice(["contiguous"] * 3 + ["channels_last"]))
     while True:
-        source, names = random_source(rng), {"torch": torch, "F": F, "__name__": __name__}
+        source, names = random_source(rng, *lines), {"torch": torch, "F": F, "__name__": __name__}
         exec(source, names)
         try:
-            model = Parts(names["function"])
+            model = Parts(names["function"], len(size))
             observed(model, model, [input], trains)
             break
         except RuntimeError:  # it overwrote what backward needs, so eager refuses it too

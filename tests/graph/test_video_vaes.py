@@ -8,7 +8,7 @@ import torch
 from fused_groupnorm import fuse, unfuse
 from fused_groupnorm.integrations.graph import backend, frame_caches, ledger
 
-from architectures import VIDEO_VAES
+from architectures import ARCHITECTURES, VIDEO_VAES
 from fusing import DEVICE, error, without_tf32
 from graphs import any_kernel, fresh_dynamo, fused_calls  # noqa: F401
 
@@ -68,11 +68,17 @@ def decode_chunk(vae, chunk, caches):
         return vae.decoder(chunk, feat_cache=caches, feat_idx=[0])
 
 
-def test_wan_makes_one_graph_per_chunk_and_frees_only_its_own_caches(monkeypatch):
-    graphs, freed, release = [], [], frame_caches.release
+@pytest.fixture
+def graphs(monkeypatch):
+    found = []
     monkeypatch.setattr(
-        ledger, "for_python", lambda *a: graphs.append(a[0]) or backend.for_python(*a)
+        ledger, "for_python", lambda *a: found.append(a[0]) or backend.for_python(*a)
     )
+    return found
+
+
+def test_wan_makes_one_graph_per_chunk_and_frees_only_its_own_caches(graphs, monkeypatch):
+    freed, release = [], frame_caches.release
     monkeypatch.setattr(
         frame_caches, "release", lambda cache: release(cache) or freed.append(cache.numel())
     )
@@ -108,3 +114,31 @@ def test_wan_trains():
         torch.cat([p.grad.flatten() for p in v.decoder.parameters()]) for v in (model, stock)
     ]
     assert error(*gradients) < 1e-3
+
+
+def test_hunyuan_15_is_one_graph_without_a_node_for_each_row_of_its_mask(graphs):
+    model, stock, _ = pair("HunyuanVideo15")
+    latent = torch.randn(1, 4, 3, 4, 2).to(DEVICE)
+    with torch.no_grad(), without_tf32():
+        assert error(model.decode(latent).sample, stock.decode(latent).sample) < 1e-4
+    (graph,) = graphs
+    assert "setitem" not in graph.code
+    unfuse(model)
+    assert [vars(m).keys() for m in model.modules()] == [vars(m).keys() for m in stock.modules()]
+
+
+@pytest.mark.matrix
+def test_cogvideox_keeps_its_caches_channels_last():
+    stock = ARCHITECTURES["diffusers/AutoencoderKLCogVideoX"]()[0].decoder
+    model, ours, theirs = copy.deepcopy(stock), None, None
+    fuse(model, graph=True)
+    for is_fused in (True, True, False):
+        if not is_fused:
+            unfuse(model)  # stock code goes on from our caches
+        chunk = torch.randn(1, 4, 2, 4, 4).to(DEVICE)
+        with torch.no_grad(), without_tf32():
+            actual, ours = model(chunk, conv_cache=ours)
+            expected, theirs = stock(chunk, conv_cache=theirs)
+        assert actual.stride() == expected.stride()
+        assert error(actual, expected) < 1e-4
+        assert (ours["conv_out"].stride(1) == 1) == is_fused

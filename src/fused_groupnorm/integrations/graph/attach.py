@@ -21,6 +21,7 @@ from ..report import Report
 from .entry import Entry, is_pytorchs
 from .frame_caches import compares_with_placeholder
 from .ledger import Ledger, norm_modules
+from .untraceable import make_flags_plain, stand_ins
 
 _MARK = "_fused_groupnorm_entry"
 _CODERS = {"encode": "encoder", "decode": "decoder"}
@@ -48,6 +49,12 @@ def attach(
             continue  # such as a pipeline's text encoder
         for module, method in _methods_to_wrap(root, norms):
             _wrap(module, method, ledger, names[module])
+        for module in root.modules():
+            make_flags_plain(module)
+            for name, function in stand_ins(module).items():
+                if name not in vars(module):
+                    entry = Entry(function, ledger, names[module], True)
+                    _bind(module, vars(module), name, _method(entry, name))
     return ledger.report
 
 
@@ -138,10 +145,14 @@ def _slots(module: nn.Module, name: str) -> list[tuple[dict[str, Any], str]]:
 def _wrap(module: nn.Module, name: str, ledger: Ledger, prefix: str) -> None:
     for holder, key in _slots(module, name):
         function = holder[key].__func__ if key in holder else getattr(type(module), name)
-        holder[key] = MethodType(
-            _method(Entry(function, ledger, prefix, key not in holder), name), module
+        _bind(
+            module, holder, key, _method(Entry(function, ledger, prefix, key not in holder), name)
         )
-        vars(module).setdefault(compat.REPLICATE_METHOD, MethodType(_replicate, module))
+
+
+def _bind(module: nn.Module, holder: dict[str, Any], key: str, method: Callable[..., Any]) -> None:
+    holder[key] = MethodType(method, module)
+    vars(module).setdefault(compat.REPLICATE_METHOD, MethodType(_replicate, module))
 
 
 def _method(entry: Entry, name: str) -> Callable[..., Any]:

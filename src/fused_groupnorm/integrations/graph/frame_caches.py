@@ -1,12 +1,13 @@
-"""The frames that Wan's VAE and its relatives keep from one chunk of a video for the next.
+"""The frames that Wan's VAE, its relatives and CogVideoX's keep from one chunk to the next.
 
-The VAE hands its encoder or decoder a list, ``feat_cache``. Each causal convolution joins its entry
-in front of its input, and then replaces it. Nothing else reads an entry, which allows two things:
+The VAE hands its encoder or decoder a list, ``feat_cache``, or a dictionary, ``conv_cache``. Each
+causal convolution joins its entry in front of its input, and then replaces it. Nothing else reads
+an entry, which allows two things:
 
 - The entries stay channels-last. ``cat`` takes any layout, and gives a contiguous result for a mix.
-- An old entry is freed once it is read. A graph's caller would hold all of them to the end of the
-  graph, beside the new ones. So the graph gets an alias of each entry, and empties that. Whoever
-  else holds the entry keeps it whole.
+- An old entry of the list is freed once it is read. A graph's caller would hold all of them to the
+  end of the graph, beside the new ones. So the graph gets an alias of each entry, and empties that.
+  Whoever else holds the entry keeps it whole.
 """
 
 import ast
@@ -25,33 +26,36 @@ from .calls import input_of, name_of
 from .values import value_of
 
 _ARGUMENT = "feat_cache"
-_PACKAGES = "diffusers.models.autoencoders.", "comfy.ldm.wan."
+_PACKAGES = {  # by the name of the argument
+    _ARGUMENT: ("diffusers.models.autoencoders.", "comfy.ldm.wan."),
+    "conv_cache": ("diffusers.models.autoencoders.autoencoder_kl_cogvideox",),
+}
 _PLACEHOLDER = "Rep"  # stands in the list for frames that are still to come
 _LENT = "_fused_groupnorm_lent"
 
 
 def has_caches(function: Any) -> bool:
     """Only for code that is known to use them in this way."""
-    code = getattr(function, "__code__", None)
-    return bool(
-        code and _ARGUMENT in code.co_varnames and function.__module__.startswith(_PACKAGES)
-    )
+    names = getattr(getattr(function, "__code__", None), "co_varnames", ())
+    return any(function.__module__.startswith(_PACKAGES[n]) for n in _PACKAGES if n in names)
 
 
 def new_caches(graph: Graph) -> set[Node]:
     """The outputs that are a copy of some frames, perhaps behind older ones."""
 
-    def is_copy_of_frames(node: Node) -> bool:
+    def is_frames(node: Node | None) -> bool:
         value = value_of(node)
-        is_copy = name_of(node) == "clone" and name_of(input_of(node)) == "getitem"
-        return bool(is_copy and value and value.rank == 5)
+        return bool(name_of(node) == "getitem" and value and value.rank == 5)
 
-    return {
-        node
-        for node in graph.output_node().all_input_nodes
-        if is_copy_of_frames(node)
-        or (name_of(node) == "cat" and any(map(is_copy_of_frames, node.all_input_nodes)))
-    }
+    def is_copy_of_frames(node: Node) -> bool:
+        return name_of(node) == "clone" and is_frames(input_of(node))
+
+    def ends_with_frames(node: Node) -> bool:
+        last = node.all_input_nodes[-1] if name_of(node) == "cat" else None
+        return last is not None and (is_frames(last) or is_copy_of_frames(last))
+
+    outputs = graph.output_node().all_input_nodes
+    return {node for node in outputs if is_copy_of_frames(node) or ends_with_frames(node)}
 
 
 @contextlib.contextmanager

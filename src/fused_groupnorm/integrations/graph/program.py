@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
+from . import frame_caches
 from .calls import NORM, is_size_query, name_of
 from .memory import Memory, is_opaque
 from .values import Value, known, set_value, value_of
@@ -39,6 +40,10 @@ class Program:
 
     def norms(self) -> Iterator[Node]:
         return self.nodes(NORM)
+
+    def new_caches(self) -> set[Node]:
+        """The outputs that may stay channels-last."""
+        return frame_caches.new_caches(self.graph) if self.permissions.owns_caches else set()
 
     def call(
         self, place: Node, value: Value | None, op: Callable[..., Any] | str, *args: Any, **kw: Any

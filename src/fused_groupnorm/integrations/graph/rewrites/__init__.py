@@ -28,9 +28,11 @@ FINDING_NORMS = (
 )
 REWRITES = (
     *FINDING_NORMS,
+    no_ops.drop_idle_contiguous,
     casts.read_before_widening,
     epilogues.absorb_epilogues,
     padding.pad_in_convolutions,
+    padding.skip_zero_frames,
     upsampling.fold_upsampling,
     padding.pad_in_norms,
     casts.write_what_autocast_reads,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .. import copies, frame_caches, operations
+from .. import copies, operations
 from ..axes import only_dimension
 from ..calls import (
     CONVOLUTIONS,
@@ -58,8 +58,7 @@ class _Layouts:
         self._restored: dict[Node, Node] = {}
         self._entered: dict[Node, Node] = {}
         self._tolerant: set[Node] = set()
-        owns_caches = program.permissions.owns_caches
-        self._caches = frame_caches.new_caches(program.graph) if owns_caches else set()
+        self._caches = program.new_caches()
         for node in reversed(program.graph.nodes):
             if self._is_one_of_many_clones(node):
                 self._turned.discard(node)

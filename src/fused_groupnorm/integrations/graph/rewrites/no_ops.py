@@ -10,6 +10,7 @@ from ..calls import (
     CONVOLUTIONS,
     DROPOUTS,
     ELEMENTWISE,
+    NORM,
     arguments_of,
     input_of,
     is_number,
@@ -17,7 +18,7 @@ from ..calls import (
     name_of,
     operands_of,
 )
-from ..program import Program, only_reader
+from ..program import Program, only_reader, readers
 from ..values import known, value_of
 
 _KEEPS_SHAPE = ELEMENTWISE | CASTS | {"group_norm", "instance_norm", "contiguous", "clone"}
@@ -99,6 +100,18 @@ def drop_copies(program: Program) -> None:
         ):
             program.bypass(node, source)
             program.refresh()  # the source has taken over the copy's writes and exits
+
+
+def drop_idle_contiguous(program: Program) -> None:
+    """Only before a norm, where it would hide a residual sum. It returns the very tensor."""
+    for node in program.nodes("contiguous"):
+        value, users = value_of(node), readers(node)
+        names = set(map(name_of, users))
+        is_idle = value and value.order == tuple(range(value.rank)) and not node.kwargs
+        is_idle = is_idle and value == value_of(input_of(node))
+        if is_idle and NORM in names and names <= CONVOLUTIONS | {NORM, "add"}:
+            program.restrided.update(users)  # in case the traced strides are not the true ones
+            program.bypass(node, input_of(node))
 
 
 def _may_be_shared(program: Program, node: Node) -> bool:

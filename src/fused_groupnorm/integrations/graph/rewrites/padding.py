@@ -8,7 +8,7 @@ from torch.fx import Node
 from ....spec.form import PAD_MODES
 from ....spec.sizes import is_surely
 from ..axes import only_dimension
-from ..calls import arguments_of, input_of, is_number, name_of, set_argument
+from ..calls import arguments_of, input_of, is_everywhere, is_number, name_of, set_argument
 from ..memory import is_size
 from ..program import Program, only_reader, readers
 from ..values import known, set_value, value_of
@@ -49,6 +49,33 @@ def pad_in_convolutions(program: Program) -> None:
             set_argument(pad, "pad", tuple(amounts))
             set_value(pad, known(pad)._replace(shape=tuple(shape)))
             pad.meta.pop("example_value", None)
+
+
+def skip_zero_frames(program: Program) -> None:
+    """A causal convolution of one frame would spend most of its taps on the zeros before it."""
+    for pad in program.nodes("pad"):
+        given, conv = _padding_of(pad), only_reader(pad)
+        options = arguments_of(conv, "conv3d")
+        if not (conv and options and given and given["mode"] == "constant" and len(pad.users) == 1):
+            continue
+        weight, own = value_of(options["weight"]), options["padding"]
+        roles = [name for name, argument in options.items() if argument is pad]
+        if not (weight and weight.is_static and known(pad).rank == 5 and roles == ["input"]):
+            continue
+        zeros, amounts = weight.shape[_FRAMES] - 1, tuple(given["pad"])
+        if (
+            len(amounts) == 6
+            and all(map(is_number, amounts, (0, 0, 0, 0, zeros, 0)))
+            and is_number(_frames_in(given["input"]), 1)
+            and is_number(own[0] if isinstance(own, tuple | list) else own, 0)
+            and is_everywhere(options["dilation"], 1)
+            and _may_skip(program, pad, conv)
+        ):
+            value = weight._replace(shape=(*weight.shape[:2], 1, *weight.shape[3:]), order=None)
+            last_tap = program.call(conv, value, "narrow", options["weight"], _FRAMES, zeros, 1)
+            set_argument(conv, "weight", last_tap)
+            program.restrided.add(conv)
+            program.bypass(pad, given["input"])
 
 
 def pad_in_norms(program: Program) -> None:

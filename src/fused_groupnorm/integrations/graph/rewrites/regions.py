@@ -106,7 +106,9 @@ def _gain(region: set[Node]) -> float:
 def _cost(program: Program, region: set[Node]) -> float:
     entries = {input for node in region for input in activations_of(node)} - region
     edges = [(node, [node]) for node in entries if _behind_views(node) not in region]
-    for node in region:
+    caches = program.new_caches()
+    edges = [edge for edge in edges if not (caches and _is_old_cache(edge[0]))]
+    for node in region - caches:
         outside = [user for user in readers(node) if _leaves(user, region)]
         edges.append((node, outside))
         if not program.memory.is_private(node) and len(outside) < len(readers(node)):
@@ -116,6 +118,10 @@ def _cost(program: Program, region: set[Node]) -> float:
         for node, others in edges
         if not is_channels_last_in_stock(node)
     )
+
+
+def _is_old_cache(node: Node) -> bool:
+    return _behind_views(node).op == "placeholder" and all(name_of(u) == "cat" for u in node.users)
 
 
 def _leaves(reader: Node, region: set[Node]) -> bool:
