@@ -82,7 +82,7 @@ def test_wan_makes_one_graph_per_chunk_and_frees_only_its_own_caches(graphs, mon
     monkeypatch.setattr(
         frame_caches, "release", lambda cache: release(cache) or freed.append(cache.numel())
     )
-    model, stock, _ = pair("Wan")
+    model, stock, report = pair("Wan")
     chunks = torch.randn(4, 1, 4, 1, 4, 4).to(DEVICE)
     ours, theirs = [None] * 40, [None] * 40
     for chunk in chunks[:3]:
@@ -93,7 +93,10 @@ def test_wan_makes_one_graph_per_chunk_and_frees_only_its_own_caches(graphs, mon
             )
         assert all(cache.equal(before) for cache, before in held)
     assert len(graphs) == 3
-    assert {bool(n.form.pad and n.is_channels_last) for n in norms if n.activation} == {True}
+    assert all(norm.form.pad for norm in norms if norm.activation)
+    assert all("channels-last" in description for description in report.fused.values())
+    if DEVICE == "cuda":  # the CPU's convolution of small volumes is always contiguous
+        assert all(norm.is_channels_last for norm in norms)
     assert len(freed) > len(held)
     assert not any(freed)
     assert any(not cache.is_contiguous() for cache, _ in held)

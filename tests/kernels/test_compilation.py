@@ -19,10 +19,14 @@ from fused_groupnorm.planner.problem import (
     DOUBLE,
     FLOAT,
     HALF,
+    Border,
     Gradient,
+    Norm,
+    Padding,
     Problem,
     SmallGradients,
     Stage,
+    Streams,
 )
 from fused_groupnorm.planner.ranking import candidates
 from fused_groupnorm.runtime import compiler
@@ -85,6 +89,22 @@ def test_every_strategy_compiles(architecture):
     assert len(variants) >= 10
     for variant in variants:
         spilled_bytes(variant, architecture)
+
+
+@every_architecture
+def test_neighbours_and_the_rms_norm_compile(architecture):
+    limits, streams = BY_ARCHITECTURE[architecture], Streams(HALF, HALF, HALF, rounds_sum=True)
+    problem = Problem(2, 64, 4096, 8, architecture % 2 == 0, HALF, HALF, HALF)
+    forward = problem._replace(
+        padding=Padding(Border.REFLECT, (1, 64, 64), ((0, 0), (1, 1), (1, 1)))
+    )
+    backward = problem._replace(backward=True, streams=Streams(sum_gradient=HALF))
+    for problem in (forward._replace(streams=streams), backward):
+        launch = kernel_launches(next(candidates(problem, limits)))[-1]
+        spilled_bytes(launch.variant, architecture)
+    for problem in (forward, backward):
+        plan = next(candidates(problem._replace(groups=1, norm=Norm.RMS), limits))
+        spilled_bytes(kernel_launches(plan)[0].variant, architecture)
 
 
 def scorecard_variants(architecture):

@@ -5,14 +5,14 @@ import mmap
 import pytest
 import torch
 
-from fused_groupnorm import group_norm_silu
+from fused_groupnorm import add_group_norm, channel_rms_norm, group_norm_silu
 from fused_groupnorm.planner.plan import Strategy
 from fused_groupnorm.planner.problem import FLOAT, Problem
 from fused_groupnorm.planner.ranking import candidates
 from fused_groupnorm.runtime.arguments import packer
 from fused_groupnorm.runtime.launch import Launcher
 
-from checks import in_layout, make, results, unfused
+from checks import in_layout, make, results, unfused, unfused_rms
 from hardware import GPUS
 from simt import Simulator
 
@@ -41,6 +41,30 @@ def test_more_elements_than_32_bits_count(device, layout, samples, groups, eleme
     for value, truth in zip(ours[2:], exact[2:], strict=True):
         assert (value / repeats - truth).norm() <= 1e-5 * truth.norm()
     del ours, value
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("norm", ["rms", "group"])
+def test_neighbours_past_32_bits(device, layout, norm):
+    if torch.cuda.get_device_properties(device).total_memory < 60e9:
+        pytest.skip("needs more GPU memory")
+    tile, weight, bias = make((1, 128, 1, 1024), device, torch.bfloat16, layout)
+    input = in_layout(tile.expand(-1, -1, 2**15 + 2, -1), layout)
+    options, exact = (
+        {"activation": "silu", "pad": (0, 8)},
+        [t.double() for t in (tile, weight, bias)],
+    )
+    if norm == "rms":
+        output = channel_rms_norm(input, weight, bias, **options)
+        expected = unfused_rms(*exact, activation="silu")
+    else:
+        output = add_group_norm(input, input, 32, weight, bias, **options)[0]
+        expected = unfused(2 * exact[0], 32, *exact[1:])
+    expected = torch.nn.functional.pad(expected, options["pad"])
+    for extreme in (output.amin(2, keepdim=True), output.amax(2, keepdim=True)):
+        torch.testing.assert_close(extreme.double(), expected, rtol=2**-8, atol=1e-5)
+    del input, output
     torch.cuda.empty_cache()
 
 

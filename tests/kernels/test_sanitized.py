@@ -6,9 +6,9 @@ Only our kernels run on the GPU, and no memory is filled first, so uninitialised
 import pytest
 import torch
 
-from fused_groupnorm import group_norm
+from fused_groupnorm import add_group_norm, channel_rms_norm, group_norm
 
-from checks import make, trainable, unfused_general
+from checks import FULL, make, operands, trainable, unfused_general
 from ways import WAYS
 
 pytestmark = [pytest.mark.stress, pytest.mark.gpu]
@@ -39,6 +39,32 @@ def test_groups_that_interleave(device, force, launches, name):
 
     run_twice(device, (2, 21, 24, 22), 3, "channels_last", choose)
     assert launches[0].problem.groups_interleave
+
+
+def test_every_way_with_neighbours(device, force, launches, way, layout):
+    force(way, is_demanding)
+    tensors = operands("cpu", layout, shape=(2, 32, 13, 24), residual=FULL, shift=FULL)
+    options = {"num_groups": 4, "pad": (1, 2, 2, 1), "pad_mode": "reflect"}
+    compare_with_cpu(lambda **given: add_group_norm(**given, **options), tensors, device)
+    assert len(launches) == 2
+
+
+@pytest.mark.parametrize("shape", [(2, 24, 13, 24), (1, 2052, 3, 4)], ids=str)
+def test_rms_norm(device, launches, layout, shape):
+    tensors = operands("cpu", layout, shape=shape, add=(shape[1], 1, 1))
+    compare_with_cpu(lambda **given: [channel_rms_norm(**given, pad=(1, 1))], tensors, device)
+    assert len(launches) == 2
+
+
+def compare_with_cpu(function, tensors, device):
+    leaves = trainable(*tensors.values())
+
+    def run(device):
+        given = {name: leaf.to(device) for name, leaf in zip(tensors, leaves, strict=True)}
+        outputs = [output.cpu() for output in function(activation="silu", **given)]
+        return outputs, torch.autograd.grad(outputs, leaves, [y.detach().cos() for y in outputs])
+
+    torch.testing.assert_close(run(device), run("cpu"), rtol=2e-3, atol=2e-2)
 
 
 def run_twice(device, shape, groups, layout, choose_plans):

@@ -11,7 +11,16 @@ import torch
 
 from fused_groupnorm import group_norm, group_norm_silu
 
-from checks import ACTIVATIONS, check, check_general, in_layout, make, results
+from checks import (
+    ACTIVATIONS,
+    check,
+    check_general,
+    check_neighbours,
+    check_rms,
+    in_layout,
+    make,
+    results,
+)
 from ways import WAYS, way_of
 
 pytestmark = [pytest.mark.stress, pytest.mark.gpu]
@@ -96,6 +105,32 @@ def test_random_calls(device, launches, family):
             mismatches.append((number, keywords["input"].shape, groups, str(error)[:60]))
     assert mismatches == []
     assert len(launches) == 2 * CALLS
+
+
+@pytest.mark.parametrize("family", range(24))
+def test_random_calls_with_neighbours(device, launches, family):
+    rng, mismatches, count = random.Random(family), [], 20
+    is_rms = family % 3 == 0
+    full = rng.choice(
+        [["residual"], ["residual"], [], *[["shift"], ["scale", "shift"]] * (not is_rms)]
+    )
+    mode = rng.choice([None, "constant", "replicate", "reflect"])
+    for number, (groups, activation, given) in enumerate(random_calls(family, device, count)):
+        input = given["input"]
+        given = {name: value for name, value in given.items() if name not in ("scale", "shift")}
+        given |= {name: random_strides(rng, torch.randn_like(input), 0) for name in full}
+        if mode and 3 <= input.dim() <= 5:
+            sides = [side for side in reversed(input.shape[2:]) for _ in range(2)]
+            given |= {"pad": tuple(rng.randrange(min(side, 3)) for side in sides), "pad_mode": mode}
+        try:
+            if is_rms:
+                check_rms(activation, clamp=family % 2 == 0, **given)
+            else:
+                check_neighbours(groups, activation, **given)
+        except AssertionError as error:
+            mismatches.append((number, input.shape, groups, str(error)[:60]))
+    assert mismatches == []
+    assert len(launches) == 2 * count
 
 
 @pytest.mark.parametrize("way", ["registers-grid", "registers-lagged", "ring-grid"])

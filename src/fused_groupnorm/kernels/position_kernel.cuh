@@ -1,6 +1,6 @@
 // The position kernel runs either pass of the RMS norm over each position's channels. A block holds
-// a tile in registers, so it needs nothing from any other block. The row parts of a sample take its
-// tiles in turn.
+// a tile in registers, so it needs nothing from any other block. In forward each row part of a
+// sample is one tile. In backward they take its tiles in turn.
 //
 // If the channels are too many for one block, each column part still sums all of them, by reading
 // the other parts too, and writes only its own.
@@ -65,6 +65,7 @@ FG_DEVICE void position_kernel(const Parameters& parameters) {
       if (place.is_used && tile + place.slot(p) < g.spatial) own[p] = totals[place.slot(p)];
     }
     pass.apply(tile, own);
+    if constexpr (!V::kIsBackward) break;  // a loop's invariants would cost it registers
   }
   pass.write_small_gradients();
 }

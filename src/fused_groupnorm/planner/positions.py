@@ -12,8 +12,7 @@ _LEAST_RUN_THREADS = 4  # contiguous rows are read in runs of at least this many
 
 def position_plans(problem: Problem, device: DeviceLimits) -> list[Plan]:
     """One plan, or none if the samples are more than a grid has blocks."""
-    steps = 2 if problem.backward and problem.channels_last else 4
-    plan = position_plan(problem, device, steps, _THREADS)
+    plan = position_plan(problem, device, 2 if problem.backward else 4, _THREADS)
     return [plan] if plan.blocks <= MAX_BLOCKS else []
 
 
@@ -43,8 +42,7 @@ def position_plan(problem: Problem, device: DeviceLimits, steps: int, threads: i
     wave = ceil_div(blocks_per_sm * device.sm_count, problem.samples * column_parts)
     tiles = ceil_div(problem.spatial, tile_positions)
     # Each backward block writes a row of channel sums, so there are few, with many tiles each.
-    most_row_parts = wave if problem.backward else MAX_BLOCKS // (problem.samples * column_parts)
-    row_parts = ceil_div(tiles, ceil_div(tiles, max(most_row_parts, 1)))
+    row_parts = ceil_div(tiles, ceil_div(tiles, wave)) if problem.backward else tiles
     return Plan(
         problem=problem,
         strategy=Strategy.BLOCK,
@@ -71,7 +69,7 @@ def position_plan(problem: Problem, device: DeviceLimits, steps: int, threads: i
 def _sm_threads(problem: Problem, patch_elements: int) -> int:
     """How many threads share an SM's 65,536 registers."""
     words = problem.real.size // 4
-    registers = patch_elements * problem.read_size // 4 + 40 * words + 12 * problem.is_padded
+    registers = patch_elements * problem.input.size // 4 + 52 * words
     if problem.backward:
-        registers += (patch_elements + 16) * words
+        registers = patch_elements * problem.read_size // 4 + (patch_elements + 56) * words
     return next((n for n in (1024, 768) if 2**16 // n // 8 * 8 >= registers), 512)
