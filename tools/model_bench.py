@@ -95,6 +95,7 @@ class Worker:
         profile = self._comparison.result()
         sides = [side for side, row in self._comparison.rows.items() if not row.failure]
         errors = {} if self._name in COMFY_WORKLOADS else self._errors(sides)
+        self._exit.close()
         torch.cuda.empty_cache()
         print(f"\n== {self._name}", *repr(profile).split("\n\n")[:1], sep="\n", flush=True)
         for row in profile.rows[-1:] if self._options.kernels else ():

@@ -120,8 +120,8 @@ _NNUNET = maker("monai.networks.nets.DynUNet", 3, 1, 3, [3] * 6, [1, *[2] * 5], 
 _mixed_training = functools.partial(Workload, trains=True, has_float32_weights=True)
 
 
-def _decoder(family: str, latent: tuple[int, ...]) -> Workload:
-    return Workload(maker(f"diffusers.AutoencoderKL{family}", part="decoder"), (latent,))
+def _decoder(family: str, latent: tuple[int, ...], **options: bool) -> Workload:
+    return Workload(maker(f"diffusers.AutoencoderKL{family}", part="decoder"), (latent,), **options)
 
 
 def _chunked(family: str, latent: tuple[int, ...]) -> Workload:
@@ -136,7 +136,7 @@ WORKLOADS = {
     "cogvideox-vae": _decoder("CogVideoX", (1, 16, 3, 60, 90)),
     "wan-vae": _chunked("Wan", (1, 16, 3, 60, 104)),
     "qwen-image-vae": _chunked("QwenImage", (1, 16, 1, 128, 128)),
-    "hunyuan15-vae": _decoder("HunyuanVideo15", (1, 32, 5, 16, 16)),
+    "hunyuan15-vae": _decoder("HunyuanVideo15", (1, 32, 5, 16, 16), breaks_graph=True),
     "ltx-vae": _decoder("LTXVideo", (1, 128, 7, 16, 24)),
     "sd15-b8": Workload(_SD15, _SD15_INPUTS),
     "sd15-b8-train": Workload(_SD15, _SD15_INPUTS, trains=True),

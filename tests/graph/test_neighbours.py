@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from fused_groupnorm.execution import dispatch
 from fused_groupnorm.integrations.graph import copies, operations
 from fused_groupnorm.integrations.graph.rewrites import upsampling
-from fused_groupnorm.integrations.graph.values import known
 
 from fusing import DEVICE, with_kernels  # noqa: F401
 from graphs import autocast, compare, fresh_dynamo, sample, targets  # noqa: F401
@@ -332,21 +331,30 @@ def test_idle_contiguous_does_not_hide_a_residual_sum(trains):
 
 @both_modes
 @pytest.mark.parametrize(
-    ("frames", "amounts", "options", "taps"),
+    ("frames", "amounts", "options", "is_skipped"),
     [
-        (1, (1, 1, 1, 1, 2, 0), {}, 1),
-        (1, (0, 0, 0, 0, 2, 0), {"stride": 2}, 1),
-        (2, (1, 1, 1, 1, 2, 0), {}, 3),
-        (1, (1, 1, 1, 1, 3, 0), {}, 3),
-        (1, (1, 1, 1, 1, 2, 1), {}, 3),
-        (1, (0, 0, 0, 0, 2, 0), {"padding": 1}, 3),
-        (1, (0, 0, 0, 0, 2, 0), {"padding": "same"}, 3),
+        (1, (1, 1, 1, 1, 2, 0), {}, True),
+        (1, (0, 0, 0, 0, 2, 0), {"stride": 2}, True),
+        (2, (1, 1, 1, 1, 2, 0), {}, False),
+        (1, (1, 1, 1, 1, 3, 0), {}, False),
+        (1, (1, 1, 1, 1, 2, 1), {}, False),
+        (1, (0, 0, 0, 0, 2, 0), {"padding": 1}, False),
+        (1, (0, 0, 0, 0, 2, 0), {"padding": "same"}, False),
     ],
 )
-def test_one_frame_meets_only_the_last_tap(frames, amounts, options, taps, trains):
+def test_one_frame_meets_only_the_last_tap(frames, amounts, options, is_skipped, trains):
     def function(m, x):
         return F.conv3d(F.pad(activated(m, x), amounts), m.second.weight, m.second.bias, **options)
 
     result = compare(function, sample(frames, 4, 6), trains=trains)
-    last = [node for node in result.nodes if node.target is F.conv3d][-1]
-    assert known(last.args[1]).shape[2] == taps
+    assert (operations.frame_convolution in targets(result)) == is_skipped
+
+
+@both_modes
+def test_embedding_is_activated_once_for_all_blocks(trains):
+    def function(m, x):
+        embedding = m.shift * 2
+        h = m.norm(m.first(x) + F.silu(embedding))
+        return m.other_norm(m.second(h) + F.silu(embedding))
+
+    assert compare(function, trains=trains).ops.count("silu") == 1

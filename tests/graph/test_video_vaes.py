@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from fused_groupnorm import fuse, unfuse
 from fused_groupnorm.integrations.graph import backend, frame_caches, ledger
@@ -105,6 +106,21 @@ def test_wan_makes_one_graph_per_chunk_and_frees_only_its_own_caches(graphs, mon
     actual, expected = decode_chunk(model, chunks[3], ours), decode_chunk(stock, chunks[3], theirs)
     assert actual.stride() == expected.stride()
     assert error(actual, expected) < 1e-4
+
+
+def test_wan_returns_an_old_cache_to_the_allocator_at_once(monkeypatch):
+    alive, release = [], frame_caches.release
+
+    def note(cache):
+        storage = StorageWeakRef(cache.untyped_storage())
+        release(cache)
+        alive.append(not storage.expired())
+
+    monkeypatch.setattr(frame_caches, "release", note)
+    model, _, _ = pair("Wan")
+    with torch.no_grad():
+        model.decode(torch.randn(1, 4, 2, 4, 4).to(DEVICE))
+    assert set(alive) == {False}
 
 
 def test_wan_trains():

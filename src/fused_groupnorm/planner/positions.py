@@ -6,13 +6,20 @@ from .constants import SUMS_NUMBERS, WARP_SIZE
 from .plan import Partition, Plan, Strategy
 from .problem import ABSENT, DOUBLE, MAX_BLOCKS, DeviceLimits, Problem, ceil_div, round_up
 
-_THREADS, _MOST_THREADS = 256, 512
+# The steps and threads that are fastest on Wan's shapes, by (channels-last, backward).
+_SIZES = {
+    (True, False): (4, 128),
+    (True, True): (2, 256),
+    (False, False): (8, 256),
+    (False, True): (4, 512),
+}
+_MOST_THREADS = 512
 _LEAST_RUN_THREADS = 4  # contiguous rows are read in runs of at least this many vectors
 
 
 def position_plans(problem: Problem, device: DeviceLimits) -> list[Plan]:
     """One plan, or none if the samples are more than a grid has blocks."""
-    plan = position_plan(problem, device, 2 if problem.backward else 4, _THREADS)
+    plan = position_plan(problem, device, *_SIZES[problem.channels_last, problem.backward])
     return [plan] if plan.blocks <= MAX_BLOCKS else []
 
 

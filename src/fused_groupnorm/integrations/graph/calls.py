@@ -56,7 +56,8 @@ _OPERATORS: dict[Any, str] = {
     operations.norm: NORM,
     operations.reordered: REORDER,
     operations.contiguous_above: REORDER,
-    operations.pointwise_convolution: "our_pointwise",
+    operations.pointwise_convolution: "our_convolution",
+    operations.frame_convolution: "our_convolution",
     **dict.fromkeys((operations.convolved_term, operations.upsampling_weight), SMALL_OP),
     **dict.fromkeys(
         (copies.cloned, copies.joined, copies.stacked, copies.padded, copies.upsampled), COPY

@@ -34,7 +34,9 @@ class Entry:
             return self.function(module, *args, **kwargs)
         tensors = compat.tensors_in((args, kwargs))
         wrapped = [tensor for tensor in tensors if type(tensor) not in context.PLAIN_TYPES]
-        if reason := _why_stock(module, tensors, wrapped):
+        reason = _why_stock(module, tensors, wrapped)
+        del tensors  # or no cached frames could be freed during the call
+        if reason:
             self.ledger.skip_waiting(self.prefix, reason)
             return self.function(module, *args, **kwargs)
         if not wrapped:

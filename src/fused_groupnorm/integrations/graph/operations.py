@@ -104,6 +104,12 @@ def pointwise_convolution(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor
     return F.linear(input.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
 
 
+def frame_convolution(input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+    """``conv3d`` where the input, the weight and the result all have a depth of one."""
+    planar = {k: v[-2:] if isinstance(v, tuple | list) else v for k, v in options.items()}
+    return F.conv2d(input.squeeze(2), weight.squeeze(2), bias, **planar).unsqueeze(2)
+
+
 def convolved_term(term: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """What a per-channel term of a pointwise convolution's input adds to its result."""
     shape = torch.broadcast_shapes(term.shape, (1, *weight.shape[1:]))

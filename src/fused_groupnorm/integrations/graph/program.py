@@ -26,6 +26,7 @@ class Program:
         self.permissions = permissions
         self.restrided: set[Node] = set()  # may have other strides than stock's, through a rewrite
         self.channels_last: set[Node] = set()
+        self.single_frames: set[Node] = set()  # convolutions of one frame, with one tap in time
         self.summing_norms: set[Node] = set()  # will take the residual sum that they read
         self.absorbed: dict[Node, list[str]] = {}  # for each of our norms, in a report's words
         self.left_out: dict[Node, dict[str, str]] = {}  # likewise, with the reasons

@@ -42,6 +42,7 @@ REWRITES = (
     norms.copy_what_backward_would_lose,
     layout.choose_layouts,
     layout.multiply_pointwise,
+    layout.convolve_frames_as_images,
     residuals.merge_sums,
     caches.release_old_caches,
 )

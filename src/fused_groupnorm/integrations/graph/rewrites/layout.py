@@ -46,6 +46,13 @@ def multiply_pointwise(program: Program) -> None:
                 _retarget(conv, operations.pointwise_convolution, *arguments)
 
 
+def convolve_frames_as_images(program: Program) -> None:
+    """For a volume of one frame, cuDNN may have only a kernel without tensor cores."""
+    for conv in program.nodes("conv3d"):
+        if conv in program.single_frames and conv in program.channels_last:
+            _retarget(conv, operations.frame_convolution, **arguments_of(conv, "conv3d"))
+
+
 def _retarget(node: Node, function: Any, *arguments: Any, **options: Any) -> None:
     node.op, node.target, node.args, node.kwargs = "call_function", function, arguments, options
 

@@ -55,9 +55,12 @@ def drop_unused_slices(program: Program) -> None:
 
 
 def share_repeats(program: Program) -> None:
-    """CogVideoX slices, upsamples and joins the same latent for each of its norms."""
+    """CogVideoX slices, upsamples and joins the same latent for each of its norms.
+
+    And each block of a UNet activates the same time embedding.
+    """
     earlier: dict[str, Node] = {}
-    for node in program.nodes("getitem", "interpolate", "cat"):
+    for node in program.nodes("getitem", "interpolate", "cat", "silu"):
         if not _may_be_shared(program, node):
             continue
         key = repr((node.target, node.args, node.kwargs))

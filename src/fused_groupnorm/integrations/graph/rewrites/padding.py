@@ -74,6 +74,7 @@ def skip_zero_frames(program: Program) -> None:
             value = weight._replace(shape=(*weight.shape[:2], 1, *weight.shape[3:]), order=None)
             last_tap = program.call(conv, value, "narrow", options["weight"], _FRAMES, zeros, 1)
             set_argument(conv, "weight", last_tap)
+            program.single_frames.add(conv)
             program.restrided.add(conv)
             program.bypass(pad, given["input"])
 
