@@ -6,10 +6,13 @@ import pytest
 import torch
 
 from fused_groupnorm import group_norm_silu
+from fused_groupnorm.planner import ranking, size_classes
 from fused_groupnorm.planner.plan import Plan, bundles_are_groups
+from fused_groupnorm.runtime import launch
 from fused_groupnorm.runtime.launch import kernel_launches
 
 from checks import check, check_general, make, results
+from hardware import TINY
 from ways import WAYS
 
 
@@ -33,6 +36,21 @@ def test_random_plans(device, force, way, layout):
         shape = (samples, groups * per_group, height, rng.randint(24, 30))
         input, weight, bias = make(shape, device, layout=layout)
         check(3 + 2 * input, groups, weight, bias)
+
+
+def test_plan_of_a_larger_size_of_the_class(device, force, launches, monkeypatch, way, layout):
+    force(way, lambda plan: plan.steps > 1)
+    forced = launch.candidates
+
+    def candidates(problem, limits):
+        plan = forced(size_classes.representative(problem), limits)[0]
+        assert plan.problem.elements > problem.elements
+        return [ranking.with_hints(size_classes.refitted(plan, problem), TINY)]
+
+    monkeypatch.setattr(launch, "candidates", candidates)
+    input, weight, bias = make((2, 8, 29, 37), device, layout=layout)
+    check(input, 2, weight, bias)
+    assert len(launches) == 2
 
 
 @some_ways(lambda name: "ring" in name)

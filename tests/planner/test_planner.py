@@ -7,16 +7,22 @@ import random
 
 import pytest
 
+from fused_groupnorm.planner import ranking
+from fused_groupnorm.planner.cost import load_of, microseconds, rates_of
 from fused_groupnorm.planner.plan import Plan, Strategy, chunk_steps, most_edges, row_vectors
 from fused_groupnorm.planner.problem import (
+    ABSENT,
     BFLOAT16,
     DOUBLE,
     FLOAT,
     HALF,
+    Border,
     Gradient,
+    Padding,
     Problem,
     SmallGradients,
     Stage,
+    Streams,
 )
 from fused_groupnorm.planner.ranking import candidates
 from fused_groupnorm.planner.resources import MOST_THREAD_EDGES
@@ -136,6 +142,37 @@ def test_every_problem_gets_valid_plans(name):
         assert len(set(map(fields_of, plans))) == len(plans), f"a plan is listed twice: {problem}"
         if name in GPUS and not any(problem.gradients) and problem.stage is Stage.WHOLE:
             assert plans[0].scratch_bytes < problem.elements * problem.input.size / 100 + 1e6
+
+
+@pytest.mark.parametrize("name", GPUS)
+def test_neighbours_get_valid_plans(name):
+    rng = random.Random(name)
+    for _ in range(40):
+        problem = random_problem(rng)._replace(stage=Stage.WHOLE)
+        kinds = [rng.choice([ABSENT, problem.input]) for _ in range(3)]
+        problem = problem._replace(streams=Streams(*kinds))
+        if not problem.backward:
+            padding = Padding(Border.ZEROS, (1, 1, problem.spatial), ((0, 0), (0, 0), (1, 1)))
+            problem = problem._replace(padding=padding)
+        assert_valid(next(candidates(problem, DEVICES[name])), DEVICES[name])
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_stream_of_sizes_shares_searches_and_loses_little(channels_last):
+    rng, device = random.Random(0), GPUS["H100"]
+    sizes = [8 * rng.randint(64, 90) * rng.randint(64, 90) for _ in range(100)]
+    problems = [Problem(2, 320, size, 32, channels_last, HALF, HALF, HALF) for size in sizes]
+    ranking._best.cache_clear()
+    plans = [next(candidates(problem, device)) for problem in problems]
+    assert ranking._best.cache_info().misses <= 17
+    assert [plan.problem for plan in plans] == problems
+
+    ranking._best.cache_clear()
+    assert [next(candidates(problem, device)) for problem in problems[::-1]] == plans[::-1]
+    for plan in plans[:20]:
+        best = next(ranking._searched(plan.problem, device))
+        ours, least = (microseconds(load_of(p, device), rates_of(p)) for p in (plan, best))
+        assert ours < 1.06 * least
 
 
 @pytest.mark.parametrize("name", GPUS)

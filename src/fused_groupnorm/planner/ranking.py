@@ -4,9 +4,11 @@ It imports neither PyTorch nor CUDA, has no rule for any particular shape, and t
 """
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Iterator
 
+from . import size_classes
 from .cost import lagged_l2_hits, least_microseconds, load_of, microseconds, rates_of
 from .plan import Plan, Strategy, chunk_steps, lag_in_tickets, prefetches_next_wave, wave_teams
 from .positions import position_plans
@@ -15,6 +17,7 @@ from .rates import LAGGED, RING
 from .search import lagged_plans, register_plans, ring_plans
 
 _KEY = operator.itemgetter(0)
+_CLASSES_REMEMBERED = 4096
 _LINE_BYTES = 128
 _ROUNDS_TO_STAGGER = 6  # with fewer rounds, the late start costs more than it gains
 _SM_BYTES_PER_CYCLE = 12  # one SM's share of an H100's bandwidth; slower GPUs are staggered less
@@ -24,24 +27,35 @@ _BYTES_AHEAD = 64 * 1024
 
 
 def candidates(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
-    """Yields plans, the likely fastest first. Those over the scratch budget come last.
-
-    To save planning time, the ring and lagged kernels' plans are searched only if one of them might
-    beat the best register plan, or if the caller asks for a second plan.
-    """
+    """Yields plans, the likely fastest first. Those over the scratch budget come last."""
     if problem.norm is not Norm.GROUP:
         yield from position_plans(problem, device)
         return
+    shared = _best(size_classes.representative(problem), device)
+    first = shared and size_classes.refitted(shared, problem)
+    if first is not None:
+        yield with_hints(first, device)
+    yield from (with_hints(plan, device) for plan in _searched(problem, device) if plan != first)
+
+
+@functools.lru_cache(_CLASSES_REMEMBERED)
+def _best(problem: Problem, device: DeviceLimits) -> Plan | None:
+    return next(_searched(problem, device), None)
+
+
+def _searched(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
+    """To save time, the ring and lagged kernels' plans are searched only if one of them might beat
+    the best register plan, or if the caller asks for a second plan.
+    """
     ranked = sorted((_ranked(plan, device) for plan in register_plans(problem, device)), key=_KEY)
     bound = False, min(least_microseconds(problem, device, rates) for rates in (RING, LAGGED))
     if ranked and ranked[0][0] < bound:
-        yield with_hints(ranked.pop(0)[1], device)
+        yield ranked.pop(0)[1]
     # Drop lagged plans whose second reads all miss L2. On memory slower than an H100's, they lose
     # more than the estimate says.
     lagged = [plan for plan in lagged_plans(problem, device) if lagged_l2_hits(plan, device) > 0]
     ranked += [_ranked(plan, device) for plan in (*ring_plans(problem, device), *lagged)]
-    for _, plan in sorted(ranked, key=_KEY):
-        yield with_hints(plan, device)
+    yield from (plan for _, plan in sorted(ranked, key=_KEY))
 
 
 def _ranked(plan: Plan, device: DeviceLimits) -> tuple[tuple[bool, float], Plan]:
