@@ -22,11 +22,15 @@ USE = """
 import sys
 from pathlib import Path
 
+import torch
+
 import fused_groupnorm
 from fused_groupnorm.__main__ import main
 
 if Path.cwd() not in Path(fused_groupnorm.__file__).resolve().parents:
     sys.exit(f"imported another copy: {fused_groupnorm.__file__}")
+for name in ("fused_groupnorm", "fused_groupnorm_inductor"):
+    torch.compile(torch.nn.GroupNorm(2, 4), backend=name)  # raises if the name is not found
 bench = ["bench", "--shape", "2x64x16x16", "--mode", "forward", "train"]
 sys.exit(main(["doctor"]) or main(bench))
 """

@@ -17,6 +17,7 @@ from fused_groupnorm.__main__ import main
 from fused_groupnorm.cli import accuracy
 from fused_groupnorm.cli.bench import command, precompile
 from fused_groupnorm.cli.bench.cases import Case, scorecard
+from fused_groupnorm.integrations.graph import backend
 from fused_groupnorm.runtime import compiler, devices, launch
 
 from hardware import HAS_GPU
@@ -34,6 +35,18 @@ def test_doctor(capsys):
     report = capsys.readouterr().out
     assert all(word in report for word in ("PyTorch", "NVRTC", "GPU", "cache", "OK"))
     assert ("No kernel ran" in report) != HAS_GPU
+    assert "both backends are found" in report
+
+
+def test_doctor_fails_on_a_wrong_rewrite(capsys, monkeypatch):
+    def forgets_the_residual(program):
+        for norm in program.norms():
+            norm.update_kwarg("residual", norm.kwargs["input"])
+
+    monkeypatch.setattr(backend, "REWRITES", (*backend.REWRITES, forgets_the_residual))
+    torch.compiler.reset()
+    assert main(["doctor"]) == 1
+    assert "small block:\nFAILED: the output is off" in capsys.readouterr().out
 
 
 @pytest.mark.usefixtures("slightly_wrong")

@@ -5,12 +5,18 @@ import platform
 from importlib import metadata
 
 import torch
+from torch import Tensor, nn
 
 from .. import __version__
 from ..explanation import explain
+from ..integrations import fuse
+from ..integrations.graph import targets
 from ..runtime import cache, compiler, devices
 from ..runtime.errors import KernelError
 from .accuracy import checked_error
+
+_BACKENDS = frozenset({"fused_groupnorm", "fused_groupnorm_inductor"})
+_LARGEST_DIFFERENCE = 5e-3  # the convolution may round to TensorFloat-32
 
 
 def run() -> int:
@@ -38,7 +44,38 @@ def run() -> int:
         return 1
     caveat = "" if explanation.path == "kernel" else " No kernel ran."
     print(f"OK: the relative error against float64 is {error:.1e}.{caveat}")
+
+    print("\nThe graph pass, on a small block:")
+    try:
+        print(f"OK: {_graph_pass(device)}")
+    except Exception as failure:  # Dynamo has many types of its own
+        print(f"FAILED: {failure}")
+        return 1
     return 0
+
+
+class _Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(32, 32, 3, padding=1), nn.GroupNorm(4, 32)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h: Tensor = self.norm(self.conv(x) + x)
+        return h * h.sigmoid()
+
+
+def _graph_pass(device: torch.device) -> str:
+    block, input = _Block().to(device), torch.randn(2, 32, 16, 16, device=device)
+    with torch.no_grad(), targets.every_device():
+        expected, report = block(input), fuse(block, graph=True)
+        difference = float((block(input) - expected).norm() / expected.norm())
+    if not report.fused:
+        raise RuntimeError(f"nothing was fused.\n{report}")
+    if not difference < _LARGEST_DIFFERENCE:
+        raise RuntimeError(f"the output is off by {difference:.1e}")
+    if missing := _BACKENDS.difference(torch.compiler.list_backends()):
+        return f"fuse(graph=True) works. Install the package for backend={min(missing)!r}."
+    return f"fuse(graph=True) differs from stock by {difference:.1e}, and both backends are found."
 
 
 def _bindings() -> str:
