@@ -10,7 +10,7 @@ from fused_groupnorm.execution import dispatch
 from fused_groupnorm.planner import ranking, search
 from fused_groupnorm.planner.plan import Strategy
 from fused_groupnorm.planner.problem import Norm
-from fused_groupnorm.runtime import devices, launch
+from fused_groupnorm.runtime import devices, launch, tuned_plans
 
 from hardware import HAS_GPU, SMALL, TINY
 from simt import Simulator
@@ -43,6 +43,8 @@ def _fresh_state(request, monkeypatch):
     dispatch.forget_calls()
     monkeypatch.setattr(dispatch, "_warned", set())
     monkeypatch.setattr(devices, "_failed", set())
+    if request.path.name != "test_autotune.py":  # what the user has tuned must not steer a test
+        monkeypatch.setattr(tuned_plans, "_ranks", dict)
     if request.config.getoption("--no-clusters"):
         monkeypatch.setattr(
             launch,

@@ -24,6 +24,7 @@ LAYERS = [
     "modules",
     "explanation",
     "tiles",
+    "tuning",
     "rms_norm",
     "functional",
     "sharding",

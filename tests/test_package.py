@@ -24,6 +24,7 @@ def test_public_names():
         "GroupNorm",
         "GroupNormSiLU",
         "add_group_norm",
+        "autotune",
         "channel_rms_norm",
         "explain",
         "fuse",

@@ -6,12 +6,15 @@ from .integrations import fuse, unfuse
 from .modules import GroupNorm, GroupNormSiLU
 from .profiling import profile
 from .rms_norm import channel_rms_norm
+from .spec.version import VERSION
 from .tiles import merge_moments, normalize_tile, tile_moments
+from .tuning import autotune
 
 __all__ = [
     "GroupNorm",
     "GroupNormSiLU",
     "add_group_norm",
+    "autotune",
     "channel_rms_norm",
     "explain",
     "fuse",
@@ -23,4 +26,4 @@ __all__ = [
     "tile_moments",
     "unfuse",
 ]
-__version__ = "0.2.0"
+__version__ = VERSION

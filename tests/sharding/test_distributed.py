@@ -15,7 +15,15 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from fused_groupnorm import GroupNorm, GroupNormSiLU, fuse, group_norm, group_norm_silu, unfuse
+from fused_groupnorm import (
+    GroupNorm,
+    GroupNormSiLU,
+    add_group_norm,
+    fuse,
+    group_norm,
+    group_norm_silu,
+    unfuse,
+)
 from fused_groupnorm.execution import dispatch
 from fused_groupnorm.planner.problem import Stage
 from fused_groupnorm.runtime.call import KernelCall
@@ -120,6 +128,22 @@ def check_terms_that_vary_in_space(device):
         output = group_norm(local["input"], 4, scale=scale, process_group=dist.group.WORLD)
         output.sum().backward()
     torch.testing.assert_close(scale.grad, own_slice(F.group_norm(given["input"], 4), sizes))
+
+
+def check_residual_and_padding(device):
+    def run(input, residual, **options):
+        input, residual = trainable(input, residual)
+        outputs = add_group_norm(input, residual, 4, activation="silu", **options)
+        sum(output.square().sum() for output in outputs).backward()
+        return *outputs, input.grad, residual.grad
+
+    whole, group = torch.randn(2, *SHAPE).to(device), dist.group.WORLD
+    slices = [own_slice(tensor, rows()) for tensor in whole]
+    actual = run(*slices, process_group=group)
+    assert stages() == BOTH_PASSES
+    torch.testing.assert_close(actual, [own_slice(tensor, rows()) for tensor in run(*whole)])
+    with pytest.raises(ValueError, match="pad does not work with a process_group"):
+        run(*slices, process_group=group, pad=(1, 1))
 
 
 def check_a_rank_that_falls_back(device):
@@ -367,6 +391,7 @@ def test_over_gloo(size, tmp_path):
         check_a_rank_that_falls_back,
         check_ranks_that_need_different_gradients,
         check_statistics_have_the_same_bits,
+        check_residual_and_padding,
         check_modules_and_their_copies,
         check_a_fused_model_trains,
     ]

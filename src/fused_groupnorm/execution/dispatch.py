@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import compat, reference
 from ..planner.constants import STATISTICS_NUMBERS
-from ..runtime import devices
+from ..runtime import devices, trials
 from ..runtime.call import KernelCall
 from ..runtime.errors import KernelError, is_strict
 from ..runtime.memory import allocator
@@ -73,7 +73,8 @@ class Call:
         # Stays true if they fail: a checkpoint must save the same tensors when it runs again.
         self.is_for_kernels = input.numel() > 0 and is_for_kernels(operands, form)
         if self.is_for_kernels:
-            self.kernels = KernelCall(operands, num_groups, activation, out_dtype, form)
+            kind = trials.TuningCall if trials.open_blocks else KernelCall
+            self.kernels = kind(operands, num_groups, activation, out_dtype, form)
             self.new_sum = self.kernels.new_sum
         self.on_cpu: CpuCall | None = None
         is_for_cpu = input.is_cpu and input.numel() > 0 and operands.factor is None

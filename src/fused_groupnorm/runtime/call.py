@@ -37,7 +37,7 @@ from ..spec.operands import (
     given,
     picker,
 )
-from . import devices, streams
+from . import devices, streams, tuned_plans
 from .arguments import Packer, packer
 from .errors import LaunchRefusedError
 from .family import Family, gradient_from_copy
@@ -279,7 +279,8 @@ class KernelCall:
         self._current_stream = device.current_stream
         request = problem, device.stream_limits()
         if request not in self._plans:
-            self._plans[request] = choose_plan(*request, device)
+            tuned_rank = tuned_plans.rank_of(self._device, *request)
+            self._plans[request] = choose_plan(*request, device, tuned_rank)
         return Launcher(self._plans[request], device, self._sample_strides)
 
     def backward_problem(self, address: int, needs: Needs, stage: Stage = Stage.WHOLE) -> Problem:

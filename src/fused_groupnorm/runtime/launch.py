@@ -1,6 +1,7 @@
 """Turns a plan into kernel launches, and runs them on raw addresses."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain, islice
 
 from ..planner.constants import SMALL_KERNEL_THREADS
 from ..planner.plan import (
@@ -141,12 +142,22 @@ def _position_variant(plan: Plan) -> PositionVariant:
     )
 
 
-def choose_plan(problem: Problem, limits: DeviceLimits, device: Device) -> Plan:
-    """The planner's best candidate that the device confirms it can run on the current stream."""
-    for plan in candidates(problem, limits):
-        if all(device.can_run(launch) for launch in kernel_launches(plan)):
+def choose_plan(
+    problem: Problem, limits: DeviceLimits, device: Device, tuned_rank: int | None = None
+) -> Plan:
+    """The tuned candidate, or else the planner's best one, that the device confirms."""
+    tuned = (
+        list(islice(candidates(problem, limits), tuned_rank, tuned_rank + 1)) if tuned_rank else []
+    )
+    for plan in chain(tuned, candidates(problem, limits)):
+        if is_runnable(plan, device):
             return plan
     raise KernelError(f"no launch of {problem} fits {limits}. Please report this message")
+
+
+def is_runnable(plan: Plan, device: Device) -> bool:
+    """On the current stream."""
+    return all(device.can_run(launch) for launch in kernel_launches(plan))
 
 
 class Launcher:

@@ -106,7 +106,7 @@ def pointwise_convolution(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor
 
 def frame_convolution(input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
     """``conv3d`` where the input, the weight and the result all have a depth of one."""
-    planar = {k: v[-2:] if isinstance(v, tuple | list) else v for k, v in options.items()}
+    planar: Any = {k: v[-2:] if isinstance(v, tuple | list) else v for k, v in options.items()}
     return F.conv2d(input.squeeze(2), weight.squeeze(2), bias, **planar).unsqueeze(2)
 
 

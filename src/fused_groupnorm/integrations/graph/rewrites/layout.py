@@ -49,7 +49,7 @@ def multiply_pointwise(program: Program) -> None:
 def convolve_frames_as_images(program: Program) -> None:
     """For a volume of one frame, cuDNN may have only a kernel without tensor cores."""
     for conv in program.nodes("conv3d"):
-        if conv in program.single_frames and conv in program.channels_last:
+        if conv in program.single_frames:
             _retarget(conv, operations.frame_convolution, **arguments_of(conv, "conv3d"))
 
 
