@@ -34,7 +34,7 @@ def sample(unet: nn.Module, scheduler: DDIMScheduler, noise: Tensor, steps: int)
 def timed_sample(
     unet: nn.Module, scheduler: DDIMScheduler, noise: Tensor, steps: int
 ) -> tuple[Tensor, float]:
-    sample(unet, scheduler, noise, 1)  # the first call compiles kernels
+    sample(unet, scheduler, noise, 2)  # the first call traces the model, and compiles kernels
     start = time.perf_counter()
     return sample(unet, scheduler, noise, steps), time.perf_counter() - start
 
@@ -60,6 +60,7 @@ def main(arguments: list[str] | None = None) -> None:
     add("--steps", type=int, default=50)
     add("--seed", type=int, default=0)
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--no-graph", action="store_true", help="swap modules instead of rewriting the graph")
     add("--channels-last", action="store_true", help="pass channels_last=True to fuse")
     options = parser.parse_args(arguments)
     if options.images < 1 or options.steps < 1:
@@ -85,8 +86,9 @@ def main(arguments: list[str] | None = None) -> None:
     noise = torch.randn(shape, generator=torch.manual_seed(options.seed)).to(options.device)
 
     stock, stock_seconds = timed_sample(unet, scheduler, noise, options.steps)
-    print(fuse(unet, channels_last=options.channels_last))
+    report = fuse(unet, graph=not options.no_graph, channels_last=options.channels_last)
     fused, fused_seconds = timed_sample(unet, scheduler, noise, options.steps)
+    print(report)
 
     difference = (fused - stock).abs()
     largest = difference.max().item()

@@ -15,6 +15,7 @@ import csv
 import functools
 import multiprocessing
 import os
+import signal
 import sys
 import time
 import traceback
@@ -163,18 +164,23 @@ def run(options, save):
     context, failed = multiprocessing.get_context("spawn"), []
     pools = {name: ProcessPoolExecutor(1, context) for name in options.workloads}
 
-    def each(method, *arguments, at_once=False):
+    processes = {name: pool.submit(os.getpid) for name, pool in pools.items()}
+
+    def each(method, *arguments, at_once=False, end=None):
         calls = ((n, pools[n].submit(_call, n, method, *arguments)) for n in list(pools))
         for name, call in list(calls) if at_once else calls:
             try:
-                yield name, call.result()
+                yield name, call.result(end and max(end - time.time(), 0))
             except Exception:  # the other workloads are still worth having
                 traceback.print_exc()
                 failed.append(name)
+                if not call.done():
+                    os.kill(processes[name].result(), signal.SIGTERM)
                 pools.pop(name).shutdown()
 
     with context.Manager() as manager:
-        list(each("warm_up", options, manager.Semaphore(_WARMING_UP_AT_ONCE), at_once=True))
+        permits = manager.Semaphore(_WARMING_UP_AT_ONCE)
+        list(each("warm_up", options, permits, at_once=True, end=time.time() + options.warm_up))
     list(each("take_turns"))
     list(each("start_profiler", at_once=True))
     for name, (table, has_worked) in each("finish"):
@@ -196,9 +202,9 @@ def main(arguments=None):
     add("--seconds", type=float, default=1.0, help="of timing, for each side")
     add("--rounds", type=int, default=4, help="in which the sides take turns")
     add("--kernels", type=int, default=0, help="list this many of the last side's kernels")
-    add("--warm-up", type=float, default=float("inf"), help="seconds, after which no side starts")
+    add("--warm-up", type=float, default=1800, help="seconds. No side starts in the second half")
     options = parser.parse_args(arguments)
-    options.deadline = time.time() + options.warm_up
+    options.deadline = time.time() + options.warm_up / 2
     if os.path.isfile(options.csv):
         parser.error(f"{options.csv} exists already")
     os.environ["FUSED_GROUPNORM_STRICT"] = "1"

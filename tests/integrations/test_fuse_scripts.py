@@ -64,6 +64,7 @@ def test_bench_notices_a_wrong_result(bench, capsys, monkeypatch):
     assert "FAILED: toy" in capsys.readouterr().out
 
 
+@pytest.mark.usefixtures("any_kernel")
 def test_example(example, tmp_path, capsys):
     model, output = tmp_path / "model", tmp_path / "output"
     diffusers.DDPMPipeline(tiny.unet()[0], diffusers.DDPMScheduler()).save_pretrained(model)
@@ -72,7 +73,7 @@ def test_example(example, tmp_path, capsys):
     written = {path.name: path.read_bytes() for path in output.iterdir()}
     assert set(written) == set(example.FILES)
     assert json.loads(written["timings.json"])["mean_difference"] < 1e-2
-    assert "silu in ResnetBlock2D" in capsys.readouterr().out
+    assert "silu; with the bias or embedding before it" in capsys.readouterr().out
 
     with pytest.raises(SystemExit):
         example.main(arguments)
