@@ -34,6 +34,7 @@ class Option(NamedTuple):
     call: Callable  # takes the groups, the weight, the bias and the full-size inputs
     inputs: int
     passes: tuple[int, ...]  # over a tensor of the input's size: in forward, and in training
+    terms: tuple[str, ...] = ()  # those that vary by sample and channel
 
 
 def plain(groups, weight, bias, x, **options):
@@ -62,11 +63,12 @@ def rms(_, weight, bias, x):
 
 
 OPTIONS = {
-    "plain": Option(plain, 1, (2,)),
+    "plain": Option(plain, 1, (2, 5)),
+    "per-channel terms": Option(plain, 1, (2, 5), ("add", "scale", "shift")),
     "padding": Option(padded, 1, (2,)),
     "residual": Option(residual, 2, (4, 8)),
-    "shift": Option(skip, 2, (3, 8)),
-    "scale and shift": Option(modulated, 3, (4, 11)),
+    "full-size shift": Option(skip, 2, (3, 8)),
+    "full-size scale and shift": Option(modulated, 3, (4, 11)),
     "RMS": Option(rms, 1, (2, 5)),
 }
 
@@ -82,12 +84,17 @@ def steps(name, case, trains, copies):
     """The same call on different tensors."""
     option = OPTIONS[name]
     affine = [case.random_affine(CUDA).requires_grad_(bool(trains)) for _ in range(2)]
+    per_channel = case.shape[:2] + (1,) * (len(case.shape) - 2)
+    terms = {
+        name: affine[0].new_empty(per_channel).normal_().requires_grad_(bool(trains))
+        for name in option.terms
+    }
 
     def step(inputs, gradients):
-        outputs = option.call(case.groups, *affine, *inputs)
+        outputs = option.call(case.groups, *affine, *inputs, **terms)
         if not trains:
             return outputs
-        wanted = [*inputs, *affine]
+        wanted = [*inputs, *affine, *terms.values()]
         found = torch.autograd.grad(outputs, wanted, gradients[: len(outputs)])
         return [output.detach() for output in outputs], found
 
