@@ -1,6 +1,8 @@
-"""Prints our errors beside PyTorch's, against float64, for docs/accuracy.md. Needs a GPU."""
+"""Prints our errors beside PyTorch's, against float64, as CSV. Needs a GPU."""
 
+import csv
 import os
+import sys
 
 import torch
 
@@ -27,8 +29,10 @@ def results(function, tensors, dtype):
 def main():
     os.environ["FUSED_GROUPNORM_STRICT"] = "1"
     torch.manual_seed(0)
-    print(torch.cuda.get_device_name(), "PyTorch", torch.__version__)
-    print("\n| dtype | Input | Output | Input gradient | Weight gradient |\n|---|---|---|---|---|")
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(
+        ["dtype", "Input", "Output", "Input gradient", "Weight gradient", "device", "torch"]
+    )
     for dtype, mean, deviation in INPUTS:
         input, grad_output = torch.randn(2, *SHAPE, device="cuda")
         weight, bias = torch.randn(2, SHAPE[1], device="cuda")
@@ -40,7 +44,8 @@ def main():
             for truth, *values in zip(exact, *sides, strict=True)
         ]
         name = str(dtype).removeprefix("torch.")
-        print(f"| {name} | `{mean:g} + {deviation:g} * randn` | {' | '.join(cells)} |")
+        values = f"`{mean:g} + {deviation:g} * randn`"
+        writer.writerow([name, values, *cells, torch.cuda.get_device_name(), torch.__version__])
 
 
 if __name__ == "__main__":

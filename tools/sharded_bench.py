@@ -1,5 +1,9 @@
-"""Times one rank's kernels of the sharded forward, without the collective. Needs a GPU."""
+"""Times one rank's kernels of the sharded forward, without the collective. Needs a GPU.
 
+It prints CSV, with times in microseconds.
+"""
+
+import csv
 import functools
 import os
 import sys
@@ -55,16 +59,17 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("This needs an NVIDIA GPU")
     os.environ["FUSED_GROUPNORM_STRICT"] = "1"
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; times in µs\n")
-    print("| Case | Layout | Floor | Moments | Apply | Both | Both / floor |")
-    print("|---|---|---|---|---|---|---|")
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(
+        ["Case", "Layout", "Floor", "Moments", "Apply", "Both", "Both / floor", "device", "torch"]
+    )
     with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot capture
         for case in scorecard():
             if case.name in CASES:
                 times = measure(case, torch.device("cuda", torch.cuda.current_device()))
-                cells = " | ".join(f"{time:.1f}" for time in times.values())
-                ratio = times["both"] / times["floor"]
-                print(f"| {case.name} | {case.layout} | {cells} | {ratio:.2f} |")
+                cells = [f"{time:.1f}" for time in times.values()]
+                cells += f"{times['both'] / times['floor']:.2f}", torch.cuda.get_device_name()
+                writer.writerow([case.name, case.layout, *cells, torch.__version__])
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
 """How much of real architectures `fuse(graph=True)` reaches, counted as they run.
 
-`pytest -m matrix -s tests/graph/test_coverage.py` prints the table.
+`pytest -m "" -s tests/graph/test_coverage.py` prints the table.
 """
 
-import collections
 import copy
 
 import pytest
@@ -13,12 +12,14 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from fused_groupnorm import fuse
+from fused_groupnorm.spec.form import GROUP
 
 from architectures import ARCHITECTURES
 from fusing import error, without_tf32
 from graphs import any_kernel, fresh_dynamo, fused_calls  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("any_kernel")
+UNFUSED_PAIRS = {"transformers/EncodecModel": 14}  # the kernel has no ELU
 ACTIVATIONS = {
     *("silu", "relu", "leaky_relu", "gelu", "mish", "sigmoid"),
     *("elu", "prelu", "hardtanh", "relu6", "hardswish"),
@@ -66,27 +67,24 @@ def count(name):
     assert expected
     for ours, theirs in zip(actual, expected, strict=True):
         assert ours.equal(theirs) or error(ours, theirs) < 1e-3, name
+    calls = [call for call in calls if call.form.norm == GROUP]
     fused = sum(call.activation is not None for call in calls)
-    print(f"| {name} | {len(calls)} of {census.norms} | {fused} of {len(census.pairs)} |")
-    counts = {"norms": census.norms, "ours": len(calls), "pairs": len(census.pairs), "fused": fused}
-    return counts, report
+    print(f"\n| {name} | {len(calls)} of {census.norms} | {fused} of {len(census.pairs)} |")
+    return census.norms, len(calls), len(census.pairs), fused, report
 
 
 def tensors_in(output):
     return [leaf for leaf in tree_leaves(output) if torch.is_tensor(leaf)]
 
 
-@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name.startswith("idioms/")])
-def test_idiom(name):
-    counts, report = count(name)
-    assert set(counts.values()) == {6}, report
-
-
-@pytest.mark.matrix
-def test_coverage():
-    total = collections.Counter()
-    for name in ARCHITECTURES:
-        total.update(count(name)[0])
-    print(total)
-    assert total["ours"] >= 0.98 * total["norms"]
-    assert total["fused"] >= 0.90 * total["pairs"]
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name.startswith("idioms/") else pytest.param(name, marks=pytest.mark.matrix)
+        for name in ARCHITECTURES
+    ],
+)
+def test_coverage(name):
+    norms, ours, pairs, fused, report = count(name)
+    assert ours == norms > 0, report
+    assert pairs - fused == UNFUSED_PAIRS.get(name, 0), report

@@ -288,7 +288,7 @@ def test_cuda_graph():
 
 @pytest.mark.parametrize("trains", [False, True])
 def test_kernels_are_compiled_before_the_first_run(device, launches, monkeypatch, trains):
-    foreseen = set()
+    foreseen, load_kernels = set(), precompile.load_kernels
     monkeypatch.setattr(
         warm_up.precompile, "load_kernels", lambda problems, _: foreseen.update(problems)
     )
@@ -297,7 +297,7 @@ def test_kernels_are_compiled_before_the_first_run(device, launches, monkeypatch
     check(fused_copy(stock, graph=True), stock, run)
     assert launches
     assert {plan.problem for plan in launches} == foreseen
-    precompile.load_kernels(foreseen, device)
+    load_kernels(foreseen, device)
 
 
 def test_backends_are_found_by_name():

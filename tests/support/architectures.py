@@ -119,7 +119,7 @@ add_class(
 add_class(
     "diffusers.Kandinsky3UNet",
     {
-        **{"block_out_channels": (16, 32), "groups": 2, "layers_per_block": 1},
+        **{"block_out_channels": (16, 32), "groups": 2, "layers_per_block": 2},
         **{"time_embedding_dim": 8, "attention_head_dim": 4},
         **{"cross_attention_dim": 8, "encoder_hid_dim": 8},
     },
