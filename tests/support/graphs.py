@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -93,12 +94,14 @@ def sample(*spatial, dtype=torch.float32):
 
 
 class StridesAsTraced(TorchFunctionMode):
-    """For two ops on the CPU, Dynamo's examples have CUDA's strides. This makes them true."""
+    """Makes Dynamo's examples true where they have other strides than the op gives."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        if function in (F.group_norm, F.pad) and result.is_cpu and not result.is_contiguous():
-            with FakeTensorMode() as mode:
+        may_differ = function in (F.group_norm, F.pad) and result.is_cpu
+        may_differ = may_differ or (function is F.interpolate and result.dim() == 5)
+        if may_differ and not result.is_contiguous():
+            with FakeTensorMode() as mode, enable_python_dispatcher():
                 args, kwargs = tree_map_only(torch.Tensor, mode.from_tensor, (args, kwargs or {}))
                 strides = function(*args, **kwargs).stride()
             return result.new_empty_strided(result.shape, strides).copy_(result)
