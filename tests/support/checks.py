@@ -56,7 +56,7 @@ def trainable(*tensors):
 @contextlib.contextmanager
 def poisoned_memory():
     """Deterministic mode fills every new tensor with NaN, or for scratch bytes with 255."""
-    torch.use_deterministic_algorithms(True)
+    torch.use_deterministic_algorithms(True, warn_only=True)  # some of PyTorch pads with atomics
     try:
         yield
     finally:
