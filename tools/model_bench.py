@@ -95,7 +95,9 @@ class Worker:
         """Returns the rows of the table, and whether all sides worked."""
         profile = self._comparison.result()
         sides = [side for side, row in self._comparison.rows.items() if not row.failure]
-        errors = {} if self._name in COMFY_WORKLOADS else self._errors(sides)
+        errors = {}
+        with contextlib.suppress(torch.OutOfMemoryError):  # the times are still worth having
+            errors = {} if self._name in COMFY_WORKLOADS else self._errors(sides)
         self._exit.close()
         torch.cuda.empty_cache()
         print(f"\n== {self._name}", *repr(profile).split("\n\n")[:1], sep="\n", flush=True)
