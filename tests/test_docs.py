@@ -15,6 +15,7 @@ from urllib.parse import unquote
 import pytest
 import torch
 
+import figures
 from hardware import HAS_GPU
 
 ROOT = Path(__file__).parents[1]
@@ -77,6 +78,20 @@ def test_samples_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_resolve(page):
     assert not list(broken_links(page))
+
+
+@pytest.mark.parametrize("page", figures.PAGES, ids=lambda page: page.name)
+def test_tables_are_those_of_the_data(page):
+    text = page.read_text(encoding="utf-8")
+    assert figures.with_tables(text) == text, "run tools/figures.py"
+
+
+def test_chart_shows_the_speed_ups_of_the_data(tmp_path):
+    figures.draw_chart(tmp_path / "chart.svg")
+    drawn, kept = (path.read_text() for path in (tmp_path / "chart.svg", ROOT / "docs/models.svg"))
+    labels = re.findall(r">([\d.]+x)<", drawn)
+    assert len(labels) == len(figures.sides("models"))
+    assert labels == re.findall(r">([\d.]+x)<", kept)
 
 
 def test_faults_in_a_page_are_found(tmp_path):

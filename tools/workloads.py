@@ -79,6 +79,15 @@ class FluxAttention(nn.Module):
         return x + self.out(F.scaled_dot_product_attention(*heads).mT.reshape(x.shape))
 
 
+class Chain(nn.ModuleList):
+    """``Module.compile`` would trace the layers of a ``Sequential`` one by one."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self:
+            x = layer(x)
+        return x
+
+
 def flux_decoder() -> nn.Module:
     """The ops of FLUX's own autoencoder, which is written in plain modules."""
     layers = [nn.Conv2d(16, 512, 3, 1, 1), FluxResidual(512, 512), FluxAttention(512)]
@@ -87,7 +96,7 @@ def flux_decoder() -> nn.Module:
         layers += [FluxResidual(inputs, width) for inputs in (before, width, width)]
         if width > 128:
             layers += [nn.Upsample(scale_factor=2), nn.Conv2d(width, width, 3, 1, 1)]
-    return nn.Sequential(*layers, SwishConv(128, 3))
+    return Chain([*layers, SwishConv(128, 3)])
 
 
 def maker(name: str, *arguments: Any, part: str = "", **options: Any) -> Callable[[], nn.Module]:

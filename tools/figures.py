@@ -1,0 +1,203 @@
+"""Draws the manual's tables and its chart from the measurements in docs/data.
+
+    python tools/figures.py
+
+A table stands between `<!-- table: NAME -->` and `<!-- end -->`, where NAME is a function here.
+"""
+
+import collections
+import csv
+import re
+import statistics
+from pathlib import Path
+
+from fused_groupnorm.cli.bench import report
+from fused_groupnorm.cli.bench.cases import LAYOUTS
+
+ROOT = Path(__file__).resolve().parents[1]
+DATA = ROOT / "docs" / "data"
+PAGES = sorted(ROOT.glob("docs/*.md"))
+MODES = "forward", "train"
+KINDS = [(mode, layout) for mode in MODES for layout in LAYOUTS]
+KIND_TITLES = [
+    f"{mode}, {layout}"
+    for mode in ("Forward", "Training")
+    for layout in ("contiguous", "channels-last")
+]
+
+_TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def read(name):
+    with (DATA / f"{name}.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def sides(name, comfyui=False):
+    """Each workload's rows, by side."""
+    found = collections.defaultdict(dict)
+    for row in read(name):
+        if row["workload"].startswith("comfy") == comfyui:
+            found[row["workload"]][row["side"]] = row
+    return found
+
+
+def speed_up(rows, side):
+    """Over stock in the same process."""
+    return float(rows["stock"]["ms"]) / float(rows[side]["ms"]) if side in rows else None
+
+
+def number(value, digits=2):
+    return "" if value in (None, "") else f"{float(value):.{digits}f}"
+
+
+def model_speed():
+    yield "Workload", "Stock, ms", "`graph`", "`graph`, channels-last", "Modules", "Inductor"
+    inductor = sides("inductor")
+    for name, rows in sides("models").items():
+        gains = [
+            speed_up(rows, s) for s in ("graph", "graph, channels-last", "fuse, channels-last")
+        ]
+        gains.append(speed_up(inductor[name], "Inductor"))
+        yield name, number(rows["stock"]["ms"], 1), *map(number, gains)
+
+
+def model_details():
+    yield "Workload", "Step", "Maths", "Ours", "Rest", "Stock's rest", "Peak MiB", "Error"
+    for name, rows in sides("models").items():
+        ours, stock = rows["graph"], rows["stock"]
+        times = [*(ours[f] for f in ("ms", "maths_ms", "ours_ms", "rest_ms")), stock["rest_ms"]]
+        errors = (f"{float(row['error']):.1e}" for row in (ours, stock))
+        peaks = f"{ours['peak_mib']} / {stock['peak_mib']}"
+        yield name, *(number(time, 1) for time in times), peaks, " / ".join(errors)
+
+
+def comfyui():
+    yield "Workload", "Stock, ms", "Node, ms", "Speed-up", "In kernels, ms", "Peak MiB"
+    for name, rows in sides("models", comfyui=True).items():
+        pair = rows["node"], rows["stock"]
+        busy = (sum(float(row[f"{k}_ms"]) for k in ("maths", "ours", "rest")) for row in pair)
+        yield (
+            name,
+            *(number(row["ms"], 1) for row in reversed(pair)),
+            number(speed_up(rows, "node")),
+            " / ".join(number(time, 1) for time in busy),
+            " / ".join(row["peak_mib"] for row in pair),
+        )
+
+
+def _results(name):
+    return report.load(DATA / f"{name}.json")[0]
+
+
+def scorecard_means():
+    yield "Geometric mean of time / floor", *KIND_TITLES
+    results = _results("scorecard")
+    means = [
+        report.means_over_floor([r for r in results if (r.mode, r.case.layout) == kind])
+        for kind in KINDS
+    ]
+    for side in ("fused", "eager"):
+        yield side.capitalize(), *(number(mean[side]) for mean in means)
+
+
+def scorecard():
+    titles = "Floor", "Fused", "Eager", "Fused / floor"
+    yield "Case", "Layout", *titles, *(f"Training: {title.lower()}" for title in titles)
+    cells = collections.defaultdict(list)
+    for result in _results("scorecard"):
+        floor, fused, eager = (result.microseconds[side] for side in ("floor", "fused", "eager"))
+        cells[result.case] += *(number(t, 1) for t in (floor, fused, eager)), number(fused / floor)
+    for case, figures in cells.items():
+        yield case.name, case.layout.replace("_", "-"), *figures
+
+
+def neighbours():
+    yield "Geometric mean and worst of time / floor", *KIND_TITLES
+    ratios = collections.defaultdict(lambda: collections.defaultdict(list))
+    for row in read("neighbours"):
+        ratio = float(row["us"]) / float(row["floor_us"])
+        ratios[row["option"]][row["mode"], row["layout"]].append(ratio)
+    for option, found in ratios.items():
+        pairs = [(statistics.geometric_mean(r), max(r)) if (r := found[k]) else () for k in KINDS]
+        yield option[0].upper() + option[1:], *(", ".join(map(number, pair)) for pair in pairs)
+
+
+def host():
+    yield "Wall time, µs", "Fused", "Eager"
+    for row in read("host"):
+        yield row["what"], number(row["fused_us"], 0), number(row["eager_us"], 0)
+
+
+def cpu():
+    yield "Time over eager's", *KIND_TITLES
+    ratios = collections.defaultdict(dict)
+    for result in _results("cpu"):
+        times = result.microseconds
+        ratios[result.case.name][result.mode, result.case.layout] = times["fused"] / times["eager"]
+    for name, found in ratios.items():
+        yield name, *(number(found[kind], 1) for kind in KINDS)
+
+
+def _as_saved(name):
+    rows = read(name)
+    columns = [column for column in rows[0] if column not in ("device", "torch")]
+    return [columns, *([row[column] for column in columns] for row in rows)]
+
+
+def errors():
+    return _as_saved("errors")
+
+
+def shards():
+    return _as_saved("shards")
+
+
+def with_tables(text):
+    def table(match):
+        header, *rows = globals()[match[2]]()
+        rule = ["---" if re.search("[a-z]{3}", cell) else "--:" for cell in rows[0]]
+        lines = (f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+        return match[1] + "".join(lines) + match[3]
+
+    return _TABLE.sub(table, text)
+
+
+def draw_chart(path):
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    models, inductor = sides("models"), sides("inductor")
+    bars = {
+        ("Stock", "#afb8c1"): [1.0] * len(models),
+        ("torch.compile (no bar: not measured)", "#6e8db0"): [
+            1 / (speed_up(inductor[name], "Inductor") or float("nan")) for name in models
+        ],
+        ("fuse(graph=True)", "#1a7f37"): [1 / speed_up(rows, "graph") for rows in models.values()],
+        ("Maths alone", "#1f2328"): [
+            float(rows["graph"]["maths_ms"]) / float(rows["stock"]["ms"])
+            for rows in models.values()
+        ],
+    }
+    figure = Figure(figsize=(8.4, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for place, ((label, colour), shares) in enumerate(bars.items()):
+        lefts = [column + 0.2 * (place - 1.5) for column in range(len(models))]
+        axes.bar(lefts, shares, 0.2, label=label, color=colour)
+    for column, rows in enumerate(models.values()):
+        gain = f"{speed_up(rows, 'graph'):.1f}x"
+        axes.text(column, 1.03, gain, ha="center", color="#1a7f37", fontweight="bold")
+    axes.set_xticks(range(len(models)), models, rotation=30, ha="right", rotation_mode="anchor")
+    axes.set(ylabel="Time of a step, over stock's", ylim=(0, 1.12), xmargin=0.01)
+    axes.spines[["top", "right"]].set_visible(False)
+    first = next(iter(models.values()))["stock"]
+    axes.set_title(f"Whole models on an {first['device']}, PyTorch {first['torch']}", fontsize=10)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    with rc_context({"svg.hashsalt": "", "svg.fonttype": "none"}):
+        figure.savefig(path, facecolor="white", metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(with_tables(page.read_text(encoding="utf-8")), encoding="utf-8")
+    draw_chart(ROOT / "docs" / "models.svg")
