@@ -1,5 +1,6 @@
 """Points the tests at the GPU if there is one, and otherwise at the simulator."""
 
+import gc
 import os
 import random
 
@@ -24,6 +25,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--no-clusters", action="store_true", help="plan as for a GPU without clusters"
     )
+
+
+def pytest_collection_finish():
+    """The libraries' millions of objects never die, and searching them took a sixth of the time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_report_header():

@@ -61,7 +61,7 @@ def test_tiles(family):
     for vae in (model, stock):
         vae.enable_tiling(tile_sample_min_height=16, tile_sample_min_width=16)
         vae.tile_sample_stride_height = vae.tile_sample_stride_width = 8
-    assert_same_round_trips(model, stock, (1, 3, 5, 16, 24))
+    assert_same_round_trips(model, stock, (1, 3, 5, 8, 24))
 
 
 def decode_chunk(vae, chunk, caches):

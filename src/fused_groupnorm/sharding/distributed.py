@@ -38,7 +38,7 @@ def check_process_group_of(operands: Operands, group: object) -> None:
 
 def has_dtensor(operands: Operands) -> bool:
     """Without naming the class, which is slow to import."""
-    return any(hasattr(operand, "device_mesh") for operand in given(operands).values())
+    return any(isinstance(t, Tensor) and hasattr(t, "device_mesh") for t in operands)
 
 
 def check_stored_process_group(group: object) -> None:
