@@ -80,7 +80,7 @@ def tensors_in(output):
 @pytest.mark.parametrize(
     "name",
     [
-        name if name.startswith("idioms/") else pytest.param(name, marks=pytest.mark.matrix)
+        name if name.startswith("idioms/") else pytest.param(name, marks=pytest.mark.models)
         for name in ARCHITECTURES
     ],
 )

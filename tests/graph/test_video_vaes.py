@@ -43,7 +43,7 @@ def assert_same_round_trips(model, stock, *shapes):
 @pytest.mark.parametrize(
     "family",
     [
-        name if name == "Wan" else pytest.param(name, marks=pytest.mark.matrix)
+        name if name == "Wan" else pytest.param(name, marks=pytest.mark.models)
         for name in VIDEO_VAES
     ],
 )
@@ -54,7 +54,7 @@ def test_one_video_after_another(family):
     assert (report.skipped, report.notes) == ({}, [])
 
 
-@pytest.mark.matrix
+@pytest.mark.models
 @pytest.mark.parametrize("family", VIDEO_VAES)
 def test_tiles(family):
     model, stock, _ = pair(family)
@@ -146,7 +146,7 @@ def test_hunyuan_15_is_one_graph_without_a_node_for_each_row_of_its_mask(graphs)
     assert [vars(m).keys() for m in model.modules()] == [vars(m).keys() for m in stock.modules()]
 
 
-@pytest.mark.matrix
+@pytest.mark.models
 def test_cogvideox_keeps_its_caches_channels_last():
     stock = ARCHITECTURES["diffusers/AutoencoderKLCogVideoX"]()[0].decoder
     model, ours, theirs = copy.deepcopy(stock), None, None

@@ -35,7 +35,7 @@ def example(monkeypatch):
     return importlib.import_module("ddpm_cifar10")
 
 
-@pytest.mark.matrix
+@pytest.mark.models
 @pytest.mark.parametrize("workload", workloads.WORKLOADS.values(), ids=workloads.WORKLOADS)
 def test_workload_fits_its_inputs(workload):
     model, step = workload._replace(has_float32_weights=False).build(torch.device("meta"))
