@@ -18,7 +18,7 @@ from ..compat import (
 from ..compat import is_jit_tracing as _is_jit_tracing
 from ..spec.operands import InOrder
 
-PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+PLAIN_TYPES = Tensor, torch.nn.Parameter  # not a set, in which PyTorch 2.7 cannot trace a search
 _AUTOCAST_WIDENS = frozenset({"cuda", "mps", "xpu", "mtia"})  # the CPU's leaves group_norm alone
 
 is_compiling = torch.compiler.is_compiling

@@ -9,7 +9,7 @@ from .. import reference
 from ..spec.activations import Activation, activate
 from ..spec.dtypes import real_dtype
 from ..spec.layout import is_per_channel, output_format, spatial_terms
-from ..spec.operands import PARAMETERS, Operands, given
+from ..spec.operands import PARAMETERS, Operands, given, replaced
 
 Run = Callable[[Operands, int, float, Activation, torch.dtype], Tensor]
 
@@ -20,7 +20,7 @@ def with_per_channel_add(operands: Operands) -> Operands:
         return operands
     real = real_dtype(input)
     widened = {name: tensor.to(real) for name, tensor in given(operands, PARAMETERS).items()}
-    return operands._replace(input=input + add.to(real), add=None, **widened)
+    return replaced(operands, input=input + add.to(real), add=None, **widened)
 
 
 def run_with_any_terms(
@@ -38,7 +38,7 @@ def run_with_any_terms(
     operands = with_per_channel_add(operands)
     if spatial_terms(operands):
         z = run(
-            operands._replace(scale=None, shift=None, factor=None),
+            replaced(operands, scale=None, shift=None, factor=None),
             num_groups,
             eps,
             Activation(),

@@ -10,7 +10,16 @@ from torch import Tensor
 from ..spec.activations import DEFAULT_NEGATIVE_SLOPE, Activation, activate, slope
 from ..spec.dtypes import real_dtype, sum_dtype
 from ..spec.layout import gradient_format, output_format
-from ..spec.operands import BEFORE_NORM, PARAMETERS, Gradients, Needs, Operands, Summed, given
+from ..spec.operands import (
+    BEFORE_NORM,
+    PARAMETERS,
+    Gradients,
+    Needs,
+    Operands,
+    Summed,
+    given,
+    replaced,
+)
 from ..spec.sizes import is_surely
 from .padding import padded
 
@@ -104,10 +113,10 @@ def after_sum(operands: Operands, stays_wide: bool = False) -> Operands:
         total = rounded_sum(input.float(), residual, operands.add)
         total = total + (total.to(input.dtype) - total).detach()
         widened = {name: tensor.float() for name, tensor in given(operands, PARAMETERS).items()}
-        operands = operands._replace(**widened)
+        operands = replaced(operands, **widened)
     else:
         total = rounded_sum(input, residual, operands.add)
-    return operands._replace(input=in_format(total, output_format(input)), residual=None, add=None)
+    return replaced(operands, input=in_format(total, output_format(input)), residual=None, add=None)
 
 
 def standard_silu_ops(
@@ -155,9 +164,9 @@ def forward(
     memory_format, input = output_format(input), with_gradient_in_format(input)
     # PyTorch folds the mean into a per-channel offset, whose rounding swamps a group with little
     # spread. Subtracting any constant from a group changes neither the result nor its derivatives.
-    groups = grouped(operands._replace(input=input), num_groups)
+    groups = grouped(replaced(operands, input=input), num_groups)
     centred = (groups - groups.detach().mean(-1, keepdim=True)).reshape(input.shape)
-    operands = operands._replace(input=centred, add=None)
+    operands = replaced(operands, input=centred, add=None)
     output = in_standard_ops(operands, num_groups, eps, activation, out_dtype)
     return in_format(output, memory_format)
 
@@ -194,7 +203,7 @@ def backward(
     summed: Summed | None = None,
 ) -> Gradients:
     """The formulas of kernels/passes/backward.cuh, in ops that can themselves be differentiated."""
-    groups = grouped(operands if summed is None else operands._replace(add=None), num_groups)
+    groups = grouped(operands if summed is None else replaced(operands, add=None), num_groups)
     groups = groups - groups.detach().mean(-1, keepdim=True)
     groups = groups - groups.mean(-1, keepdim=True)
     inverse_deviation = (groups.square().mean(-1, keepdim=True) + eps).rsqrt()

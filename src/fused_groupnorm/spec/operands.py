@@ -8,7 +8,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, NamedTuple, get_args
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_args
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
@@ -76,6 +76,12 @@ class Summed(NamedTuple):
 
     gradient: "Tensor | None"  # what the sum got from its other readers
     other_dtype: "dtype"
+
+
+def replaced(operands: Operands, **changes: "Tensor | None") -> Operands:
+    """``operands._replace``, which Dynamo cannot trace in PyTorch 2.7."""
+    tensors: list[Any] = [changes.get(name, getattr(operands, name)) for name in NAMES]
+    return Operands(*tensors)
 
 
 def given(operands: Operands, names: tuple[str, ...] = NAMES) -> dict[str, "Tensor"]:
