@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from fused_groupnorm import compat
 from fused_groupnorm.integrations.graph import backend, calls
 
 from checks import in_layout
@@ -440,3 +441,14 @@ def test_failure_of_the_pass_leaves_the_graph(monkeypatch):
     monkeypatch.setattr(backend, "REWRITES", (*backend.REWRITES, lambda _: 1 / 0))
     with pytest.warns(RuntimeWarning, match="left a graph as it was.*ZeroDivisionError"):
         assert not compare(block).norms
+
+
+def test_failure_of_the_pass_leaves_a_graph_that_inductor_takes(monkeypatch):
+    monkeypatch.delenv("FUSED_GROUPNORM_STRICT")
+    monkeypatch.setattr(backend, "REWRITES", (*backend.REWRITES, lambda _: 1 / 0))
+    traced = torch._dynamo.lookup_backend("aot_eager")  # what Inductor does first
+    monkeypatch.setattr(compat, "compile_with_inductor", lambda *given: traced(*given[:2]))
+    model, input = Parts(block), sample()
+    with pytest.warns(RuntimeWarning, match="left a graph as it was"):
+        output = torch.compile(model, backend=backend.fused_groupnorm_inductor)(input)
+    torch.testing.assert_close(output, model(input))

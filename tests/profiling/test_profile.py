@@ -21,6 +21,7 @@ import tiny_diffusers as tiny
 from fusing import DEVICE
 from graphs import any_kernel, fresh_dynamo, fused_calls  # noqa: F401
 from hardware import HAS_GPU
+from offloading import offload_sequentially, offload_whole
 
 timed = pytest.mark.usefixtures("any_kernel")
 
@@ -186,6 +187,20 @@ def test_pipeline():
     assert all(row.difference < 0.02 for row in result.rows)
     assert result.rows[4].activations >= result.rows[2].activations > 0
     assert [id(type(m)) for m in pipeline.unet.modules()] == [id(type(m)) for m in stock.modules()]
+
+
+@timed
+@pytest.mark.parametrize("offload", [offload_sequentially, offload_whole])
+def test_offloaded_model(offload):
+    model, input = Net().eval().to(DEVICE), torch.randn(2, 3, 8, 8).to(DEVICE)
+    offload(model, None)
+    run = torch.no_grad()(lambda model: model(input))
+    before = run(model)
+    result = profile(model, run, seconds=0)
+    assert result.is_timed or not HAS_GPU
+    assert all(row.failure is None and row.difference < 1e-2 for row in result.rows[2:])
+    assert [row.norms for row in result.rows[2:]] == [1] * 4
+    assert run(model).equal(before)
 
 
 def rows(*times, norms=1):
