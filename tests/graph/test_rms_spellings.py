@@ -20,6 +20,7 @@ SPELLINGS = {
     "wan": lambda m, x: F.normalize(x.float(), dim=1).to(x.dtype) * 8**0.5 * column(m.weight) + 0.0,
     "wan with bias": lambda m, x: F.normalize(x) * 8**0.5 * column(m.weight) + column(m.bias),
     "another length": lambda m, x: 3 * F.normalize(x, 2, -4, 0.5),
+    "negative length": lambda m, x: F.normalize(x) * -(8**0.5),
     "no length": lambda m, x: F.normalize(x) * column(m.weight).float(),
     "pixel norm": lambda m, x: x / torch.sqrt(torch.mean(x**2, dim=1, keepdim=True) + 1e-8),
     "product": lambda m, x: (0.1 + (x * x).mean([1], True)).rsqrt() * x,

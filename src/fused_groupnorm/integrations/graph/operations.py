@@ -90,7 +90,7 @@ def _with_rms_parameters(operands: Operands, length: float | None) -> Operands:
     input, weight, bias, residual = *operands[:3], operands.residual
     dtype = input.dtype if residual is None else sum_dtype(input, residual)
     channels = input.shape[1]
-    if length is not None and not math.isclose(length * length, channels):
+    if length is not None and not math.isclose(length, math.sqrt(channels)):
         weight = input.new_ones(channels) if weight is None else weight
         weight = weight.to(real_dtype(input)) * (length / math.sqrt(channels))
     if any(tensor is not None and tensor.dtype != dtype for tensor in (weight, bias)):
