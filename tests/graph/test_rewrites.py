@@ -215,3 +215,12 @@ def test_tokens_are_normalised_where_they_lie():
         return F.linear(m.other_norm(h).transpose(1, 2), m.shortcut.weight.flatten(1))
 
     assert [norm.is_channels_last for norm in compare(function).norms] == [True, True]
+
+
+@pytest.mark.parametrize("spatial", [(), (24,), (2, 3, 2, 2)], ids=["pooled", "1-D", "4-D"])
+def test_norm_of_another_rank_beside_images(spatial):
+    def function(m, x):
+        h = m.first(F.silu(m.norm(x)))
+        return F.silu(m.other_norm(h.reshape(2, 8, *spatial) if spatial else h.mean((2, 3))))
+
+    assert compare(function).activations == ["silu", "silu"]

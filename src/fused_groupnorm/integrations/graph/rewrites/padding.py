@@ -122,7 +122,7 @@ def _take_padding(program: Program, norm: Node, user: Node) -> bool:
     given = _padding_of(result)
     amounts = tuple(given.get("pad", ()))
     is_only_ahead = (
-        len(amounts) == 2 * (rank - _FRAMES)
+        0 < len(amounts) == 2 * (rank - _FRAMES)
         and given["mode"] == "constant"
         and all(is_number(amount, 0) for amount in (*amounts[:-2], amounts[-1]))
         and is_surely(_example(amounts[-2]) + _frames_in(front) >= 0)
