@@ -309,6 +309,12 @@ def test_channels_last_input():
     assert compare(block, in_layout(sample(), "channels_last")).activations == ["silu"] * 2
 
 
+def test_cast_does_not_move_before_a_view_as_a_type():
+    assert compare(
+        lambda m, x: m.norm(x).view(torch.float32).half(), trains=False, limit=1e-3
+    ).norms
+
+
 def test_rounding_before_widening_is_kept():
     result = compare(lambda m, x: m.norm(x).bfloat16().float(), limit=1e-3)
     assert result.norms[0].dtypes[1] == torch.bfloat16

@@ -121,6 +121,8 @@ def name_of(node: object) -> str:
         return ""
     if node.op == "call_method":
         name = str(node.target)
+        if name == "view" and torch.dtype in map(type, (*node.args, *node.kwargs.values())):
+            return "view_dtype"  # no reshape: its shape depends on the type of its input
         return _SYNONYMS.get(name, name) if _is_pytorchs_method(name) else ""
     if node.op != "call_function":
         return ""
