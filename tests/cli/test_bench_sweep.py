@@ -45,6 +45,12 @@ def test_cases_are_varied():
     assert any(case.groups == case.shape[1] for case in drawn)
 
 
+def test_instance_norms_of_nnunet_are_swept_in_both_layouts():
+    for shape in [(2, 32, 128, 128, 128), (2, 320, 4, 4, 4)]:
+        layouts = {c.layout for c in SWEEP.cases if (c.shape, c.groups) == (shape, shape[1])}
+        assert layouts == set(LAYOUTS)
+
+
 def test_pairs_are_what_they_claim():
     assert min(len(SWEEP.odd_and_aligned), len(SWEEP.tenfold_and_base)) > 20
     for odd, aligned in SWEEP.odd_and_aligned:

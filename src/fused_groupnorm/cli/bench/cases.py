@@ -95,7 +95,7 @@ def scorecard() -> list[Case]:
 
 
 def model_shapes() -> list[tuple[tuple[int, ...], int]]:
-    """Each shape, with its groups, that GroupNorm was given in traces of real models."""
+    """From traces of real models, with their groups. InstanceNorm has a group per channel."""
     return [(parse_shape(row["shape"]), int(row["groups"])) for row in _rows("model_shapes.csv")]
 
 
