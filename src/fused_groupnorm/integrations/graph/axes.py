@@ -29,7 +29,7 @@ def dimension_after(view: Node, dim: int) -> int | None:
     if name_of(view) not in ("view", "reshape", "flatten", "unflatten"):
         return None
     before, after = (node.meta.get("example_value") for node in (input_of(view), view))
-    if before is None or after is None or before.dtype != after.dtype:
+    if before is None or after is None:
         return None
     kept = before.dim() - dim
     pairs = zip(before.shape[-kept:], after.shape[-kept:], strict=False)

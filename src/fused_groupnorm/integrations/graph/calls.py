@@ -121,9 +121,11 @@ def name_of(node: object) -> str:
         return ""
     if node.op == "call_method":
         name = str(node.target)
+        if not _is_pytorchs_method(name):
+            return ""
         if name == "view" and torch.dtype in map(type, (*node.args, *node.kwargs.values())):
             return "view_dtype"  # no reshape: its shape depends on the type of its input
-        return _SYNONYMS.get(name, name) if _is_pytorchs_method(name) else ""
+        return _SYNONYMS.get(name, name)
     if node.op != "call_function":
         return ""
     name = _function_name(node.target)

@@ -118,8 +118,8 @@ def _reshapes_after(norm: Node) -> list[Node]:
     """The norm, then each reshape that is the only reader of the one before."""
     chain = [norm]
     while (user := only_reader(chain[-1])) and name_of(user) in (*RESHAPES, "getitem"):
-        value, whole = value_of(user), known(norm)
-        if not value or (value.dtype, value.elements) != (whole.dtype, whole.elements):
+        value = value_of(user)
+        if not value or value.elements != known(norm).elements:
             break
         if [node for node in user.all_input_nodes if value_of(node)] != [input_of(user)]:
             break

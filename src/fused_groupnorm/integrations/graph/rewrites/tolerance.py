@@ -20,7 +20,7 @@ from ..calls import (
     name_of,
 )
 from ..program import Program
-from ..values import known, value_of
+from ..values import value_of
 
 VIEWS = (RESHAPES - {"contiguous"}) | {"getitem", "narrow"}
 RESULT_IS_CONTIGUOUS = frozenset({"linear", "layer_norm"})
@@ -40,9 +40,7 @@ def tolerates_layouts(program: Program, node: Node) -> bool:
         # A view may turn into a copy, or a copy into the tensor itself.
         tensors = [input for input in node.all_input_nodes if value_of(input)]
         is_plain = name != "getitem" or len(tensors) == 1
-        source = value_of(input_of(node))
-        is_plain = is_plain and source is not None and source.dtype == known(node).dtype
-        return is_plain and program.memory.is_private(node)
+        return is_plain and bool(value_of(input_of(node))) and program.memory.is_private(node)
     if name in CASTS:
         return program.memory.roots(node) == {node} or program.memory.is_private(node)
     if name in DROPOUTS:
