@@ -1,5 +1,6 @@
 """Points the tests at the GPU if there is one, and otherwise at the simulator."""
 
+import functools
 import gc
 import os
 import random
@@ -100,6 +101,7 @@ def force(request, monkeypatch):
         ):
             pytest.skip("no clusters")
 
+        @functools.cache  # like the planner, it gives a problem the same plan each time
         def candidates(problem, _):
             if problem.norm is not Norm.GROUP:  # it has a single way
                 return ranking.candidates(problem, TINY)

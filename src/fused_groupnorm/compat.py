@@ -183,10 +183,11 @@ _TensorGuards = _private("torch._C:_dynamo.guards.TensorGuards", None)
 
 
 def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A test that is true only for tensors of the same shapes, strides, dtypes, devices and kind.
+    """A test that is true only for tensors of the same signature.
 
-    It is torch.compile's, and five times as fast as comparing those in Python. It keeps no tensor
-    alive, and may be false for other reasons too.
+    That is their shapes, strides, dtypes, devices, kind and ``requires_grad``. The test is
+    torch.compile's, and five times as fast as comparing those in Python. It keeps no tensor alive,
+    and may be false for other reasons too.
     """
     try:
         guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)

@@ -154,7 +154,7 @@ def _kernel_lines(kernels: KernelCall, operands: Operands, ranks: list[int]) -> 
 
     def add_line(title: str, needs: Needs | None, stage: Stage) -> None:
         if needs is None:
-            plan = kernels.launcher(address, needs, stage).plan
+            plan = kernels.launcher_for(kernels.problem_for(address, needs, stage)).plan
         else:
             plan = kernels.launcher_for(kernels.backward_problem(address, needs, stage)).plan
         lines.append(f"{title}: {_describe(plan)}")

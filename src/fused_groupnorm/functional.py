@@ -35,7 +35,6 @@ from .spec.validation import checked_out_dtype, plain_numbers
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_is_grad_enabled = torch.is_grad_enabled
 _SILU = "silu", DEFAULT_NEGATIVE_SLOPE
 _NO_TERMS = (None,) * (len(NAMES) - 3)
 
@@ -173,10 +172,8 @@ def run(
             return run_with_any_terms(run, Operands(*operands), *options)
         if call.on_cpu is not None:
             return call.on_cpu.forward(Operands(*operands), eps)
-    elif _is_grad_enabled():
-        for operand in operands:
-            if operand is not None and operand.requires_grad:
-                return autograd.apply_eagerly(call, eps, *operands)
+    elif call.requires_grad and torch.is_grad_enabled():
+        return autograd.apply_eagerly(call, eps, *operands)
     return call.forward(operands, eps)
 
 

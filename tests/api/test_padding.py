@@ -51,6 +51,18 @@ def test_random_amounts_give_exactly_what_pytorch_pads(device, launches, layout,
         assert torch.equal(ours, F.pad(inner, pad + [0, 0] * (len(sizes) - len(padded)), mode))
 
 
+@every_mode
+@pytest.mark.parametrize("frames", [(2, 0), (0, 1), (1, 3)], ids=str)
+def test_frames_alone(device, launches, layout, mode, frames):
+    """The inner frames then take a shorter way through the kernel."""
+    input = in_layout(torch.randn(2, 24, 11, 3, 8).to(device, torch.float16), layout)
+    pad = 0, 0, 0, 0, *frames
+    with poisoned_memory():
+        ours = group_norm(input, 3, pad=pad, pad_mode=mode)
+    assert launches[-1].problem.is_padded
+    torch.testing.assert_close(ours, F.pad(group_norm(input, 3), pad, mode))
+
+
 @pytest.mark.parametrize(
     ("pad", "mode"),
     [((1, -2), "constant"), ((0, 0, 0, 0, 1, 2), "constant"), ((40, 40, 9, 9), "replicate")],

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from fused_groupnorm import GroupNormSiLU, group_norm_silu
+from fused_groupnorm import GroupNormSiLU, group_norm, group_norm_silu
 
 from checks import check, make, poisoned_memory, results, trainable, unfused
 
@@ -27,6 +27,17 @@ def test_only_needed_gradients_are_computed(device, launches, layout, samples, n
     for tensor, gradient in zip(tensors, expected, strict=True):
         assert_close(tensor.grad, gradient if tensor.requires_grad else None)
     assert any(launches[-1].problem.gradients) == any(needs[1:])
+
+
+@pytest.mark.parametrize("pad", [None, (1, 1)])
+def test_remembered_call_sees_a_change_of_requires_grad(device, launches, pad):
+    tensors = make(SHAPE, device)
+    for needs, grad_mode in 2 * [*itertools.product(range(-1, 3), (False, True))]:
+        input, *affine = (t.requires_grad_(n == needs) for n, t in enumerate(tensors))
+        with torch.set_grad_enabled(grad_mode):
+            output = group_norm(input, 2, *affine, pad=pad)
+        assert output.requires_grad == (grad_mode and needs >= 0)
+    assert len(launches) == 16
 
 
 def test_saves_the_input_parameters_and_statistics_only(device, dtype):

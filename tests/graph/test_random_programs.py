@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fused_groupnorm.integrations.graph.rewrites import upsampling
+from fused_groupnorm.integrations.graph.rewrites import leftover_sums, upsampling
 
 from checks import in_layout
 from graphs import Parts, any_kernel, compare, observed, sample  # noqa: F401
@@ -127,6 +127,7 @@ def random_source(rng, convolutions, norms, others):
 @pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_random_program(seed, monkeypatch):
     if seed % 4 < 2:  # as if the tensors were large
+        monkeypatch.setattr(leftover_sums, "_FEWEST_ELEMENTS", 0)
         monkeypatch.setattr(upsampling, "_FEWEST_POSITIONS", 0)
     rng, trains = random.Random(seed), seed % 2 == 0
     lines, size = (VIDEOS, (rng.choice([1, 3]), 4, 4)) if seed % 5 < 2 else (IMAGES, (6, 6))

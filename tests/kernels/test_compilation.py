@@ -118,20 +118,7 @@ def test_scorecard_kernels_do_not_spill(architecture):
     if architecture == 89:  # a kernel gets the same registers there as on sm_86
         variants -= scorecard_variants(86)
     spills = {v: size for v in variants if (size := spilled_bytes(v, architecture))}
-    if are_known_spills(spills, architecture):
-        pytest.xfail("a known spill with this NVRTC")
     assert spills == {}
-
-
-def are_known_spills(spills, architecture):
-    """Just those that docs/architecture.md lists, so that any other still fails."""
-    known = {
-        ((12, 8), 120): {("ClusterSum", HALF, False, 16), ("ClusterSum", BFLOAT16, True, 8)},
-        ((13, 2), 90): {("ClusterSum", BFLOAT16, False, 16)},
-        ((13, 2), 120): {("ClusterSum", HALF, False, 8)},
-    }.get((compiler.nvrtc_version(), architecture))
-    found = {(v.team, v.input, v.backward, size) for v, size in spills.items()}
-    return found == known and len(spills) == len(known)
 
 
 def async_copies(binary, folder):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from fused_groupnorm import add_group_norm, channel_rms_norm, group_norm
+from fused_groupnorm.integrations.graph.operations import summed
 
 from checks import FULL, make, operands, trainable, unfused_general
 from ways import WAYS
@@ -54,6 +55,14 @@ def test_rms_norm(device, launches, layout, shape):
     tensors = operands("cpu", layout, shape=shape, add=(shape[1], 1, 1))
     compare_with_cpu(lambda **given: [channel_rms_norm(**given, pad=(1, 1))], tensors, device)
     assert len(launches) == 2
+
+
+def test_sum_alone(device, launches, layout):
+    given = operands("cpu", layout, shape=(2, 24, 13, 24), add=(24, 1, 1), residual=FULL)
+    tensors = [given[name] for name in ("input", "add", "residual")]
+    ours = summed(*(tensor.to(device) for tensor in tensors))
+    torch.testing.assert_close(ours.cpu(), sum(tensors))
+    assert len(launches) == 1
 
 
 def compare_with_cpu(function, tensors, device):

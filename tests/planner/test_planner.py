@@ -1,15 +1,13 @@
 """Properties of every plan, over seeded random problems and several devices."""
 
-import dataclasses
 import math
-import operator
 import random
 
 import pytest
 
 from fused_groupnorm.planner import ranking
-from fused_groupnorm.planner.cost import load_of, microseconds, rates_of
-from fused_groupnorm.planner.plan import Plan, Strategy, chunk_steps, most_edges, row_vectors
+from fused_groupnorm.planner.cost import cycles, load_of, rates_of
+from fused_groupnorm.planner.plan import Strategy, chunk_steps, fields_of, most_edges, row_vectors
 from fused_groupnorm.planner.problem import (
     ABSENT,
     BFLOAT16,
@@ -28,11 +26,11 @@ from fused_groupnorm.planner.ranking import candidates
 from fused_groupnorm.planner.resources import MOST_THREAD_EDGES
 from fused_groupnorm.runtime.arguments import divisor, pack_geometry
 from fused_groupnorm.runtime.launch import kernel_launches
+from fused_groupnorm.runtime.parameters import Divisor
 
 from hardware import GPUS, TINY
 
 DEVICES = {**GPUS, "tiny": TINY, "no cooperation": GPUS["T4"]._replace(cooperative=False)}
-fields_of = operator.attrgetter(*(field.name for field in dataclasses.fields(Plan)))
 
 
 def random_problem(rng):
@@ -171,7 +169,7 @@ def test_a_stream_of_sizes_shares_searches_and_loses_little(channels_last):
     assert [next(candidates(problem, device)) for problem in problems[::-1]] == plans[::-1]
     for plan in plans[:20]:
         best = next(ranking._searched(plan.problem, device))
-        ours, least = (microseconds(load_of(p, device), rates_of(p)) for p in (plan, best))
+        ours, least = (cycles(load_of(p, device), rates_of(p)) for p in (plan, best))
         assert ours < 1.06 * least
 
 
@@ -213,7 +211,7 @@ def test_most_edges(width):
 def test_divisors_divide():
     rng = random.Random(0)
     for _ in range(20_000):
-        packed = divisor(round((2**31 - 1) ** rng.random()))
+        packed = Divisor.c_type.from_buffer_copy(divisor(round((2**31 - 1) ** rng.random())))
         value, multiplier, shift = packed.value, packed.multiplier, packed.shift
         multiple = rng.randrange(2**31) // value * value
         for number in (multiple, max(multiple - 1, 0), 2**31 - 1):

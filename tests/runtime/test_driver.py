@@ -75,6 +75,14 @@ def test_limits_are_the_drivers(driver, capability):
     assert gpu.limits == gpu.stream_limits() == driver.limits
 
 
+@pytest.mark.parametrize("missing", ["CLOCK_RATE", "MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH"])
+def test_gpu_that_reports_no_clock_or_bus_is_taken_for_an_ordinary_one(driver, missing):
+    driver.attributes[missing] = 0
+    limits = driver.open().limits
+    assert 1000 <= limits.megahertz <= 3000
+    assert 0.5 < limits.sm_bytes_per_cycle < 30
+
+
 def test_gpu_may_lack_cooperative_launches(driver):
     driver.attributes["COOPERATIVE_LAUNCH"] = 0
     assert driver.open().limits.cooperative is False

@@ -17,7 +17,7 @@ VALUES = {"count": 2**32 - 1, "offset": -(2**63), "ratio": 0.1, "address": 2**64
 
 
 def test_instance_holds_its_values():
-    instance = Padded(**VALUES)
+    instance = Padded.c_type.from_buffer_copy(Padded(**VALUES))
     assert {field: getattr(instance, field) for field in VALUES} == VALUES
 
 
@@ -36,13 +36,13 @@ def test_unknown_field_is_refused():
     [("count", 2**32), ("count", -1), ("offset", 2**63), ("address", 2**64), ("address", -1)],
 )
 def test_value_that_does_not_fit_is_refused(field, value):
-    with pytest.raises(OverflowError, match=rf"Padded\.{field} cannot hold {value}"):
+    with pytest.raises(OverflowError, match=rf"Padded cannot hold .*'{field}': {value}"):
         Padded(**VALUES | {field: value})
 
 
-@pytest.mark.parametrize("names", [("output", "eps"), ("eps", "eps"), ("eps", "epsilon")], ids=str)
-def test_packer_takes_only_fields_in_their_order(names):
-    with pytest.raises(TypeError, match="not fields of Tensors in their order"):
+@pytest.mark.parametrize("names", [("eps", "eps"), ("eps", "epsilon")], ids=str)
+def test_packer_takes_only_fields_and_each_once(names):
+    with pytest.raises((TypeError, ValueError), match="'eps"):
         packer(*names)
 
 
@@ -54,15 +54,16 @@ def test_format_pads_as_ctypes_does(names):
 
 
 @pytest.mark.parametrize(
-    "chosen", [slice(None), slice(0, None, 2), slice(1, None, 2), slice(3, 5), slice(0)], ids=str
+    "chosen",
+    [slice(None), slice(0, None, 2), slice(1, None, 2), slice(None, 3, -3), slice(0)],
+    ids=str,
 )
 def test_packer_writes_the_struct_and_zeroes_what_is_not_named(chosen):
     names = list(Tensors.fields)[chosen]
     values = {name: 2**40 + place for place, name in enumerate(names)}
     geometry = bytes(1 + place % 200 for place in range(Geometry.size))
-    expected = Parameters(
-        geometry=Geometry.c_type.from_buffer_copy(geometry),
-        tensors=Tensors(**dict.fromkeys(Tensors.fields, 0) | values),
+    expected = Parameters.c_type(
+        geometry=Geometry.c_type.from_buffer_copy(geometry), tensors=Tensors.c_type(**values)
     )
     dirty = ctypes.create_string_buffer(b"\xff" * Parameters.size, Parameters.size)
     packer(*names)(dirty, 0, geometry, *values.values())
@@ -100,8 +101,18 @@ def test_header_declares_every_constant():
     }
 
 
-def test_plain_forward_reads_its_tensors_from_one_line_of_constant_memory():
-    first_parameter = 0x210  # on sm_90
-    start = first_parameter + Parameters.c_type.tensors.offset
-    names = "eps", "output", "statistics", "scratch", "input", "weight", "bias"
-    assert len({(start + getattr(Tensors.c_type, name).offset) // 64 for name in names}) == 1
+def lines_of(struct, offset, names):
+    """Of constant memory, on sm_90."""
+    fields = [getattr(struct.c_type, name) for name in names.split()]
+    return {(0x210 + offset + f.offset + end) // 64 for f in fields for end in (0, f.size - 1)}
+
+
+def test_plain_forward_reads_few_lines_of_its_parameters():
+    tensors = "eps output statistics scratch input weight bias"
+    assert len(lines_of(Tensors, Parameters.c_type.tensors.offset, tensors)) == 1
+    geometry = (
+        "spatial step_stride group_sets adjacent_threads channels set_channels columns "
+        "column_threads base_steps longer_threads team_blocks row_parts group_size prefetch_steps "
+        "inbox_offset groups set_groups"
+    )
+    assert len(lines_of(Geometry, 0, geometry)) == 2

@@ -148,16 +148,16 @@ def check_residual_and_padding(device):
 
 def check_a_rank_that_falls_back(device):
     for method, stage in (("forward", Stage.REDUCE), ("backward", Stage.APPLY)):
-        working = KernelCall.launcher
+        working = KernelCall.launcher_for
 
-        def launcher(self, address, needs, asked, fails=(method == "backward", stage), run=working):
-            if dist.get_rank() == 0 and (needs is not None, asked) == fails:
+        def launcher(self, problem, fails=(method == "backward", stage), run=working):
+            if dist.get_rank() == 0 and (problem.backward, problem.stage) == fails:
                 raise KernelError(f"{fails} cannot be compiled")
-            return run(self, address, needs, asked)
+            return run(self, problem)
 
         launched.clear()
         with (
-            mock.patch.object(KernelCall, "launcher", launcher),
+            mock.patch.object(KernelCall, "launcher_for", launcher),
             mock.patch.dict(os.environ, FUSED_GROUPNORM_STRICT="0"),
             warnings.catch_warnings(record=True) as caught,
         ):

@@ -145,6 +145,9 @@ class StandInDriver:
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": limits.shared_per_block,
             "RESERVED_SHARED_MEMORY_PER_BLOCK": limits.shared_reserved,
             "L2_CACHE_SIZE": limits.l2_bytes,
+            "CLOCK_RATE": 1000 * limits.megahertz,
+            "MEMORY_CLOCK_RATE": limits.bytes_per_microsecond,
+            "GLOBAL_MEMORY_BUS_WIDTH": 4000,
             "COOPERATIVE_LAUNCH": int(limits.cooperative),
             "CLUSTER_LAUNCH": int(limits.cluster_size > 1),
         }

@@ -1,5 +1,6 @@
 """The two ways into autograd: the registered op, and cheaper functions for plain eager calls."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -74,10 +75,11 @@ apply_any_eagerly: Callable[..., tuple[Tensor, Tensor | None]] = compat.direct_a
 def _save(
     ctx: Any, operands: Operands, total: Any, statistics: Tensor, options: Any, form: Form
 ) -> None:
-    ctx.options, ctx.form, ctx.summands = options, form, {}
+    summands = None
     if operands.residual is not None:
-        ctx.summands = {"input": operands.input.dtype, "residual": operands.residual.dtype}
+        summands = operands.input.dtype, operands.residual.dtype, total.dtype
         operands = operands._replace(input=total, residual=None)
+    ctx.described = options, form, summands
     ctx.save_for_backward(statistics, *operands)
     ctx.set_materialize_grads(False)
 
@@ -92,32 +94,40 @@ def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) 
 def _differentiate(
     ctx: Any, grad_output: Tensor | None, grad_sum: Tensor | None, *_: object
 ) -> tuple[Tensor | None, ...]:
-    statistics, *operands = ctx.saved_tensors
-    flags, form, dtype = ctx.needs_input_grad, ctx.form, operands[0].dtype
-    needs, summed, sources = needs_from(flags), None, {}
-    if ctx.summands:  # both have one gradient, each in its own dtype
-        dtypes = ctx.summands
-        sources = {
-            name: "input" if dtypes[name] == dtype else "residual" for name in needs & dtypes.keys()
-        }
-        needs = needs.difference(dtypes).union(sources.values())
-        summed = Summed(grad_sum, dtypes["residual" if dtypes["input"] == dtype else "input"])
+    saved, flags, (options, form, summands) = ctx.saved_tensors, ctx.needs_input_grad, ctx.described
+    statistics, operands = saved[0], saved[1:]
+    needs, sources, other_dtype = _needs_of_sum(needs_from(flags), summands)
+    summed = summands and Summed(grad_sum, other_dtype)
 
     if grad_output is not None:
         if form.pad:
             grad_output = reference.unpadded_gradient(grad_output, form)
         unpadded = None if form.norm == GROUP else form.without_padding()
-        arguments = statistics, ctx.options, needs, unpadded, summed
-        gradients = _gradients(grad_output, tuple(operands), *arguments)
+        gradients = _gradients(grad_output, operands, statistics, options, needs, unpadded, summed)
     elif summed is not None and grad_sum is not None:
         only_sum = Operands(*operands), needs & BEFORE_NORM, summed._replace(gradient=None)
         gradients = reference.second_sweep(grad_sum, *only_sum)
     else:
-        return for_autograd({}, flags)
-    of_summands = {name: gradients[source] for name, source in sources.items()}
-    for source in set(sources.values()):
-        del gradients[source]
-    return for_autograd(gradients | of_summands, flags)
+        gradients = {}
+    return for_autograd(gradients, flags, sources)
+
+
+@functools.cache
+def _needs_of_sum(
+    needs: Needs, summands: tuple[torch.dtype, ...] | None
+) -> tuple[Needs, tuple[str, ...], Any]:
+    """Both summands have one gradient, each in its own dtype. ``Summed`` says what it is called.
+
+    Takes the dtypes of the input, the residual and their sum. Returns what to ask backward for,
+    which of that each operand gets, and the dtype that the sum has not.
+    """
+    if summands is None:
+        return needs, NAMES, None
+    input, residual, total = summands
+    dtypes = {"input": input, "residual": residual}
+    sources = {name: "input" if dtype == total else "residual" for name, dtype in dtypes.items()}
+    in_order = tuple(sources.get(name, name) if name in needs else "" for name in NAMES)
+    return frozenset(filter(None, in_order)), in_order, residual if input == total else input
 
 
 def _gradients(
@@ -131,6 +141,15 @@ def _gradients(
 ) -> Gradients:
     num_groups, eps, activation = options
     grad_sum = None if summed is None else summed.gradient
+    if (
+        context.is_plain_eager()
+        and context.is_plain_gradient(grad_output)
+        and (grad_sum is None or context.is_plain_gradient(grad_sum))
+        and type(operands[0]) in context.PLAIN_TYPES
+        # Looked up anew: saved-tensor hooks may hand back other strides than forward saw.
+        and (call := look_up(operands, num_groups, activation, grad_output.dtype, True, form))
+    ):
+        return call.backward(grad_output, operands, eps, statistics, needs, summed)
     if context.needs_differentiable_backward(grad_output) or (
         grad_sum is not None and context.needs_differentiable_backward(grad_sum)
     ):
@@ -138,15 +157,6 @@ def _gradients(
         arguments = Operands(*operands), norm, eps, activation, needs, summed
         gradients: Gradients = module.backward(grad_output, *arguments)
         return gradients
-    if (
-        type(grad_output) is Tensor
-        and (grad_sum is None or type(grad_sum) is Tensor)
-        and type(operands[0]) in context.PLAIN_TYPES
-        and context.is_plain_eager()
-        # Looked up anew: saved-tensor hooks may hand back other strides than forward saw.
-        and (call := look_up(operands, num_groups, activation, grad_output.dtype, True, form))
-    ):
-        return call.backward(grad_output, operands, eps, statistics, needs, summed)
     wanted = [name in needs for name in NAMES]
     results = ops.backward_op(
         *(num_groups, eps, *activation, (form or PLAIN).norm),

@@ -63,7 +63,10 @@ def _has_foreign(modes: Sequence[object]) -> bool:
 
 def are_plain(operands: InOrder) -> bool:
     """Whether these are ordinary tensors, not subclasses that must see each op."""
-    return all(operand is None or type(operand) in PLAIN_TYPES for operand in operands)
+    for operand in operands:
+        if operand is not None and type(operand) not in PLAIN_TYPES:
+            return False
+    return True
 
 
 def is_jit_tracing() -> bool:
@@ -82,11 +85,17 @@ def needs_differentiable_backward(gradient: Tensor) -> bool:
     return not is_compiling() and is_batched(gradient)
 
 
+def is_plain_gradient(gradient: Tensor) -> bool:
+    """Whether, in plain eager mode, a kernel may take it unseen."""
+    return type(gradient) is Tensor and not (torch.is_grad_enabled() or is_batched(gradient))
+
+
 def needs_graph(operands: InOrder) -> bool:
     """Whether autograd has to record a call with these operands."""
-    return torch.is_grad_enabled() and any(
-        operand is not None and operand.requires_grad for operand in operands
-    )
+    for operand in operands if torch.is_grad_enabled() else ():  # ``any`` would be slower
+        if operand is not None and operand.requires_grad:
+            return True
+    return False
 
 
 def is_autocast(input: object) -> bool:

@@ -49,6 +49,7 @@ class Call:
         "num_groups",
         "on_cpu",
         "out_dtype",
+        "requires_grad",
     )
 
     def __init__(
@@ -64,6 +65,7 @@ class Call:
         self.activation = activation
         self.out_dtype = out_dtype
         self.form = form
+        self.requires_grad = any(operand.requires_grad for operand in given(operands).values())
         self.has_per_channel_terms = not spatial_terms(operands)
         self.new_statistics = functools.partial(
             allocator(input.device), *statistics_layout(operands, num_groups, form)
@@ -181,13 +183,14 @@ def look_up(
                     return call
         if not context.are_plain(operands):
             return None
-        call = _look_up_in_full(Operands(*operands), *outline[1:])
+        operands = Operands(*operands)
+        call = _look_up_in_full(operands, *outline[1:])
     except (RuntimeError, TypeError):  # maybe a tensor without strides, or an unhashable argument
         checked_activation(*activation)
         checked_out_dtype(Operands(*operands), num_groups, out_dtype, autocast, form=form or PLAIN)
         raise
     absent = [place for place, operand in enumerate(operands) if operand is None]
-    pick = picker(tuple(given(Operands(*operands))))
+    pick = picker(tuple(given(operands)))
     newest = absent, pick, compat.matcher(pick(operands)), call
     _recent[outline] = newest, *recent[: _RECENT_PER_OUTLINE - 1]
     return call
@@ -229,7 +232,8 @@ def _look_up_in_full(
 ) -> Call:
     """The key holds all that checking and planning look at."""
     signatures = (
-        t is not None and (t.layout, t.shape, t.stride(), t.dtype, t.device, t.is_neg())
+        t is not None
+        and (t.layout, t.shape, t.stride(), t.dtype, t.device, t.is_neg(), t.requires_grad)
         for t in operands
     )
     form = form or PLAIN

@@ -39,7 +39,7 @@ def run_form(
         autocast = may_autocast() and context.is_autocast(input)
         call = look_up(operands, num_groups, asked, out_dtype, autocast, form)
     if call is not None and call.is_for_kernels:
-        if context.needs_graph(operands):
+        if call.requires_grad and torch.is_grad_enabled():
             return autograd.apply_any_eagerly(call, eps, *operands)
         total = call.new_sum() if keeps_sum and residual is not None else None
         return call.forward(operands, eps, None, total), total

@@ -97,10 +97,11 @@ FG_DEVICE void lagged_kernel(const Parameters& parameters) {
 
   // The first `lag` blocks have no earlier fragment. They take a place past the end of the grid,
   // whose fragment is empty.
-  const ThreadCoord<V> lead_coord(g, ticket),
-      coord(g, ticket < g.lag ? grid_blocks() : ticket - g.lag);
-  const Task lead_task = lead_coord.first_task(g), task = coord.first_task(g);
-  const Fragment<V> lead_fragment(g, lead_coord, lead_task), fragment(g, coord, task);
+  u32 place = ticket < g.lag ? grid_blocks() : ticket - g.lag;
+  const ThreadCoord<V> lead_coord(g, ticket), early_coord(g, place);
+  const Task lead_task = lead_coord.first_task(g);
+  const Fragment<V> lead_fragment(g, lead_coord, lead_task),
+      fragment(g, early_coord, early_coord.first_task(g));
   RegisterFragment<V, P> lead_held(parameters, lead_fragment);
   Ring<V> ring(parameters);
   ring.load_for_last_time(fragment);
@@ -121,7 +122,11 @@ FG_DEVICE void lagged_kernel(const Parameters& parameters) {
       lead_pass.write_first_sweep_gradients();
     }
   }
-  P pass(parameters, coord, fragment, task);  // constructed this late to save registers
+  // These are computed this late, the position for a second time, to save registers above.
+  make_opaque(place);
+  const ThreadCoord<V> coord(g, place);
+  const Task task = coord.first_task(g);
+  P pass(parameters, coord, fragment, task);
   Edges<V> edges(g, fragment);
   edges.load(parameters.tensors, Reading::kAll);
   ring.await_all_but(0);

@@ -27,6 +27,18 @@ FG_DEVICE Reading second_reading(const Tensors& tensors) {
   return has_sum ? Reading::kStoredSum : Reading::kAll;
 }
 
+// Starts the loads that the kernel's first sweep expects to be under way.
+template <class Team, class V>
+FG_DEVICE void start_loading(Ring<V>& ring, Run fragment, const Parameters& parameters) {
+  const Geometry& g = parameters.geometry;
+#pragma unroll 1
+  for (u32 i = 0; i < (Team::kReduces ? g.chunks_ahead : g.ring_chunks); ++i) {
+    const Run chunk = ring.chunk_of(fragment, Team::kReduces ? i : g.chunks - g.ring_chunks + i);
+    ring.load(chunk, i,
+              Team::kReduces ? first_reading<Team>(g, i) : second_reading<V>(parameters.tensors));
+  }
+}
+
 // The first sweep accumulates the fragment, one chunk at a time. Loads run only a few chunks ahead.
 // With more in flight, threads stall on issuing them until nearly all have landed, and the
 // arithmetic comes after the transfer instead of overlapping it.
@@ -104,16 +116,11 @@ FG_DEVICE void ring_kernel(const Parameters& parameters) {
 
   Task task = coord.first_task(g);
   Ring<V> ring(parameters);
-  const Run first = Fragment<V>(g, coord, task);
-#pragma unroll 1
-  for (u32 i = 0; i < (Team::kReduces ? g.chunks_ahead : g.ring_chunks); ++i) {
-    const Run chunk = ring.chunk_of(first, Team::kReduces ? i : g.chunks - g.ring_chunks + i);
-    ring.load(chunk, i,
-              Team::kReduces ? first_reading<Team>(g, i) : second_reading<V>(parameters.tensors));
-  }
-  while (true) {
+  for (bool is_first = true;; is_first = false) {
     const Fragment<V> fragment(g, coord, task);
+    // Loads return in order, so the small operands' must not queue behind those of the ring.
     P pass(parameters, coord, fragment, task);
+    if (is_first) start_loading<Team>(ring, fragment, parameters);
     pass.prepare();
     const auto conclude = [&](u32 group, const Partial& total) {
       const auto concluded = pass.conclude(total);

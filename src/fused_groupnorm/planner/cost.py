@@ -12,31 +12,28 @@ from .plan import (
     bundles_are_groups,
     lag_in_tickets,
     most_groups,
-    prefetches_next_wave,
     run_elements,
     thread_edges,
 )
-from .problem import SECTOR_BYTES, DeviceLimits, Problem
+from .problem import LINE_BYTES, SECTOR_BYTES, DeviceLimits, Problem
 from .rates import LAGGED, REGISTERS, RING, Rates
 
 _RATES = {Kernel.RING: RING, Kernel.REGISTERS: REGISTERS, Kernel.LAGGED: LAGGED}
 
 
 class Load(NamedTuple):
-    """The work that a plan gives the busiest SM. The ``mean_`` fields are averages over all SMs."""
+    """The work that a plan gives the busiest SM."""
 
-    mean_bytes: float  # moved to or from device memory
-    mean_l2_bytes: float
-    port_bytes: float
+    bus_cycles: float  # for what all SMs move to or from memory, at its peak bandwidth
+    mean_l2_bytes: float  # an average over all SMs
     runs_per_byte: float
     gaps_per_byte: float  # gaps in what all the teams read at one time
     split_sectors_per_byte: float
     split_lines_per_byte: float
-    refills: float  # how many times in a row a block waits for a ring's worth of data
     forward_elements: float
     summed_elements: float  # summed here, but written by the other replica
     backward_elements: float
-    steps: float
+    steps: float  # one for each two vectors that are moved
     edges: float
     tasks: float
     merges: float
@@ -46,11 +43,8 @@ class Load(NamedTuple):
     resident_blocks: float
     blocks: float
     waves: float
-    prefetches: float
     in_cluster: float
-    cluster_members: float
     in_grid: float
-    warps_in_step: float  # warps of one team, which cannot hide each other's waits
     slot_reads: float
     is_split: float
     row_bytes: float  # bytes of channel sums, per SM
@@ -123,18 +117,16 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
     is_last = problem.channels_last
 
     return Load(
-        mean_bytes=mean_elements * (moved + reread * (1 - hits)),
+        bus_cycles=mean_elements * (moved + reread * (1 - hits)) / device.sm_bytes_per_cycle,
         mean_l2_bytes=mean_elements * (reread * hits + problem.read_size * (plan.replicas - 1)),
-        port_bytes=tasks * block_elements * (moved + reread - problem.write_size * unwritten),
         runs_per_byte=runs_per_byte,
         gaps_per_byte=runs_per_byte / plan.teams * (is_last and plan.teams < plan.group_sets),
         split_sectors_per_byte=runs_per_byte * _split_share(pitch, SECTOR_BYTES),
         split_lines_per_byte=runs_per_byte * _split_share(pitch, 2 * SECTOR_BYTES) * is_last,
-        refills=tasks / resident * (2 * plan.steps / plan.kept_steps - 1 + is_split),
         forward_elements=elements * (not problem.backward) * (1 - unwritten),
         summed_elements=elements * unwritten,
         backward_elements=elements * problem.backward,
-        steps=steps,
+        steps=steps * moved / (2 * problem.input.size),
         edges=tasks * warps * thread_edges(problem, partition),
         tasks=tasks * warps * (1 + is_split),
         merges=tasks * warps * merges,
@@ -144,11 +136,8 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
         resident_blocks=resident,
         blocks=blocks,
         waves=tasks / resident,
-        prefetches=prefetches_next_wave(plan, device),
         in_cluster=in_cluster,
-        cluster_members=plan.team_size * in_cluster,
         in_grid=in_grid,
-        warps_in_step=warps * max(resident / plan.teams, 1),
         slot_reads=slot_reads * (in_grid or is_split or is_lagged),
         is_split=is_split,
         row_bytes=(plan.scratch_bytes - plan.exchange_bytes) / device.sm_count,
@@ -161,7 +150,12 @@ def lagged_l2_hits(plan: Plan, device: DeviceLimits) -> float:
 
     All of them hit while the lag spans up to a quarter of L2, and none once it spans half.
     """
-    return min(max(2 - 4 * lag_in_tickets(plan, device) * plan.block_bytes / device.l2_bytes, 0), 1)
+    problem, span = plan.problem, float(lag_in_tickets(plan, device) * plan.block_bytes)
+    if problem.channels_last and plan.group_sets > 1:  # a part of a line takes a whole one's place
+        set_bytes = plan.partition.set_groups * problem.group_channels * problem.input.size
+        pitch = math.gcd(set_bytes, problem.channels * problem.input.size)
+        span *= 1 + LINE_BYTES * _split_share(pitch, LINE_BYTES) / set_bytes
+    return min(max(2 - 4 * span / device.l2_bytes, 0), 1)
 
 
 def _split_share(pitch: int, unit: int) -> float:
@@ -169,7 +163,7 @@ def _split_share(pitch: int, unit: int) -> float:
     return 1 - math.gcd(pitch, unit) / unit
 
 
-def microseconds(load: Load, rates: Rates) -> float:
+def cycles(load: Load, rates: Rates) -> float:
     """The estimate. It uses only arithmetic operators, so tools/fit_cost.py can pass it tensors."""
     waste = (
         1
@@ -178,8 +172,7 @@ def microseconds(load: Load, rates: Rates) -> float:
         + rates.split_sector * load.split_sectors_per_byte
         + rates.split_line * load.split_lines_per_byte
     )
-    bus = (load.mean_bytes + rates.l2_hit * load.mean_l2_bytes) / rates.memory
-    moving = _larger(bus, load.port_bytes / rates.sm_port, 6) * waste
+    moving = (rates.bus * load.bus_cycles + rates.l2_byte * load.mean_l2_bytes) * waste
 
     issuing = (
         rates.forward_element * load.forward_elements
@@ -195,35 +188,30 @@ def microseconds(load: Load, rates: Rates) -> float:
         rates.block_wait
         + rates.warp_wait * load.block_warps
         + rates.cluster_wait * load.in_cluster
-        + rates.cluster_member * load.cluster_members
-        + rates.grid_wait * load.in_grid
         + rates.slot_read * load.slot_reads
     )
-    working = issuing + rates.memory_latency * load.refills + rates.block_start * load.blocks
+    working = issuing + rates.block_start * load.blocks
 
     # The first wave's wait is never hidden. Later ones hide behind the SM's other blocks.
-    later_wait = rates.later_wait * (1 - load.prefetches) + rates.prefetched_wait * load.prefetches
-    hidden = (load.waves - 1) * wait * later_wait
+    hidden = (load.waves - 1) * wait * rates.later_wait
     alone = rates.exposure * (issuing + hidden) / load.resident_blocks
     return (
         _larger(moving, working + hidden, rates.overlap)
         + alone
         + wait
         + rates.last_wave * issuing / load.waves
-        + (rates.round_gap + rates.round_warp * load.warps_in_step)
-        * (load.waves - 1)
-        * load.in_grid
-        + rates.cooperative_launch * load.in_grid
-        + rates.second_kernel * load.is_split
+        + rates.round_gap * (load.waves - 1) * load.in_grid
+        + rates.extra_launch * (load.in_grid + load.is_split)
         + rates.row_sum * load.rows
         + rates.row_byte * load.row_bytes
     )
 
 
-def least_microseconds(problem: Problem, device: DeviceLimits, rates: Rates) -> float:
+def least_cycles(problem: Problem, device: DeviceLimits, rates: Rates) -> float:
     """A lower bound on the estimate of any plan with these rates."""
     elements = problem.elements / device.sm_count
-    moving = elements * (problem.read_size + problem.write_size) / rates.memory
+    moved = elements * (problem.read_size + problem.write_size)
+    moving = rates.bus * moved / device.sm_bytes_per_cycle
     element = rates.backward_element if problem.backward else rates.forward_element
     return _larger(moving, element * elements / WARP_SIZE, rates.overlap) + rates.block_wait
 

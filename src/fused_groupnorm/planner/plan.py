@@ -35,9 +35,10 @@ Running a pass:
 - *tile*, *patch*: what a block and a thread of the position kernel hold at once.
 """
 
+import dataclasses
 import enum
 import math
-from dataclasses import dataclass
+import operator
 from typing import NamedTuple
 
 from .constants import (
@@ -51,7 +52,16 @@ from .constants import (
     VECTOR_BYTES,
     WARP_SIZE,
 )
-from .problem import DeviceLimits, Gradient, Norm, Problem, Stage, ceil_div, round_up
+from .problem import (
+    DeviceLimits,
+    Gradient,
+    Norm,
+    Problem,
+    SmallGradients,
+    Stage,
+    ceil_div,
+    round_up,
+)
 
 CLEARED_BYTES = SMALL_KERNEL_THREADS * VECTOR_BYTES  # what one block of clear_scratch clears
 # The lag is sized in bytes read per SM. The slack covers the time to merge and post a task's
@@ -76,7 +86,7 @@ class Kernel(enum.Enum):
     REGISTERS = "register_kernel"
     LAGGED = "lagged_kernel"
     RING = "ring_kernel"
-    POSITIONS = "position_kernel"  # for the RMS norms, and only for them
+    POSITIONS = "position_kernel"  # for every norm but GroupNorm
 
 
 class Partition(NamedTuple):
@@ -99,7 +109,10 @@ class RowLayout(NamedTuple):
     blocks: int
 
 
-@dataclass(slots=True)
+_NO_ROWS = dict.fromkeys(SmallGradients._fields, RowLayout(-1, False, 1, 0, 0))
+
+
+@dataclasses.dataclass(slots=True)
 class Plan:
     """A partition and a strategy that fit a device, with all that is needed to launch them.
 
@@ -130,6 +143,10 @@ class Plan:
     evicts_output_first: bool = False
     lag: int = 0  # tickets between a fragment's two sweeps; at least team_blocks
     rotation_mask: int = 0
+
+    def copy(self) -> "Plan":
+        """Five times as fast as ``dataclasses.replace``."""
+        return Plan(*fields_of(self))
 
     @property
     def kernel(self) -> Kernel:
@@ -204,6 +221,8 @@ class Plan:
     def row_layouts(self) -> dict[str, RowLayout]:
         """The layout of each family's rows, which follow the slots in scratch memory."""
         problem, layouts = self.problem, {}
+        if not any(problem.gradients):
+            return _NO_ROWS
         offset, first_block = self.exchange_bytes, 0
         for family, gradient in problem.gradients._asdict().items():
             rows, per_sample = self.rows_of(gradient), gradient is Gradient.PER_SAMPLE
@@ -221,10 +240,13 @@ class Plan:
     @property
     def row_blocks(self) -> int:
         """The grid size of ``sum_rows``, which is not launched if this is 0."""
-        return sum(layout.blocks for layout in self.row_layouts().values())
+        layouts = self.row_layouts().values() if self.problem.backward else ()
+        return sum(layout.blocks for layout in layouts)
 
     @property
     def scratch_bytes(self) -> int:
+        if not self.problem.backward:
+            return self.exchange_bytes
         pairs = sum(self.rows_of(gradient) > 1 for gradient in self.problem.gradients)
         return self.exchange_bytes + pairs * self._pair_bytes
 
@@ -234,6 +256,9 @@ class Plan:
         return (
             problem.samples * self.partition.row_parts * problem.channels * sums_bytes(problem, 1)
         )
+
+
+fields_of = operator.attrgetter(*(field.name for field in dataclasses.fields(Plan)))
 
 
 def lag_in_tickets(plan: Plan, device: DeviceLimits) -> int:
@@ -249,17 +274,28 @@ def wave_teams(plan: Plan, device: DeviceLimits) -> int:
     return plan.blocks_per_sm * device.sm_count // plan.team_size
 
 
-def prefetches_next_wave(plan: Plan, device: DeviceLimits) -> bool:
-    """Whether blocks prefetch the next wave's input into L2.
+def prefetch_distance(plan: Plan, device: DeviceLimits) -> int:
+    """How many tasks ahead a short-lived block prefetches into L2, or 0 if it does not.
 
-    Short-lived blocks spend much of their time with no load in flight, so this is up to 20% faster.
-    Contiguous fragments of three or four steps are up to 7% slower with it, unless there are many
-    waves.
+    Such blocks spend much of their time with no load in flight, so this is up to 20% faster. Only
+    backward in channels-last gains nothing.
     """
-    if plan.problem.backward or plan.steps > 4 or plan.rounds > 1 or plan.kernel is Kernel.LAGGED:
-        return False
-    waves = 1 if plan.steps <= 2 or plan.problem.channels_last else 4
-    return 0 < waves * wave_teams(plan, device) < plan.tasks
+    problem, wave = plan.problem, wave_teams(plan, device)
+    is_short = plan.kernel is Kernel.RING and plan.steps <= 4 and not problem.backward
+    if not (plan.kernel is Kernel.REGISTERS or is_short) or plan.rounds > 1 or plan.tasks <= wave:
+        return 0
+    if problem.backward and problem.channels_last:
+        return 0
+    return min(wave, parts_ahead(problem, device, plan.tasks))
+
+
+def parts_ahead(problem: Problem, device: DeviceLimits, parts: int) -> int:
+    """The longest prefetch that L2 keeps until its use, with the tensor in this many parts.
+
+    Meanwhile all that is read and written passes through L2. Four times as far is up to 40% slower.
+    """
+    traffic = device.l2_bytes // (12 if problem.backward else 6)
+    return traffic * parts // (problem.elements * (problem.read_size + problem.write_size))
 
 
 def row_vectors(problem: Problem, width: int) -> int:

@@ -3,7 +3,7 @@
 import math
 
 from .constants import SUMS_NUMBERS, WARP_SIZE
-from .plan import Partition, Plan, Strategy
+from .plan import Partition, Plan, Strategy, parts_ahead
 from .problem import ABSENT, DOUBLE, MAX_BLOCKS, DeviceLimits, Problem, ceil_div, round_up
 
 # The steps and threads that are fastest on Wan's shapes, by (channels-last, backward).
@@ -50,6 +50,8 @@ def position_plan(problem: Problem, device: DeviceLimits, steps: int, threads: i
     tiles = ceil_div(problem.spatial, tile_positions)
     # Each backward block writes a row of channel sums, so there are few, with many tiles each.
     row_parts = ceil_div(tiles, ceil_div(tiles, wave)) if problem.backward else tiles
+    # A block has no load in flight while it sums, so it prefetches: in backward, its own next tile.
+    ahead = row_parts if problem.backward else min(wave, parts_ahead(problem, device, tiles))
     return Plan(
         problem=problem,
         strategy=Strategy.BLOCK,
@@ -67,9 +69,8 @@ def position_plan(problem: Problem, device: DeviceLimits, steps: int, threads: i
         shared_bytes=max(table_bytes + tile_positions * size, row_bytes),
         sm_threads=sm_threads,
         blocks_per_sm=blocks_per_sm,
-        # A block has no load in flight while it sums, so it prefetches the tile a wave ahead.
-        prefetch_steps=steps if tiles > wave else 0,
-        prefetch_tasks=min(wave, row_parts),
+        prefetch_steps=steps if tiles > wave and ahead else 0,
+        prefetch_tasks=ahead,
     )
 
 

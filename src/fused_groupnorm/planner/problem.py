@@ -22,6 +22,8 @@ DOUBLE = Scalar("double", 8)
 ABSENT = Scalar("Absent", 0)
 
 SECTOR_BYTES = 32  # the smallest unit that the memory system transfers
+LINE_BYTES = 128  # the unit in which caches hold data
+_WIDEST_PADDED = 4  # elements. It is 10 to 20% faster than 8
 MAX_BLOCKS = 2**31 - 1
 MAX_STEPS = 2**30
 MAX_ELEMENTS = 2**40  # several times the largest GPU, and few enough for the two limits above
@@ -109,11 +111,12 @@ def _element_bytes(input: Scalar, result: Scalar, backward: bool, streams: Strea
 
 
 class Norm(enum.Enum):
-    """The last two are over the channels of each position, and have one group."""
+    """All but the first run in the position kernel, and have one group."""
 
     GROUP = enum.auto()
     RMS = enum.auto()
     CLAMPED_RMS = enum.auto()
+    NONE = enum.auto()
 
 
 class Stage(enum.Enum):
@@ -177,8 +180,9 @@ class Problem(NamedTuple):
     def widest(self) -> int:
         """The largest vector width, in elements, that the alignment allows."""
         width = max(self.alignment // self.element_bytes.largest, 1)
-        if self.is_padded and not self.channels_last:  # a vector must not span two rows
-            return math.gcd(width, self.padding.sizes[-1])
+        if self.is_padded and not self.channels_last:
+            # A vector must not span two rows. It is stored in pieces, so a short one is better.
+            return math.gcd(width, self.padding.sizes[-1], _WIDEST_PADDED)
         return width
 
     @property
@@ -238,6 +242,13 @@ class DeviceLimits(NamedTuple):
     l2_bytes: int
     cluster_size: int  # the largest; 1 without clusters
     cooperative: bool
+    megahertz: int  # the SMs' top clock
+    bytes_per_microsecond: int  # the memory's peak bandwidth
+
+    @property
+    def sm_bytes_per_cycle(self) -> float:
+        """One SM's share of the bandwidth."""
+        return self.bytes_per_microsecond / (self.megahertz * self.sm_count)
 
 
 def ceil_div(number: int, divisor: int) -> int:

@@ -3,24 +3,22 @@
 It imports neither PyTorch nor CUDA, has no rule for any particular shape, and times nothing.
 """
 
-import dataclasses
 import functools
 import operator
 from collections.abc import Iterator
 
 from . import size_classes
-from .cost import lagged_l2_hits, least_microseconds, load_of, microseconds, rates_of
-from .plan import Plan, Strategy, chunk_steps, lag_in_tickets, prefetches_next_wave, wave_teams
+from .cost import cycles, lagged_l2_hits, least_cycles, load_of, rates_of
+from .plan import Plan, Strategy, chunk_steps, lag_in_tickets, prefetch_distance, wave_teams
 from .positions import position_plans
-from .problem import DeviceLimits, Norm, Problem, ceil_div
+from .problem import LINE_BYTES, DeviceLimits, Norm, Problem, ceil_div
 from .rates import LAGGED, RING
 from .search import lagged_plans, register_plans, ring_plans
 
 _KEY = operator.itemgetter(0)
 _CLASSES_REMEMBERED = 4096
-_LINE_BYTES = 128
 _ROUNDS_TO_STAGGER = 6  # with fewer rounds, the late start costs more than it gains
-_SM_BYTES_PER_CYCLE = 12  # one SM's share of an H100's bandwidth; slower GPUs are staggered less
+_STAGGERED_SHARE = 0.75  # of a round, over which the teams' starts are spread
 # This much in flight per SM covers the memory's latency. It is up to 20% faster than loading the
 # whole ring at once.
 _BYTES_AHEAD = 64 * 1024
@@ -48,7 +46,7 @@ def _searched(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
     the best register plan, or if the caller asks for a second plan.
     """
     ranked = sorted((_ranked(plan, device) for plan in register_plans(problem, device)), key=_KEY)
-    bound = False, min(least_microseconds(problem, device, rates) for rates in (RING, LAGGED))
+    bound = False, min(least_cycles(problem, device, rates) for rates in (RING, LAGGED))
     if ranked and ranked[0][0] < bound:
         yield ranked.pop(0)[1]
     # Drop lagged plans whose second reads all miss L2. On memory slower than an H100's, they lose
@@ -59,23 +57,25 @@ def _searched(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
 
 
 def _ranked(plan: Plan, device: DeviceLimits) -> tuple[tuple[bool, float], Plan]:
-    estimate = microseconds(load_of(plan, device), rates_of(plan))
+    estimate = cycles(load_of(plan, device), rates_of(plan))
     return (plan.exchange_bytes > plan.problem.spare_bytes, estimate), plan
 
 
 def with_hints(plan: Plan, device: DeviceLimits) -> Plan:
     """Returns the plan with the fields set that steer the order and timing of loads and stores."""
+    plan = plan.copy()
     if plan.strategy is Strategy.LAGGED:
-        return dataclasses.replace(plan, lag=lag_in_tickets(plan, device))
+        plan.lag = lag_in_tickets(plan, device)
+        return plan
     problem, repeats = plan.problem, plan.rounds > 1
     rereads = plan.strategy is Strategy.SPLIT or plan.kept_steps < plan.steps
     # Output should leave L2 before input that is about to be read. This is about 3% faster.
-    plan = dataclasses.replace(plan, evicts_output_first=rereads or repeats)
+    plan.evicts_output_first = rereads or repeats
     wave = wave_teams(plan, device)
 
     # If a row starts inside a cache line, its threads are rotated so that warps start on lines.
     # This is up to 10% faster in the ring kernel and 3% in the register kernel.
-    line_vectors = _LINE_BYTES // (plan.partition.width * problem.input.size)
+    line_vectors = LINE_BYTES // (plan.partition.width * problem.input.size)
     team_threads = plan.partition.column_threads * plan.partition.row_parts
     plan.rotation_mask = min(line_vectors, 1 << (team_threads.bit_length() - 1)) - 1
 
@@ -92,14 +92,14 @@ def with_hints(plan: Plan, device: DeviceLimits) -> Plan:
     if plan.rounds >= _ROUNDS_TO_STAGGER and plan.teams > 1:
         # Staggered teams move data while the others wait for totals. This is about 5% faster.
         round_bytes = problem.elements * (problem.read_size + problem.write_size) // plan.rounds
-        cycles = min(round_bytes // (device.sm_count * _SM_BYTES_PER_CYCLE), 2**20)
-        plan.stagger_cycles = cycles * 7 // 10 // plan.teams
+        round_cycles = min(round_bytes / (device.sm_count * device.sm_bytes_per_cycle), 2**20)
+        plan.stagger_cycles = int(_STAGGERED_SHARE * round_cycles / plan.teams)
     if repeats:
         # Prefetching the next task fills the wait for totals, and is 3 to 10% faster. A larger
         # prefetch evicts itself from L2, as does any once a third of the fragment must be reread.
         if 3 * plan.kept_steps > 2 * plan.steps and not (plan.stagger_cycles and problem.backward):
             plan.prefetch_tasks = plan.teams
             plan.prefetch_steps = plan.kept_steps // (3 if problem.channels_last else 4)
-    elif prefetches_next_wave(plan, device):
-        plan.prefetch_tasks, plan.prefetch_steps = wave, plan.steps
+    elif distance := prefetch_distance(plan, device):
+        plan.prefetch_tasks, plan.prefetch_steps = distance, plan.steps
     return plan

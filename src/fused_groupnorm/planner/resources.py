@@ -62,7 +62,7 @@ def _register_sm_threads(
     edges = thread_edges(problem, partition) * (2 + 2 * problem.backward + streams)
     # The lagged kernel keeps no dz, but it needs the second fragment's position and totals.
     if strategy is Strategy.LAGGED:
-        fragment = steps * ceil_div(width * sizes.first_sweep, 4) + 12
+        fragment = steps * ceil_div(width * sizes.first_sweep, 4) + 12 + 4 * (edges > 0)
     addresses = 2 * streams + 12 * problem.is_padded
     # The terms (add, scale and shift) count only in backward. In forward they fit or spill a few
     # words, which costs less than running fewer threads would.
@@ -107,7 +107,10 @@ def in_registers(
         inbox_bytes = MAILBOX_BYTES + inboxes[strategy] if strategy in inboxes else 0
         parts = warp_bytes, table_bytes, 0, inbox_bytes
     plan = _placed(problem, device, strategy, partition, room, steps, parts, device.blocks_per_sm)
-    return plan if plan is not None and plan.teams == plan.tasks else None
+    if plan is None or plan.teams != plan.tasks:
+        return None
+    # Past 128 registers a lagged kernel spills, or has too few threads to keep memory busy.
+    return None if strategy is Strategy.LAGGED and plan.sm_threads < 512 else plan
 
 
 def in_ring(

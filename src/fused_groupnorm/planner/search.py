@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import operator
 from collections.abc import Iterable, Iterator
 from typing import TypeGuard
 
@@ -12,6 +11,7 @@ from .plan import (
     Plan,
     Strategy,
     bundle_channels,
+    fields_of,
     most_edges,
     row_vectors,
     run_elements,
@@ -31,7 +31,7 @@ from .resources import in_registers, in_ring, register_step_choices, ring_sm_thr
 
 # The block sizes to try. Each one costs planning time, so these are only the ones that win by 7% or
 # more on some problem.
-_RING_BLOCKS = (64, 128, 256, 384, 512, 1024)
+_RING_BLOCKS = (64, 128, 256, 384, 512)
 _REGISTER_BLOCKS = (128, 256, 384, 512, 768, 1024)
 _LAGGED_BLOCKS = (128, 256, 384, 512)
 _CLUSTER_ROW_PARTS = (1, 2, 4, 8, 16)
@@ -40,7 +40,6 @@ _SMALL_SET_BYTES = 16 * 1024
 # In a cluster, a block of the ring kernel sends one message for each group and member. A plan with
 # more than this never wins, and can take 20 times as long as estimated.
 _MOST_CLUSTER_MESSAGES = 256
-_FIELDS_OF = operator.attrgetter(*(field.name for field in dataclasses.fields(Plan)))
 
 
 def plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
@@ -122,7 +121,7 @@ def _can_launch(plan: Plan | None) -> TypeGuard[Plan]:
 
 def _distinct(plans: Iterable[Plan | None]) -> Iterable[Plan]:
     """Those that can launch, once each: several requests may be cut down to the same plan."""
-    return {_FIELDS_OF(plan): plan for plan in plans if _can_launch(plan)}.values()
+    return {fields_of(plan): plan for plan in plans if _can_launch(plan)}.values()
 
 
 def _vector_width(problem: Problem) -> int:

@@ -4,7 +4,6 @@ The search is for the largest size of the class, so its plan has room for the ot
 depends on the call alone, and not on which sizes came before it.
 """
 
-import dataclasses
 import math
 
 from .constants import VECTOR_BYTES
@@ -33,12 +32,13 @@ def representative(problem: Problem) -> Problem:
 
 def refitted(plan: Plan, problem: Problem) -> Plan | None:
     """The representative's plan for a problem of its class. None if a block would have no work."""
-    packed = plan.problem.packed_rows
-    problem = plan.problem._replace(spatial=problem.spatial // packed, padding=problem.padding)
+    if (packed := plan.problem.packed_rows) > 1:
+        problem = plan.problem._replace(spatial=problem.spatial // packed)
     partition = plan.partition
     vectors = row_vectors(problem, partition.width)
     if vectors < partition.column_threads * partition.row_parts:
         return None
     steps = ceil_div(vectors, partition.column_threads * partition.row_parts)
-    kept_steps = min(plan.kept_steps, steps)
-    return dataclasses.replace(plan, problem=problem, steps=steps, kept_steps=kept_steps)
+    plan = plan.copy()
+    plan.problem, plan.steps, plan.kept_steps = problem, steps, min(plan.kept_steps, steps)
+    return plan

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..spec.activations import DEFAULT_NEGATIVE_SLOPE, Activation, activate
 from ..spec.dtypes import real_dtype
-from ..spec.form import CLAMPED_RMS
+from ..spec.form import CLAMPED_RMS, NO_NORM
 from ..spec.layout import output_format
 from ..spec.operands import BEFORE_NORM, Gradients, Needs, Operands, Summed
 from .padding import padded
@@ -36,6 +36,9 @@ def standard_ops(
 def forward(
     operands: Operands, norm: str, eps: float, activation: Activation, out_dtype: torch.dtype
 ) -> Tensor:
+    if norm == NO_NORM:
+        total = _values(operands.input, operands.add).to(out_dtype)
+        return in_format(total, output_format(operands.input))
     input, clamp = with_gradient_in_format(operands.input), norm == CLAMPED_RMS
     options = eps, *activation, clamp, operands.add
     output = standard_ops(input, operands.weight, operands.bias, *options, out_dtype=out_dtype)

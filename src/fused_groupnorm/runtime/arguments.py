@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import operator
 import struct
 import threading
 from collections.abc import Callable, Mapping
@@ -16,11 +17,13 @@ from ..planner.plan import (
     table_rows,
     thread_channels,
 )
-from ..planner.problem import Problem, Stage, ceil_div
+from ..planner.problem import Border, Problem, Stage, ceil_div
 from ..spec.operands import TERMS
 from .parameters import Divisor, Geometry, Margins, Padding, Parameters, RowLayout, Task, Tensors
 
 Packer = Callable[..., None]
+
+_PARTS_REMEMBERED = 1024  # a new size shares most of them with the last, and packs twice as fast
 
 
 @functools.cache
@@ -29,9 +32,13 @@ def packer(*names: str) -> Packer:
 
     It is called as ``pack(buffer, 0, geometry, *values)``, and zeroes the other fields.
     """
-    return struct.Struct(
-        f"={Parameters.c_type.tensors.offset}s{Tensors.format_of(names)}"
-    ).pack_into
+    in_order = tuple(sorted(names, key=list(Tensors.fields).index))
+    offset = Parameters.c_type.tensors.offset
+    pack = struct.Struct(f"={offset}s{Tensors.format_of(in_order)}").pack_into
+    if names == in_order:
+        return pack
+    ordered = operator.itemgetter(*map(names.index, in_order))
+    return lambda buffer, start, geometry, *values: pack(buffer, start, geometry, *ordered(values))
 
 
 class _ThreadBuffer(threading.local):
@@ -59,13 +66,9 @@ def pack_geometry(plan: Plan, sample_strides: Mapping[str, int]) -> bytes:
     )
     # Imported sums are means already: only the caller knows the size of all shards.
     group_size = 1 if problem.stage is Stage.APPLY else problem.group_size
-    row_layouts = plan.row_layouts()
-
-    def distance(tasks: int) -> Any:
-        return Task(sample=tasks // plan.group_sets, group_set=tasks % plan.group_sets)
-
-    geometry = Geometry(
-        padding=_padding(problem) if problem.is_padded else Padding.c_type(),
+    rows_by_family = plan.row_layouts()
+    return Geometry(
+        padding=_padding(problem) if problem.is_padded else bytes(Padding.size),
         spatial=problem.spatial,
         step_stride=team_threads * (problem.channels if problem.channels_last else width),
         team_blocks=divisor(plan.team_blocks),
@@ -104,17 +107,30 @@ def pack_geometry(plan: Plan, sample_strides: Mapping[str, int]) -> bytes:
         samples=problem.samples,
         group_size=group_size,
         inverse_group_size=1 / group_size,
-        round_distance=distance(plan.teams),
-        prefetch_distance=distance(plan.prefetch_tasks),
-        **{f"{family}_rows": RowLayout(**rows._asdict()) for family, rows in row_layouts.items()},
+        round_distance=_distance(plan.teams, plan.group_sets),
+        prefetch_distance=_distance(plan.prefetch_tasks, plan.group_sets),
+        **{f"{family}_rows": _row_layout(rows) for family, rows in rows_by_family.items()},
         row_blocks=plan.row_blocks,
         **{f"{term}_stride": sample_strides.get(term, 0) for term in TERMS},
     )
-    return bytes(geometry)
 
 
-def _padding(problem: Problem) -> Any:
-    _, sizes, margins = problem.padding
+@functools.lru_cache(_PARTS_REMEMBERED)
+def _distance(tasks: int, group_sets: int) -> bytes:
+    return Task(sample=tasks // group_sets, group_set=tasks % group_sets)
+
+
+@functools.lru_cache(_PARTS_REMEMBERED)
+def _row_layout(rows: Any) -> bytes:
+    return RowLayout(**rows._asdict())
+
+
+def _padding(problem: Problem) -> bytes:
+    border, sizes, margins = problem.padding
+    frame, (before, after) = sizes[1] * sizes[2], margins[0]
+    # How many of the first and the last frames have an image in the border, at most.
+    outer = {Border.UNSET: 0, Border.REFLECT: 1 + max(before, after)}.get(border, 1)
+    inner_frames = 0 if any(margins[1] + margins[2]) else max(sizes[0] - 2 * outer, 0)
     shift = (problem.channels & -problem.channels).bit_length() - 1
     return Padding(
         depth=sizes[0],
@@ -127,10 +143,14 @@ def _padding(problem: Problem) -> Any:
         spatial=math.prod(size + sum(pair) for size, pair in zip(sizes, margins, strict=True)),
         channel_shift=shift,
         channel_inverse=pow(problem.channels >> shift, -1, 2**32),
+        first_inner=outer * frame * bool(inner_frames),
+        inner_positions=inner_frames * frame,
+        inner_shift=before * frame,
     )
 
 
-def divisor(value: int) -> Any:
+@functools.lru_cache(_PARTS_REMEMBERED)
+def divisor(value: int) -> bytes:
     """The multiplier is the reciprocal, rounded up to 33 bits, without its top bit."""
     shift = (value - 1).bit_length()
     multiplier = ceil_div(1 << (32 + shift), value) - (1 << 32)

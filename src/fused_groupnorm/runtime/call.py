@@ -1,10 +1,11 @@
-"""Runs the kernels on tensors: copies what they cannot read in place, and allocates results."""
+"""Runs the kernels on tensors. Each line of ``forward`` and ``backward`` shows in the host time."""
 
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,58 +13,52 @@ from torch import Tensor
 from .. import compat
 from ..planner.constants import MOMENTS_NUMBERS, VECTOR_BYTES
 from ..planner.plan import Plan
-from ..planner.problem import (
-    ABSENT,
-    NO_PADDING,
-    NO_STREAMS,
-    DeviceLimits,
-    Problem,
-    SmallGradients,
-    Stage,
-    Streams,
-)
+from ..planner.problem import DeviceLimits, Problem, Stage, Streams
 from ..spec.activations import Activation
 from ..spec.dtypes import real_dtype
 from ..spec.form import PLAIN, Form
-from ..spec.layout import dense_strides, output_format
-from ..spec.operands import (
-    BEFORE_NORM,
-    FAMILIES,
-    Gradients,
-    InOrder,
-    Needs,
-    Operands,
-    Summed,
-    given,
-    picker,
-)
-from . import devices, streams, tuned_plans
+from ..spec.layout import dense_strides
+from ..spec.operands import Gradients, InOrder, Needs, Operands, Picker, Summed, picker
+from . import devices, tuned_plans
 from .arguments import Packer, packer
 from .errors import LaunchRefusedError
-from .family import Family, gradient_from_copy
+from .family import gradient_from_copy
 from .launch import Launcher, choose_plan
-from .memory import allocator
-from .problems import forward_problem
+from .parameters import STREAMS
+from .signature import BackwardRequest, Signature
 
 _LAUNCHERS_REMEMBERED = 256  # there is one for each pass, alignment and stream
 
 _FORWARD_FIELDS = "negative_slope", "eps", "output", "statistics", "scratch"
 _BACKWARD_FIELDS = "negative_slope", "statistics", "scratch"
+_FORWARD_SCRATCH, _BACKWARD_SCRATCH = (
+    f.index("scratch") for f in (_FORWARD_FIELDS, _BACKWARD_FIELDS)
+)
+_INPUT = len(_FORWARD_FIELDS)  # the operands follow those fields
 _SHARD_FIELDS = "totals", "shards"
+_LARGE_FIELDS = {"input", *STREAMS, "grad_output", "grad_sum"}  # that the caller has allocated
 _WHOLE = Stage.WHOLE  # an enum is slow to find its members
 
+_numbers = itertools.count()
+_PickAddresses = Callable[[list[Any]], Sequence[int]]
 
-class _BackwardLayout(NamedTuple):
+
+class _Backward(NamedTuple):
+    """How to serve a ``BackwardRequest``."""
+
+    number: int  # stands for the request, and is faster to hash
+    pick: Picker  # the operands that the kernels read
+    pick_large: _PickAddresses
     pack: Packer
-    # The name, shape, strides and dtype of each gradient that is written.
-    gradients: list[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype]]
+    streams: Streams
+    written: list[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype]]  # name and layout
+    is_final: bool  # whether those are just what was asked for
 
 
-class KernelCall:
-    """Everything that follows from the arguments' shapes, strides, dtypes and device.
+class KernelCall(Signature):
+    """Its methods take any non-empty tensors of the signature.
 
-    Its methods take any non-empty tensors that agree in those with the ones it was made from, and
-    raise KernelError before any launch if a kernel is not to be had.
+    They raise KernelError before any launch if a kernel is not to be had.
     """
 
     def __init__(
@@ -74,44 +69,12 @@ class KernelCall:
         out_dtype: torch.dtype,
         form: Form = PLAIN,
     ) -> None:
-        self.out_dtype = out_dtype
-        self.memory_format = output_format(operands.input)
-        # The kernels' sum has the type of their input, so the wider summand takes that place.
-        residual = operands.residual
-        self._swaps = residual is not None and residual.itemsize > operands.input.itemsize
-        operands = self._in_kernel_order(operands)
-        input = operands.input
-        self._device = input.device
-        self._shape = tuple(input.shape)
-        self._strides = dense_strides(self._shape, self.memory_format)
-        self._output_shape = form.padded(self._shape)
-        self._output_strides = dense_strides(self._output_shape, self.memory_format)
-        self._empty = allocator(input.device)
-        self._negative_slope = activation.negative_slope
-
-        self.full_size = streams.FullSizeOperands(operands)
+        super().__init__(operands, num_groups, activation, out_dtype, form)
         self._has_streams = bool(self.full_size.names)
-        large = given(operands, ("input", *self.full_size.names))
-        self.not_dense = [name for name, tensor in large.items() if not self._is_dense(tensor)]
-        small = operands._replace(**dict.fromkeys(self.full_size.names))  # type: ignore[arg-type]
-        self._given = tuple(given(small))
-        self._pick = picker(self._given)
-        stream_fields = streams.FORWARD_FIELDS if self._has_streams else ()
-        self._forward_fields = packer(*_FORWARD_FIELDS, *self._given, *stream_fields)
-        self._backward_layouts: dict[tuple[Needs, bool, bool], _BackwardLayout] = {}
-
-        self._families = {name: Family(small, names) for name, names in FAMILIES.items()}
-        self._gradient_layouts = {"input": (self._shape, self._strides, input.dtype)}
-        self._sample_strides: dict[str, int] = {}
-        self._copied: dict[str, Family] = {}  # the small operands that cannot be read in place
-        for family in self._families.values():
-            self._gradient_layouts |= family.gradient_layouts
-            self._sample_strides |= family.sample_strides
-            self._copied |= dict.fromkeys(family.names if family.is_copied else (), family)
-        self._copies = bool(self._swaps or self.not_dense or self._copied)
-
-        tensors = input, self.memory_format, self._families, self.full_size.forward_streams
-        self.problem = forward_problem(*tensors, num_groups, activation, out_dtype, form)
+        self._fields = *_FORWARD_FIELDS, *map(self.full_size.field_of, self._given)
+        self._pick, self._pick_large = picker(self._given), _picker_of_large(self._fields)
+        self._pack = packer(*self._fields)
+        self._backwards: dict[tuple[Any, ...], _Backward] = {}
         self._current_stream: Callable[[], Hashable] = lambda: None  # until the device is open
         self._launchers: dict[object, Launcher] = {}
         self._plans: dict[tuple[Problem, DeviceLimits], Plan] = {}  # most streams share them
@@ -129,35 +92,31 @@ class KernelCall:
         ``moments`` is a contiguous stack of what ``moments()`` returned for each shard of a tensor.
         With it, the input is normalised as a part of that tensor.
         """
-        readable = self._readable(operands) if self._copies else operands
-        tensors = self._pick(readable)
-        address = all_addresses = tensors[0].data_ptr()
-        if self._has_streams:
-            stream_fields = self.full_size.addresses(Operands(*readable))
-            all_addresses = functools.reduce(operator.or_, stream_fields, address)
-        launcher = self._launchers.get((all_addresses % VECTOR_BYTES, self._current_stream()))
-        if launcher is None or moments is not None:
-            launcher = self.launcher(
-                all_addresses, None, _WHOLE if moments is None else Stage.APPLY
-            )
-        output = self._empty(self._output_shape, self._output_strides, self.out_dtype)
-        scratch = self._new_scratch(launcher) if launcher.scratch_bytes else None
-        pack = self._forward_fields
-        fields = [
-            self._negative_slope,
-            eps,
-            output.data_ptr(),
-            0 if statistics is None else statistics.data_ptr(),
-            0 if scratch is None else scratch.data_ptr(),
-            address,
-        ]
-        for tensor in tensors[1:]:
+        tensors = self._pick(self._readable(operands) if self._copies else operands)
+        shape, strides, dtype = self._output_layout
+        output = self._empty(shape, strides, dtype)
+        saved = 0 if statistics is None else statistics.data_ptr()
+        fields: list[Any] = [self._negative_slope, eps, output.data_ptr(), saved, 0]
+        for tensor in tensors:
             fields.append(tensor.data_ptr())
+        address = fields[_INPUT]
+        if self._has_streams:
+            address = math.gcd(VECTOR_BYTES, *self._pick_large(fields))
+        key: tuple[Any, ...] = address % VECTOR_BYTES, self._current_stream()
+        pack, stage = self._pack, _WHOLE
         if moments is not None:
-            pack = packer(*_FORWARD_FIELDS, *self._given, *_SHARD_FIELDS)
+            pack, stage = packer(*self._fields, *_SHARD_FIELDS), Stage.APPLY
             fields += moments.data_ptr(), moments.shape[0]
-        elif self._has_streams:
-            fields += *stream_fields, 0 if total is None else total.data_ptr()
+            key += (stage,)
+        elif total is not None:
+            pack = packer(*self._fields, "sum")
+            fields.append(total.data_ptr())
+        launcher = self._launchers.get(key)
+        if launcher is None:
+            launcher = self._remembered(key, self.problem_for(key[0], None, stage))
+        if launcher.scratch_bytes:
+            scratch = self._new_scratch(launcher)
+            fields[_FORWARD_SCRATCH] = scratch.data_ptr()
         try:
             launcher.run(pack, fields)
         except LaunchRefusedError:
@@ -166,12 +125,16 @@ class KernelCall:
         return output
 
     def new_sum(self) -> Tensor:
-        return self._empty(*self._gradient_layouts["input"])
+        return self._empty(*self._input_layout)
 
     def moments(self, operands: Operands) -> Tensor:
         """``[N, groups, 4]``: the kernels' ``Moments`` of what is normalised."""
         readable = self._readable(operands)
-        launcher = self.launcher(readable.input.data_ptr(), None, Stage.REDUCE)
+        alignment = math.gcd(VECTOR_BYTES, readable.input.data_ptr())
+        key = alignment, self._current_stream(), Stage.REDUCE
+        launcher = self._launchers.get(key) or self._remembered(
+            key, self.problem_for(alignment, None, Stage.REDUCE)
+        )
         shape = self.problem.samples, self.problem.groups, MOMENTS_NUMBERS
         moments = self._empty(shape, dense_strides(shape), real_dtype(operands.input))
         scratch = self._new_scratch(launcher)
@@ -195,171 +158,105 @@ class KernelCall:
         them, and can give the gradients of the operands that come after the norm. The second takes
         their means over the whole tensor, and can give the gradients of those before it.
         """
-        readable = self._readable(operands) if self._copies else operands
-        tensors = self._pick(readable)
-        if not self._is_dense(grad_output) or compat.may_have_no_memory(grad_output):
-            grad_output = self._dense_copy(grad_output)
-        statistics = statistics.contiguous()
-        address, grad_address = tensors[0].data_ptr(), grad_output.data_ptr()
-        gradients: Gradients = {}
-        has_streams = self._has_streams or summed is not None
-        if has_streams:
-            summed = summed and self._with_dense_gradient(summed)
-            for name, dtype in self.full_size.written_gradients(needs, summed).items():
-                gradients[name] = self._empty(self._shape, self._strides, dtype)
-            stream_fields = self.full_size.addresses(Operands(*readable))
-            stream_fields += streams.gradient_addresses(
-                summed.gradient if summed else None, gradients
-            )
-            all_addresses = functools.reduce(operator.or_, stream_fields, address | grad_address)
-            types = self.full_size.backward_streams(needs, summed)
-            launcher = self.launcher(all_addresses, needs, stage, types)
-        else:
-            launcher = self.launcher(address | grad_address, needs, stage)
+        grad_sum, other_dtype = summed or (None, None)
+        sum_gradient_dtype = None if grad_sum is None else grad_sum.dtype
+        request = needs, other_dtype, sum_gradient_dtype, sums is not None
+        backward = self._backwards.get(request) or self._prepare(BackwardRequest(*request))
+        number, pick, pick_large, pack, streams, written, is_final = backward
 
-        request = needs, sums is not None, has_streams
-        pack, layouts = self._backward_layouts.get(request) or self._lay_out(*request)
-        scratch = self._new_scratch(launcher) if launcher.scratch_bytes else None
-        fields = [
-            self._negative_slope,
-            statistics.data_ptr(),
-            0 if scratch is None else scratch.data_ptr(),
-            address,
-        ]
-        for tensor in tensors[1:]:
+        statistics = statistics.contiguous()
+        tensors = [*pick(self._readable(operands) if self._copies else operands)]
+        tensors.append(self._readable_gradient(grad_output))
+        if grad_sum is not None:
+            tensors.append(self._readable_gradient(grad_sum))
+        fields: list[Any] = [self._negative_slope, statistics.data_ptr(), 0]
+        for tensor in tensors:
             fields.append(tensor.data_ptr())
-        if summed is not None and "add" in self._given:  # null stands for zeros
-            fields[len(_BACKWARD_FIELDS) + self._given.index("add")] = 0
-        fields.append(grad_address)
-        empty = self._empty
-        for name, shape, strides, dtype in layouts:
+        gradients, empty = {}, self._empty
+        for name, shape, strides, dtype in written:
             gradients[name] = gradient = empty(shape, strides, dtype)
             fields.append(gradient.data_ptr())
+
+        alignment = math.gcd(VECTOR_BYTES, *pick_large(fields))
+        key: tuple[Any, ...] = alignment, self._current_stream(), number
         if sums is not None:
             fields += sums.data_ptr(), sums.shape[0]
-        elif has_streams:
-            fields += stream_fields
+            key += (stage,)
+        launcher = self._launchers.get(key)
+        if launcher is None:
+            launcher = self._remembered(key, self.problem_for(key[0], needs, stage, streams))
+        if launcher.scratch_bytes:
+            scratch = self._new_scratch(launcher)
+            fields[_BACKWARD_SCRATCH] = scratch.data_ptr()
         try:
             launcher.run(pack, fields)
         except LaunchRefusedError:
             self._launchers.clear()
             return self.backward(grad_output, operands, statistics, needs, stage, sums, summed)
-
-        if has_streams and "add" in needs:
-            gradients.setdefault("add", gradients["input"])
-        if "input" not in needs:
-            gradients.pop("input", None)
-        for name in self._copied:
-            if name in needs:
-                operand = getattr(Operands(*operands), name)
-                gradients[name] = gradient_from_copy(gradients[name], operand)
-        return gradients
-
-    def launcher(
-        self,
-        address: int,
-        needs: Needs | None = None,
-        stage: Stage = Stage.WHOLE,
-        types: Streams = NO_STREAMS,
-    ) -> Launcher:
-        """For the current stream and tensors aligned like ``address``.
-
-        ``needs`` means backward, and ``types`` are those of backward's streams.
-        """
-        launcher = self._launchers.get(self._launcher_key(address, needs, stage, types))
-        if launcher is None:
-            launcher = self.launcher_for(self.problem_for(address, needs, stage, types))
-            if len(self._launchers) >= _LAUNCHERS_REMEMBERED:
-                self._launchers.clear()
-            self._launchers[self._launcher_key(address, needs, stage, types)] = launcher
-        return launcher
+        return gradients if is_final else self._as_needed(gradients, Operands(*operands), needs)
 
     def launcher_for(self, problem: Problem) -> Launcher:
+        """For the current stream."""
         device = devices.open_device(self._device)
         self._current_stream = device.current_stream
         request = problem, device.stream_limits()
-        if request not in self._plans:
-            tuned_rank = tuned_plans.rank_of(self._device, *request)
-            self._plans[request] = choose_plan(*request, device, tuned_rank)
-        return Launcher(self._plans[request], device, self._sample_strides)
+        if plan := self._plans.get(request):
+            return Launcher(plan, device, self._sample_strides)
+        plan, launches = choose_plan(*request, device, tuned_plans.rank_of(self._device, *request))
+        self._plans[request] = plan
+        return Launcher(plan, device, self._sample_strides, launches)
 
-    def backward_problem(self, address: int, needs: Needs, stage: Stage = Stage.WHOLE) -> Problem:
-        """What backward is expected to ask for. With a residual, that the sum has other readers."""
-        types = self.full_size.backward_streams(needs - {"residual"}, None)
-        if types.rounds_sum:
-            other = types.residual if types.residual != self.problem.input else ABSENT
-            types = types._replace(residual=ABSENT, rounds_sum=False)
-            types = types._replace(sum_gradient=self.problem.input, residual_gradient=other)
-        return self.problem_for(address, needs, stage, types)
+    def _remembered(self, key: tuple[Hashable, ...], problem: Problem) -> Launcher:
+        launcher = self.launcher_for(problem)
+        if len(self._launchers) >= _LAUNCHERS_REMEMBERED:
+            self._launchers.clear()
+        alignment, _, *rest = key  # the stream was unknown if the device was not open
+        self._launchers[(alignment, self._current_stream(), *rest)] = launcher
+        return launcher
 
-    def problem_for(
-        self,
-        address: int,
-        needs: Needs | None,
-        stage: Stage = Stage.WHOLE,
-        types: Streams = NO_STREAMS,
-    ) -> Problem:
-        problem = self.problem._replace(alignment=math.gcd(address, VECTOR_BYTES), stage=stage)
-        if needs is None:
-            return problem
-        wanted = {name: f.gradient for name, f in self._families.items() if f.names & needs}
-        return problem._replace(
-            backward=True,
-            gradients=SmallGradients(**wanted),
-            has_output=bool(needs & BEFORE_NORM),
-            streams=types,
-            padding=NO_PADDING,
+    def _prepare(self, request: BackwardRequest) -> _Backward:
+        needs, other_dtype, sum_gradient_dtype, is_shard = request
+        # A saved sum has add in it already, and a null address stands for zeros.
+        read = tuple(name for name in self._given if name != "add" or other_dtype is None)
+        fields = *_BACKWARD_FIELDS, *map(self.full_size.field_of, read), "grad_output"
+        fields += ("grad_sum",) * (sum_gradient_dtype is not None)
+        gradients = self._gradient_layouts(request)
+        backward = _Backward(
+            next(_numbers),
+            picker(read),
+            _picker_of_large(fields),
+            packer(
+                *fields,
+                *(field for field, _ in gradients.values()),
+                *_SHARD_FIELDS * is_shard,
+            ),
+            self.full_size.backward_streams(needs, other_dtype, sum_gradient_dtype),
+            [(name, *layout) for name, (_, layout) in gradients.items()],
+            gradients.keys() == needs and needs.isdisjoint(self._copied),
         )
+        return self._backwards.setdefault(request, backward)
 
-    def _lay_out(self, needs: Needs, is_shard: bool, has_streams: bool) -> _BackwardLayout:
-        # The kernel sums the gradient of add while it writes that of the input.
-        written = needs | {"input"} if needs & BEFORE_NORM else needs
-        names = [name for name in self._given if name in written]
-        fields = *_BACKWARD_FIELDS, *self._given, "grad_output", *(f"grad_{name}" for name in names)
-        last_fields = _SHARD_FIELDS if is_shard else streams.BACKWARD_FIELDS if has_streams else ()
-        layout = self._backward_layouts[needs, is_shard, has_streams] = _BackwardLayout(
-            packer(*fields, *last_fields), [(name, *self._gradient_layouts[name]) for name in names]
-        )
-        return layout
-
-    def _launcher_key(
-        self, address: int, needs: Needs | None, stage: Stage, types: Streams
-    ) -> Hashable:
-        """``forward`` spells out the shortest of these itself, to save a call."""
-        key = address % VECTOR_BYTES, self._current_stream()
-        if stage is not _WHOLE or (types is not NO_STREAMS and types != NO_STREAMS):
-            return key, needs, stage, types
-        return key if needs is None else (key, needs)
+    def _as_needed(self, gradients: Gradients, operands: Operands, needs: Needs) -> Gradients:
+        if "add" in needs:  # if it is of full size
+            gradients.setdefault("add", gradients["input"])
+        for name in needs.intersection(self._copied):
+            gradients[name] = gradient_from_copy(gradients[name], getattr(operands, name))
+        return {name: gradient for name, gradient in gradients.items() if name in needs}
 
     def _new_scratch(self, launcher: Launcher) -> Tensor:
         """Freed on return: the allocator hands it out again only behind this call on its stream."""
         return self._empty((launcher.scratch_bytes,), (1,), torch.uint8)
 
-    def _readable(self, in_order: InOrder) -> Operands:
-        operands = self._in_kernel_order(Operands(*in_order))
-        copies = {
-            name: family.readable_copy(getattr(operands, name))
-            for name, family in self._copied.items()
-        }
-        copies |= {name: self._dense_copy(getattr(operands, name)) for name in self.not_dense}
-        return operands._replace(**copies) if copies else operands
+    def _readable_gradient(self, gradient: Tensor) -> Tensor:
+        # Comparing strides is the quickest test, but does not ignore those of dimensions of size 1.
+        is_dense = gradient.stride() == self._input_layout[1] or self._is_dense(gradient)
+        if is_dense and not (gradient.is_neg() or compat.may_have_no_memory(gradient)):
+            return gradient
+        return self._dense_copy(gradient)
 
-    def _in_kernel_order(self, operands: Operands) -> Operands:
-        input, residual = operands.input, operands.residual
-        if self._swaps and residual is not None:
-            return operands._replace(input=residual, residual=input)
-        return operands
 
-    def _with_dense_gradient(self, summed: Summed) -> Summed:
-        gradient = summed.gradient
-        if gradient is None or (
-            self._is_dense(gradient) and not compat.may_have_no_memory(gradient)
-        ):
-            return summed
-        return summed._replace(gradient=self._dense_copy(gradient))
-
-    def _is_dense(self, tensor: Tensor) -> bool:
-        return tensor.is_contiguous(memory_format=self.memory_format) and not tensor.is_neg()
-
-    def _dense_copy(self, tensor: Tensor) -> Tensor:
-        return self._empty(self._shape, self._strides, tensor.dtype).copy_(tensor)
+@functools.cache
+def _picker_of_large(fields: tuple[str, ...]) -> _PickAddresses:
+    """Takes the addresses whose alignment decides the width of the kernels' vectors."""
+    places = [place for place, field in enumerate(fields) if field in _LARGE_FIELDS]
+    return operator.itemgetter(*places, places[0])  # with one place, it would not return a tuple

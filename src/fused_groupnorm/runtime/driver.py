@@ -18,7 +18,10 @@ from .variant import ENTRY_POINT, EmptyVariant, Variant
 
 _OLDEST_CAPABILITY = 75
 _PORTABLE_CLUSTER = 8
+_LAUNCHES_REMEMBERED = 4096
 _FIRST_DRIVER_WITH_GREEN_CONTEXTS = 12040
+# For a GPU that reports none, as one that shares the CPU's memory may.
+_USUAL_MEGAHERTZ, _SLOW_BYTES_PER_MICROSECOND = 1500, 200_000
 
 Stream = tuple[int, int]  # with the context that is current, since each has a default stream
 
@@ -31,6 +34,7 @@ class Gpu:
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(self._device))
         self._functions: dict[Variant, Any] = {}
         self._loading = threading.Lock()
+        self._bound: dict[tuple[KernelLaunch, Stream], tuple[Any, Any, Any]] = {}
         self._refusals: dict[Stream, dict[str, Any]] = {}  # as changes to that stream's limits
 
         attribute = self._attribute
@@ -42,6 +46,10 @@ class Gpu:
             )
         self._driver_version = _checked(driver.cuDriverGetVersion())
         compiler.check_driver(self._driver_version, self.capability)
+        # Memory moves its bus's bits twice in each cycle. Clocks are in kHz.
+        bandwidth = (
+            2 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") // 8000
+        )
         self.limits = DeviceLimits(
             sm_count=attribute("MULTIPROCESSOR_COUNT"),
             threads_per_sm=attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
@@ -52,6 +60,8 @@ class Gpu:
             l2_bytes=attribute("L2_CACHE_SIZE"),
             cluster_size=1,
             cooperative=bool(attribute("COOPERATIVE_LAUNCH")),
+            megahertz=attribute("CLOCK_RATE") // 1000 or _USUAL_MEGAHERTZ,
+            bytes_per_microsecond=bandwidth or _SLOW_BYTES_PER_MICROSECOND,
         )
         if self.capability >= 90 and attribute("CLUSTER_LAUNCH"):
             self.limits = self.limits._replace(cluster_size=self._largest_cluster(self._context, 0))
@@ -61,17 +71,47 @@ class Gpu:
 
     def stream_limits(self) -> DeviceLimits:
         limits, (context, stream) = self.limits, self._launch_stream()
-        with _current(context):
+        if int(context) == (current := self.current_stream())[0]:
             green = self._green_context(stream)
+        else:
+            with _current(context):
+                green = self._green_context(stream)
         if green is not None:
             kind = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
             sm_count = _checked(driver.cuGreenCtxGetDevResource(green, kind)).sm.smCount
             limits = limits._replace(sm_count=sm_count)
             if limits.cluster_size > 1:
                 limits = limits._replace(cluster_size=self._largest_cluster(context, stream))
-        return limits._replace(**self._refusals.get(self.current_stream(), {}))
+        return limits._replace(**self._refusals[current]) if current in self._refusals else limits
 
     def can_run(self, launch: KernelLaunch) -> bool:
+        """A launch that is bound has passed these queries, and most new sizes repeat one."""
+        return (launch, self.current_stream()) in self._bound or self._fits(launch)
+
+    def bind(self, launch: KernelLaunch, plan: Plan) -> Start:
+        key = launch, self.current_stream()
+        function, context, config = self._bound.get(key) or self._configure(*key)
+        is_current, launch_kernel = int(context) == key[1][0], driver.cuLaunchKernelEx
+
+        def start(parameters: int) -> None:
+            if is_current:
+                (status,) = launch_kernel(config, function, parameters, 0)
+            else:
+                with _current(context):
+                    (status,) = launch_kernel(config, function, parameters, 0)
+            if status:
+                raise self._failure(status.name, launch, plan)
+
+        return start
+
+    def _configure(self, launch: KernelLaunch, current: Stream) -> tuple[Any, Any, Any]:
+        function, (context, stream) = self._function(launch.variant), self._launch_stream()
+        if len(self._bound) >= _LAUNCHES_REMEMBERED:
+            self._bound.clear()
+        bound = self._bound[launch, current] = function, context, self._config(launch, stream)
+        return bound
+
+    def _fits(self, launch: KernelLaunch) -> bool:
         function, (context, stream) = self._function(launch.variant), self._launch_stream()
         with _current(context):
             if launch.cluster_size > 1:
@@ -88,22 +128,6 @@ class Gpu:
         if launch.cooperative:
             return per_sm * self.stream_limits().sm_count >= launch.blocks
         return per_sm > 0
-
-    def bind(self, launch: KernelLaunch, plan: Plan) -> Start:
-        function, (context, stream) = self._function(launch.variant), self._launch_stream()
-        config, launch_kernel = self._config(launch, stream), driver.cuLaunchKernelEx
-        is_current = int(context) == self.current_stream()[0]
-
-        def start(parameters: int) -> None:
-            if is_current:
-                (status,) = launch_kernel(config, function, parameters, 0)
-            else:
-                with _current(context):
-                    (status,) = launch_kernel(config, function, parameters, 0)
-            if status:
-                raise self._failure(status.name, launch, plan)
-
-        return start
 
     def _failure(self, status: str, launch: KernelLaunch, plan: Plan) -> RuntimeError:
         """The queries do not show every limit on a stream, so the driver has the last word."""

@@ -1,12 +1,14 @@
 """How the kernels read a family of small operands, and write their gradients."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from ..planner.problem import Gradient
 from ..spec.dtypes import real_dtype
 from ..spec.layout import dense_strides
-from ..spec.operands import TERMS, Operands, given
+from ..spec.operands import TERMS
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape, strides and dtype
 
@@ -18,44 +20,50 @@ class Family:
     Otherwise both go through copies in the type of the arithmetic.
     """
 
-    def __init__(self, operands: Operands, names: tuple[str, ...]) -> None:
-        input, members = operands.input, given(operands, names)
-        real = real_dtype(input)
+    def __init__(self, input: Tensor, small: Mapping[str, Tensor], names: tuple[str, ...]) -> None:
+        """``small`` has the call's small operands, of which those in ``names`` are the members."""
+        members = {name: small[name] for name in names if name in small}
+        are_terms = names[0] in TERMS
+        self.names = frozenset(members)
+        # Absent parameters are read as ones and zeros, so that they need no kernel of their own.
+        self.is_compiled_in = bool(members) or not are_terms
+        self.is_copied, self.dtype = False, input.dtype
+        self.sample_strides: dict[str, int] = {}
+        if not members:
+            return
+
+        real, (samples, channels, *spatial) = real_dtype(input), input.shape
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in members.items()}
         dtypes = {tensor.dtype for tensor in members.values()}
-        are_terms = set(names) <= set(TERMS)
-        trailing = input.dim() - 2 if are_terms else 0  # dimensions of size 1 after the channels
-        channels, channel_dim = input.shape[1], -trailing - 1
+        trailing = len(spatial) if are_terms else 0  # dimensions of size 1 after the channels
+        channel_dim = -trailing - 1
 
-        def varies_by_sample(tensor: Tensor) -> bool:
-            return tensor.dim() > trailing + 1 and tensor.shape[0] > 1
+        def varies_by_sample(shape: tuple[int, ...]) -> bool:
+            return len(shape) > trailing + 1 and shape[0] > 1
 
-        def is_readable(tensor: Tensor) -> bool:
+        def is_readable(tensor: Tensor, shape: tuple[int, ...]) -> bool:
             return (
-                tensor.dtype.itemsize > 1
+                tensor.itemsize > 1
                 and (tensor.dtype == torch.float64) == (real == torch.float64)
-                and varies_by_sample(tensor) == per_sample
-                and tensor.dim() > trailing
-                and tensor.shape[channel_dim] == channels
-                and (tensor.stride(channel_dim) == 1 or channels == 1)
+                and varies_by_sample(shape) == per_sample
+                and len(shape) > trailing
+                and shape[channel_dim] == channels
+                and (tensor.stride()[channel_dim] == 1 or channels == 1)
                 and not tensor.is_neg()
             )
 
-        per_sample = any(map(varies_by_sample, members.values()))
-        self.names = frozenset(members)
-        self.is_copied = len(dtypes) > 1 or not all(map(is_readable, members.values()))
-        self.dtype = real if self.is_copied else next(iter(dtypes), input.dtype)
-        # Absent parameters are read as ones and zeros, so that they need no kernel of their own.
-        self.is_compiled_in = bool(members) or not are_terms
+        shapes = self._shapes.values()
+        per_sample = any(map(varies_by_sample, shapes))
+        self.is_copied = len(dtypes) > 1 or not all(map(is_readable, members.values(), shapes))
+        self.dtype = real if self.is_copied else dtypes.pop()
         self.gradient = Gradient.PER_SAMPLE if per_sample else Gradient.SHARED
-        self._copy_shape = (input.shape[0] if per_sample else 1, channels, *[1] * trailing)
+        self._copy_shape = (samples if per_sample else 1, channels, *[1] * trailing)
+        for name, tensor in members.items() if per_sample else ():
+            self.sample_strides[name] = channels if self.is_copied else tensor.stride(0)
 
-        self.sample_strides: dict[str, int] = {}
-        self.gradient_layouts: dict[str, Layout] = {}
-        for name, tensor in members.items():
-            if per_sample:
-                self.sample_strides[name] = channels if self.is_copied else tensor.stride(0)
-            shape = self._copy_shape if self.is_copied else tuple(tensor.shape)
-            self.gradient_layouts[name] = shape, dense_strides(shape), self.dtype
+    def gradient_layout(self, name: str) -> Layout:
+        shape = self._copy_shape if self.is_copied else self._shapes[name]
+        return shape, dense_strides(shape), self.dtype
 
     def readable_copy(self, operand: Tensor) -> Tensor:
         return operand.to(self.dtype).resolve_neg().expand(self._copy_shape).contiguous()

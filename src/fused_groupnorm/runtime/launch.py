@@ -16,7 +16,7 @@ from ..planner.plan import (
     sums_bytes,
     thread_edges,
 )
-from ..planner.problem import DeviceLimits, Norm, Problem, Stage
+from ..planner.problem import DeviceLimits, Problem, Stage
 from ..planner.ranking import candidates
 from .arguments import Packer, pack_geometry, thread_buffer
 from .errors import KernelError
@@ -136,7 +136,7 @@ def _position_variant(plan: Plan) -> PositionVariant:
         channels_last=problem.channels_last,
         width=plan.partition.width,
         steps=plan.steps,
-        clamps_norm=problem.norm is Norm.CLAMPED_RMS,
+        norm=problem.norm,
         has_column_parts=plan.team_size > plan.partition.row_parts,
         sm_threads=plan.sm_threads,
     )
@@ -144,14 +144,14 @@ def _position_variant(plan: Plan) -> PositionVariant:
 
 def choose_plan(
     problem: Problem, limits: DeviceLimits, device: Device, tuned_rank: int | None = None
-) -> Plan:
+) -> tuple[Plan, list[KernelLaunch]]:
     """The tuned candidate, or else the planner's best one, that the device confirms."""
     tuned = (
         list(islice(candidates(problem, limits), tuned_rank, tuned_rank + 1)) if tuned_rank else []
     )
     for plan in chain(tuned, candidates(problem, limits)):
-        if is_runnable(plan, device):
-            return plan
+        if all(map(device.can_run, launches := kernel_launches(plan))):
+            return plan, launches
     raise KernelError(f"no launch of {problem} fits {limits}. Please report this message")
 
 
@@ -168,11 +168,18 @@ class Launcher:
 
     __slots__ = ("_geometry", "_starts", "plan", "scratch_bytes")
 
-    def __init__(self, plan: Plan, device: Device, sample_strides: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        device: Device,
+        sample_strides: Mapping[str, int],
+        launches: Sequence[KernelLaunch] = (),
+    ) -> None:
+        """``launches`` are the plan's, if the caller has them at hand."""
         self.plan = plan
         self.scratch_bytes = plan.scratch_bytes
         self._geometry = pack_geometry(plan, sample_strides)
-        self._starts = [device.bind(launch, plan) for launch in kernel_launches(plan)]
+        self._starts = [device.bind(launch, plan) for launch in launches or kernel_launches(plan)]
 
     def run(self, pack: Packer, fields: Sequence[float]) -> None:
         """Launches the kernels. ``fields`` are the values of the fields that ``pack`` writes."""

@@ -27,7 +27,7 @@ RowLayout = Struct(
 
 Margins = Struct("Margins", before=U32, after=U32)
 
-# How the output is padded. It takes up one line of parameters, so that the others keep theirs.
+# How the output is padded.
 Padding = Struct(
     "Padding",
     width=Divisor,  # these three are the input's
@@ -39,61 +39,65 @@ Padding = Struct(
     spatial=U32,  # with the margins
     channel_shift=U32,  # the channels are an odd number, shifted left by this
     channel_inverse=U32,  # of that odd number, modulo 2^32
+    # If only the depth is padded, these positions have no image in the border, and all move alike.
+    first_inner=U32,
+    inner_positions=U32,
+    inner_shift=U32,
 )
 
 # What follows from the shapes and the plan, and so is packed only once.
+# The order matters. A kernel waits for each 64-byte line of its parameters when it first reads it,
+# which costs a small kernel 2 to 5%. So what the register kernel reads comes first.
 Geometry = Struct(
     "Geometry",
-    padding=Padding,
     spatial=I64,
     step_stride=I64,  # elements from one of a thread's vectors to its next
-    team_blocks=Divisor,
-    row_parts=Divisor,
     group_sets=Divisor,
-    group_channels=Divisor,  # counts only those that lie side by side
     # The threads of one column or, in channels-last, the columns of one position.
     adjacent_threads=Divisor,
-    operand_channels=Divisor,  # fewer than `channels` if rows are packed
     channels=U32,
-    groups=U32,
-    set_groups=U32,
     set_channels=U32,
     columns=U32,
     column_threads=U32,
     base_steps=U32,  # that every thread takes
     longer_threads=U32,  # so many of a column's first threads take one step more
+    team_blocks=Divisor,
+    row_parts=Divisor,
+    group_size=DOUBLE,
+    prefetch_steps=U32,
+    inbox_offset=U32,  # this and the other two offsets are into shared memory
+    groups=U32,
+    set_groups=U32,
+    group_channels=Divisor,  # counts only those that lie side by side
+    rotation_mask=U32,  # the most vectors by which a row's threads are rotated onto cache lines
+    inverse_group_size=DOUBLE,
+    table_offset=U32,
+    table_rows=U32,
+    row_blocks=U32,  # of ``sum_rows``, for all families
+    slot_words=U32,  # of scratch memory, for each block to clear
+    **{f"{family}_rows": RowLayout for family in FAMILIES},
+    **{f"{term}_stride": I64 for term in TERMS},  # in elements, from one sample to the next
+    samples=I64,
+    prefetch_distance=Task,
+    round_distance=Task,
+    prefetch_first=U32,  # the first step of a later task that is prefetched
     chunks=U32,
     ring_chunks=U32,
     ring_steps=U32,
     chunks_ahead=U32,
-    prefetch_first=U32,  # the first step of a later task that is prefetched
-    prefetch_steps=U32,
-    table_rows=U32,
     group_entries=U32,  # in the table
-    # Offsets into shared memory, which starts with the ring.
-    table_offset=U32,
     totals_offset=U32,
-    inbox_offset=U32,
     evicts_output_first=U32,
-    slot_words=U32,  # of scratch memory, for each block to clear
     reuses_slots=U32,
     stagger_cycles=U32,  # between the starts of two teams
     lag=U32,  # in tickets
-    rotation_mask=U32,  # the most vectors by which a row's threads are rotated onto cache lines
     packed_rows=U32,
-    samples=I64,
-    group_size=DOUBLE,
-    inverse_group_size=DOUBLE,
-    round_distance=Task,
-    prefetch_distance=Task,
-    **{f"{family}_rows": RowLayout for family in FAMILIES},
-    row_blocks=U32,  # of ``sum_rows``, for all families
-    **{f"{term}_stride": I64 for term in TERMS},  # in elements, from one sample to the next
+    operand_channels=Divisor,  # fewer than `channels` if rows are packed
+    padding=Padding,
 )
 
 # What may change from one call to the next. The address of an absent tensor is null.
-# The order matters. A kernel waits for each 64-byte line of its parameters when it first reads it,
-# which costs a small kernel 2 to 5%. So all that a plain forward needs lies in one line.
+# All that a plain forward needs of it lies in one line.
 Tensors = Struct(
     "Tensors",
     negative_slope=DOUBLE,

@@ -1,12 +1,10 @@
 """How the kernels read the operands that are as large as the input, and write their gradients."""
 
 import torch
-from torch import Tensor
 
-from ..planner.problem import BFLOAT16, DOUBLE, FLOAT, HALF, Streams
+from ..planner.problem import BFLOAT16, DOUBLE, FLOAT, HALF, NO_STREAMS, Streams
 from ..spec.layout import spatial_terms
-from ..spec.operands import Gradients, Needs, Operands, Summed
-from .parameters import STREAMS
+from ..spec.operands import Needs, Operands
 
 SCALARS = {
     torch.float16: HALF,
@@ -14,10 +12,7 @@ SCALARS = {
     torch.float32: FLOAT,
     torch.float64: DOUBLE,
 }
-FORWARD_FIELDS = *STREAMS, "sum"
-BACKWARD_FIELDS = *STREAMS, "grad_sum", *(f"grad_{stream}" for stream in STREAMS)
-
-_STREAM_OF = {
+STREAM_OF = {
     "residual": "residual",
     "add": "residual",
     "scale": "full_scale",
@@ -33,38 +28,42 @@ class FullSizeOperands:
         self.names = spatial_terms(operands) + ["residual"] * (operands.residual is not None)
         self._input_dtype = operands.input.dtype
         self._dtypes = {name: getattr(operands, name).dtype for name in self.names}
-        by_stream = {_STREAM_OF[name]: name for name in self.names}
-        self._in_order = [by_stream.get(stream) for stream in STREAMS]
-        self.forward_streams = Streams(
-            **{_STREAM_OF[name]: SCALARS[dtype] for name, dtype in self._dtypes.items()},
-            rounds_sum="residual" in self.names,
-            full_scale_is_factor="factor" in self.names,
-        )
+        self.forward_streams = NO_STREAMS
+        if self.names:
+            self.forward_streams = Streams(
+                **{STREAM_OF[name]: SCALARS[dtype] for name, dtype in self._dtypes.items()},
+                rounds_sum="residual" in self.names,
+                full_scale_is_factor="factor" in self.names,
+            )
 
-    def addresses(self, operands: Operands) -> list[int]:
-        return [getattr(operands, name).data_ptr() if name else 0 for name in self._in_order]
+    def field_of(self, operand: str) -> str:
+        """The field of ``Tensors`` that has this operand's address."""
+        return STREAM_OF[operand] if operand in self.names else operand
 
-    def written_gradients(self, needs: Needs, summed: Summed | None) -> dict[str, torch.dtype]:
-        """That of a full-size add is the input's, unless it has another dtype."""
-        dtypes = self._dtypes | ({} if summed is None else {"residual": summed.other_dtype})
+    def written_gradients(
+        self, needs: Needs, other_dtype: torch.dtype | None
+    ) -> dict[str, torch.dtype]:
+        """That of a full-size add is the input's, unless it has another dtype.
+
+        ``other_dtype`` is that of ``Summed``.
+        """
+        dtypes = self._dtypes | ({} if other_dtype is None else {"residual": other_dtype})
         return {
             name: dtype
             for name, dtype in dtypes.items()
             if name in needs and (name, dtype) != ("add", self._input_dtype)
         }
 
-    def backward_streams(self, needs: Needs, summed: Summed | None) -> Streams:
+    def backward_streams(
+        self,
+        needs: Needs,
+        other_dtype: torch.dtype | None = None,
+        sum_gradient_dtype: torch.dtype | None = None,
+    ) -> Streams:
         streams = self.forward_streams
-        if summed is not None and summed.gradient is not None:
-            streams = streams._replace(sum_gradient=SCALARS[summed.gradient.dtype])
-        for name, dtype in self.written_gradients(needs, summed).items():
-            if _STREAM_OF[name] == "residual":
+        if sum_gradient_dtype is not None:
+            streams = streams._replace(sum_gradient=SCALARS[sum_gradient_dtype])
+        for name, dtype in self.written_gradients(needs, other_dtype).items():
+            if STREAM_OF[name] == "residual":
                 streams = streams._replace(residual_gradient=SCALARS[dtype])
         return streams
-
-
-def gradient_addresses(grad_sum: Tensor | None, gradients: Gradients) -> list[int]:
-    """The values of ``BACKWARD_FIELDS`` that follow those of the operands."""
-    by_stream = {_STREAM_OF[name]: gradient for name, gradient in gradients.items()}
-    tensors = grad_sum, *map(by_stream.get, STREAMS)
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]

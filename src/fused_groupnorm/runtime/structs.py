@@ -1,6 +1,7 @@
 """Describes a struct once, to get both its C++ declaration and its bytes from Python."""
 
 import ctypes
+import operator
 import struct
 from typing import Any, NamedTuple
 
@@ -26,16 +27,18 @@ class Struct:
         layout = [(field, kind.c_type) for field, kind in fields.items()]
         self.c_type: Any = type(name, (ctypes.Structure,), {"_fields_": layout})
         self.size = ctypes.sizeof(self.c_type)
+        self._pack = struct.Struct(f"={self.format_of(tuple(fields))}").pack
+        self._in_order = operator.itemgetter(*fields)
 
-    def __call__(self, **values: Any) -> Any:
-        """An instance. ctypes alone would pass over a missing field, and cut off a large value."""
-        if differences := values.keys() ^ self.fields.keys():
-            raise TypeError(f"{self.name} and its values differ in {sorted(differences)}")
-        instance = self.c_type(**values)
-        for field, value in values.items():
-            if isinstance(value, int) and getattr(instance, field) != value:
-                raise OverflowError(f"{self.name}.{field} cannot hold {value}")
-        return instance
+    def __call__(self, **values: Any) -> bytes:
+        """An instance. A field that is a struct takes such bytes too."""
+        if values.keys() != self.fields.keys():
+            differences = sorted(values.keys() ^ self.fields.keys())
+            raise TypeError(f"{self.name} and its values differ in {differences}")
+        try:
+            return self._pack(*self._in_order(values))
+        except struct.error as error:
+            raise OverflowError(f"{self.name} cannot hold {values}: {error}") from error
 
     def source(self) -> str:
         members = "".join(f"  {kind.name} {field};\n" for field, kind in self.fields.items())
@@ -43,12 +46,16 @@ class Struct:
         return f"struct {self.name} {{\n{members}}};\n{size_check}"
 
     def format_of(self, names: tuple[str, ...]) -> str:
-        """For ``struct.pack``, which is faster than ctypes. It zeroes the fields not named."""
+        """For ``struct.pack``, which is faster than ctypes and checks ranges.
+
+        It zeroes the fields not named.
+        """
         if list(names) != [field for field in self.fields if field in names]:
             raise TypeError(f"{names} are not fields of {self.name} in their order")
         format, end = "", 0
         for name in names:
-            code = _CODES[self.fields[name].c_type]
+            kind = self.fields[name]
+            code = f"{kind.size}s" if isinstance(kind, Struct) else _CODES[kind.c_type]
             offset = getattr(self.c_type, name).offset
             format += f"{offset - end}x{code}" if offset > end else code
             end = offset + struct.calcsize(code)

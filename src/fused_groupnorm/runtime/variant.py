@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..planner.constants import SMALL_KERNEL_THREADS
 from ..planner.plan import Kernel
-from ..planner.problem import ABSENT, Border, Problem, Scalar, Streams
+from ..planner.problem import ABSENT, Border, Norm, Problem, Scalar, Streams
 from ..spec.operands import FAMILIES
 
 ENTRY_POINT = "fused_groupnorm"
@@ -86,7 +86,7 @@ class PositionVariant(NamedTuple):
     channels_last: bool
     width: int
     steps: int
-    clamps_norm: bool
+    norm: Norm
     has_column_parts: bool
     sm_threads: int
 
@@ -94,11 +94,13 @@ class PositionVariant(NamedTuple):
         choices = {
             **_pass_choices(self),
             "static constexpr int kSteps": f"{self.steps:d}",
-            "static constexpr bool kClampsNorm": f"{self.clamps_norm:d}",
+            "static constexpr bool kClampsNorm": f"{self.norm is Norm.CLAMPED_RMS:d}",
             "static constexpr bool kHasColumnParts": f"{self.has_column_parts:d}",
         }
         kernel, pass_name = Kernel.POSITIONS.value, "Backward" if self.backward else "Forward"
         function = f"{kernel}<PatchVariant<Choices>, Position{pass_name}>"
+        if self.norm is Norm.NONE:
+            function = "sum_kernel<PatchVariant<Choices>>"
         return _entry_point(kernel, choices, function, f"{self.sm_threads:d}, 1")
 
 

@@ -13,6 +13,7 @@ UNSET = "unset"  # the graph pass's own mode, for a border that it fills itself
 GROUP = "group"
 RMS = "rms"  # over the channels of each position
 CLAMPED_RMS = "clamped_rms"  # likewise, with eps as the least L2 norm
+NO_NORM = "none"  # the graph pass's own: just the sum, which has no backward
 
 _MOST_POSITIONS = 2**31 - 1
 _MOST_IMAGES = 1024  # the thread that has a corner writes all of the border beyond it
@@ -43,7 +44,7 @@ def checked_form(pad: Any, pad_mode: object, norm: str = GROUP) -> Form:
     if not isinstance(pad_mode, str) or pad_mode not in PAD_MODES:
         raise ValueError(f"pad_mode must be one of {list(PAD_MODES)}, but got {pad_mode!r}")
     if pad is None:
-        return Form((), "constant", norm)
+        return PLAIN if norm == GROUP else Form((), "constant", norm)
     if not isinstance(pad, (tuple, list)) or not all(_is_integer(amount) for amount in pad):
         raise TypeError(f"pad must be a tuple of ints, but got {pad!r}")
     if len(pad) % 2:

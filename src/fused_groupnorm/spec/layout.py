@@ -1,6 +1,5 @@
 """Which memory layout a result gets, and how a term lines up with the input."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -41,8 +40,10 @@ def dense_strides(
     order = list(range(len(shape)))
     if memory_format != torch.contiguous_format:
         order.append(order.pop(1))
-    sizes = [shape[dim] for dim in order]
-    return tuple(math.prod(sizes[order.index(dim) + 1 :]) for dim in range(len(shape)))
+    strides, stride = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim], stride = stride, stride * shape[dim]
+    return tuple(strides)
 
 
 def is_per_channel(term: Tensor | None, input: Tensor) -> bool:
@@ -65,6 +66,8 @@ def spatial_terms(operands: Operands) -> list[str]:
 def kernels_take_terms(operands: Operands) -> bool:
     """Whether each term is per channel or of the input's shape, in a mix that has a kernel."""
     input, residual, spatial = operands.input, operands.residual, spatial_terms(operands)
+    if residual is None and not spatial:
+        return True
     wider = input
     if residual is not None:
         wider = residual if residual.dtype.itemsize > input.dtype.itemsize else input

@@ -86,7 +86,7 @@ def replaced(operands: Operands, **changes: "Tensor | None") -> Operands:
 
 def given(operands: Operands, names: tuple[str, ...] = NAMES) -> dict[str, "Tensor"]:
     """Those of the named operands that the call has."""
-    return {name: getattr(operands, name) for name in names if getattr(operands, name) is not None}
+    return {name: tensor for name in names if (tensor := getattr(operands, name)) is not None}
 
 
 @functools.cache
@@ -102,6 +102,8 @@ def needs_from(flags: tuple[bool, ...]) -> Needs:
     return frozenset(itertools.compress(NAMES, flags[-len(NAMES) :]))
 
 
-def for_autograd(gradients: Gradients, flags: tuple[bool, ...]) -> tuple["Tensor | None", ...]:
-    """What the backward of that function returns: an entry for each argument."""
-    return (None,) * (len(flags) - len(NAMES)) + tuple(map(gradients.get, NAMES))
+def for_autograd(
+    gradients: Gradients, flags: tuple[bool, ...], names: tuple[str, ...] = NAMES
+) -> tuple["Tensor | None", ...]:
+    """What the backward of that function returns. ``names`` has each operand's key."""
+    return (None,) * (len(flags) - len(NAMES)) + tuple(map(gradients.get, names))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...planner.problem import MAX_CHANNELS, MAX_ELEMENTS, Problem, round_up
-from ...runtime.call import KernelCall
+from ...runtime.signature import Signature
 from ...spec.activations import Activation
 from ...spec.operands import Operands, given
 
@@ -61,7 +61,7 @@ class Case:
         meta = torch.device("meta")
         affine = self.random_affine(meta)
         operands = Operands(self.random_input(meta), affine, affine)
-        call = KernelCall(operands, self.groups, Activation("silu"), self.torch_dtype)
+        call = Signature(operands, self.groups, Activation("silu"), self.torch_dtype)
         return call.problem_for(0, frozenset(given(operands)) if backward else None)
 
 

@@ -23,6 +23,7 @@ def _names(text: str) -> frozenset[str]:
 NORM = "our_norm"
 REORDER = "our_reorder"
 COPY = "our_copy"
+SUM = "our_sum"
 SMALL_OP = "our_small_op"  # on weights and terms
 CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 CASTS = _names("to type type_as float half bfloat16 double")
@@ -58,6 +59,7 @@ _OPERATORS: dict[Any, str] = {
     operations.contiguous_above: REORDER,
     operations.pointwise_convolution: "our_convolution",
     operations.frame_convolution: "our_convolution",
+    operations.summed: SUM,
     operations.forked: "our_fork",
     operations.expanded_bias: "our_view",
     **dict.fromkeys(

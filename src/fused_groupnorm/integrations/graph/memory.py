@@ -23,6 +23,7 @@ from .calls import (
     REORDER,
     RESHAPES,
     SMALL_OP,
+    SUM,
     input_of,
     is_size_query,
     name_of,
@@ -34,7 +35,7 @@ _ALLOCATES = (
     | ELEMENTWISE
     | POOLS
     | {NORM, "group_norm", "instance_norm", "batch_norm", "layer_norm", "rms_norm", "normalize"}
-    | {COPY, SMALL_OP, "our_convolution"}
+    | {COPY, SUM, SMALL_OP, "our_convolution"}
     | {"linear", "matmul", "bmm", "baddbmm", "scaled_dot_product_attention", "softmax"}
     | {"cat", "stack", "clone", "repeat", "repeat_interleave", "pad", "interpolate"}
     | {"mean", "sum", "var", "std"}

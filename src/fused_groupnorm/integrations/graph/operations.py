@@ -11,13 +11,16 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from ... import compat, functional
-from ...execution.context import is_transforming
+from ...execution.context import is_plain_eager, is_transforming
+from ...execution.dispatch import look_up
 from ...execution.forms import run_form
 from ...spec.activations import DEFAULT_NEGATIVE_SLOPE
 from ...spec.dtypes import real_dtype, sum_dtype
-from ...spec.form import GROUP, PLAIN, UNSET, Form
+from ...spec.form import GROUP, NO_NORM, PLAIN, UNSET, Form
 from ...spec.operands import Operands
 from .values import Order, strides_in
+
+_ONLY_SUM = Form(norm=NO_NORM)
 
 
 def norm(
@@ -75,7 +78,7 @@ def kernel_arguments(
     front: Tensor | None,
 ) -> tuple[Operands, Form]:
     input = operands.input
-    if kind != GROUP:
+    if kind not in (GROUP, NO_NORM):
         operands = _with_rms_parameters(operands, length)
     if front is not None:
         pad_mode = pad_mode if pad[-2] > 0 else UNSET
@@ -99,6 +102,16 @@ def _with_rms_parameters(operands: Operands, length: float | None) -> Operands:
         dtype = torch.promote_types(dtype, torch.float32)
     weight, bias = (None if t is None else t.flatten().to(dtype) for t in (weight, bias))
     return operands._replace(weight=weight, bias=bias)
+
+
+def summed(input: Tensor, add: Tensor, residual: Tensor | None = None) -> Tensor:
+    """``input + residual + add``, all of one dtype, where no gradient is needed."""
+    if is_plain_eager() and type(input) is Tensor:
+        operands = Operands(input, add=add, residual=residual)
+        call = look_up(operands, 1, (None, DEFAULT_NEGATIVE_SLOPE), None, False, _ONLY_SUM)
+        if call is not None and call.is_for_kernels:
+            return call.forward(operands, 0.0)
+    return (input if residual is None else input + residual) + add
 
 
 def pointwise_convolution(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -9,11 +9,12 @@ from torch.fx import Node, map_arg
 
 from ...planner.problem import Problem
 from ...runtime import devices, precompile
-from ...runtime.call import KernelCall
+from ...runtime.signature import Signature
 from ...spec.activations import Activation
-from ...spec.form import GROUP, kernels_can_pad
+from ...spec.form import GROUP, NO_NORM, kernels_can_pad
 from ...spec.layout import kernels_take_terms
 from ...spec.operands import NAMES, Operands
+from .calls import NORM, SUM, name_of
 from .operations import kernel_arguments
 from .program import Program
 from .values import channels_last, known, strides_in
@@ -23,7 +24,7 @@ def compile_kernels(programs: list[Program]) -> None:
     """A wrong guess of a layout costs only time, and so does any failure here."""
     problems: dict[torch.device, set[Problem]] = {}
     for program in programs:
-        for norm in program.norms():
+        for norm in program.nodes(NORM, SUM):
             if devices.runs_kernels(device := known(norm).device):
                 problems.setdefault(device, set()).update(_problems(program, norm))
     for device, of_device in problems.items():
@@ -33,6 +34,8 @@ def compile_kernels(programs: list[Program]) -> None:
 
 def _problems(program: Program, norm: Node) -> list[Problem]:
     options: dict[str, Any] = dict(map_arg(norm.kwargs, _traced_number))
+    if name_of(norm) == SUM:
+        options |= {"kind": NO_NORM, "num_groups": 1, "out_dtype": known(norm).dtype}
     given = {name: options[name] for name in (*NAMES, "front") if options.get(name)}
     tensors = {name: _stand_in(node, norm in program.channels_last) for name, node in given.items()}
     front = tensors.pop("front", None)
@@ -48,7 +51,7 @@ def _problems(program: Program, norm: Node) -> list[Problem]:
         return []
     groups = options["num_groups"] or operands.input.shape[1]
     activation = Activation(options.get("activation"))
-    call = KernelCall(operands, groups, activation, options["out_dtype"], form)
+    call = Signature(operands, groups, activation, options["out_dtype"], form)
     needs = frozenset(name for name in tensors if known(given[name]).requires_grad)
     backward = [call.backward_problem(0, needs)] if needs and known(norm).requires_grad else []
     return [call.problem_for(0, None), *backward]

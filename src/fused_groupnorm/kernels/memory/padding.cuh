@@ -80,6 +80,8 @@ class PaddedOutput {
   }
 
   FG_DEVICE void store_at(u32 position, const Values& values) const {
+    if (position - p.first_inner < p.inner_positions)
+      return store(output + u64(position + p.inner_shift) * pitch(), values);
     const u32 row = position / p.width, x = position - row * p.width.value;
     const u32 z = row / p.height, y = row - z * p.height.value;
     const Axis zs(z, p.depth, p.depth_margins), ys(y, p.height.value, p.height_margins);
@@ -106,12 +108,14 @@ class PaddedOutput {
                             : (sample * g.channels + channel) * spatial;
   }
 
+  FG_DEVICE u32 pitch() const { return V::kChannelsLast ? g.channels : 1; }  // of positions
+
   FG_DEVICE Axis along_row(u32 x) const { return Axis(x, p.width.value, p.width_margins); }
 
   FG_DEVICE T* element(u32 z, u32 y, u32 x) const {
     const u32 height = p.height_margins.before + p.height.value + p.height_margins.after;
     const u32 width = p.width_margins.before + p.width.value + p.width_margins.after;
-    return output + u64((z * height + y) * width + x) * (V::kChannelsLast ? g.channels : 1);
+    return output + u64((z * height + y) * width + x) * pitch();
   }
 
   FG_DEVICE void store_in_row(u32 z, u32 y, u32 x, const Values& values) const {

@@ -45,8 +45,7 @@ struct SiLU {
 
   FG_DEVICE static Real backward(Real gradient, Real z) {
     const Real s = sigmoid(z);
-    const Real scaled = gradient * s;
-    return scaled + scaled * (z - z * s);
+    return gradient * (s + z * (s - s * s));
   }
 };
 

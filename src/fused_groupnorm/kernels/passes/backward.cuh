@@ -65,6 +65,12 @@ class Backward : public Pass<V> {
 
   template <class Held, class Team>
   FG_DEVICE Partial reduce_held(Held&, const Team& team, Real) const {
+    // The table is still unused, and the barrier of team_sum serves it too.
+    if (wants_first_sweep_gradients()) {
+      Partial of_channels[V::kChannels];
+      all_channel_sums(of_channels);
+      write_table(shared_at<Partial>(g.table_offset), of_channels, g, coord);
+    }
     Partial own[V::kBundles];
     partials(own);
     return team_sum(team, own, 0);
@@ -130,13 +136,15 @@ class Backward : public Pass<V> {
 
   // Every thread of the block must call these two.
   FG_DEVICE void write_first_sweep_gradients() const {
+    if (!wants_first_sweep_gradients()) return;
+    if constexpr (V::kRegisterSteps == 0) {  // or reduce_held has done this
+      Partial own[V::kChannels];
+      all_channel_sums(own);
+      tabulate_channels(own, g, coord);
+    }
     const auto affine = affine_gradients<V>(parameters);
     const auto modulation = modulation_gradients<V>(parameters);
-    if (!affine.is_wanted() && !(Base::kModulates && modulation.is_wanted())) return;
-    Partial own[V::kChannels];
-#pragma unroll
-    for (int c = 0; c < V::kChannels; ++c) own[c] = channel_sums(c);
-    reduce_channels(own, g, coord, this->task, [&](u32 channel, i64 at, Partial total) {
+    reduce_channels(g, coord, this->task, [&](u32 channel, i64 at, Partial total) {
       if constexpr (Base::kModulates) {
         const Real w = look_up<typename V::Affine>({tensors.weight, 0}, channel, 1);
         const Real b = look_up<typename V::Affine>({tensors.bias, 0}, channel, 0);
@@ -157,7 +165,8 @@ class Backward : public Pass<V> {
       Partial own[V::kChannels];
 #pragma unroll
       for (int c = 0; c < V::kChannels; ++c) own[c] = {dx_sums[c], 0};
-      reduce_channels(own, g, coord, this->task, [&](u32, i64 at, const Partial& total) {
+      tabulate_channels(own, g, coord);
+      reduce_channels(g, coord, this->task, [&](u32, i64 at, const Partial& total) {
         gradient.store_in_row(tensors.scratch, at, total);
       });
     }
@@ -220,6 +229,16 @@ class Backward : public Pass<V> {
   FG_DEVICE Partial channel_sums(int c) const {
     const Statistics<Real>& s = statistics[V::bundle_of(c)];
     return {sums[c].plain, (sums[c].product - s.mean_lo * sums[c].plain) * s.inverse_deviation};
+  }
+
+  FG_DEVICE void all_channel_sums(Partial (&out)[V::kChannels]) const {
+#pragma unroll
+    for (int c = 0; c < V::kChannels; ++c) out[c] = channel_sums(c);
+  }
+
+  FG_DEVICE bool wants_first_sweep_gradients() const {
+    return affine_gradients<V>(parameters).is_wanted() ||
+           (Base::kModulates && modulation_gradients<V>(parameters).is_wanted());
   }
 
   template <class T>

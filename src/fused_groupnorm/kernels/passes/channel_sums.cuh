@@ -49,16 +49,22 @@ FG_DEVICE GradientPair<typename V::Add> add_gradient(const Parameters& p) {
   return {p.tensors.grad_add, nullptr, p.geometry.add_rows};
 }
 
-// Adds up the threads' sums for each of the block's channels, and calls finish(channel, its index
-// in the rows, total) in one thread. Every thread of the block must call it.
-template <class V, class Real, class Finish>
-FG_DEVICE void reduce_channels(Sums<Real> (&sums)[V::kChannels], const Geometry& g,
-                               const ThreadCoord<V>& coord, Task task, Finish finish) {
-  auto* table = shared_at<Sums<Real>>(g.table_offset);
+// Puts the threads' sums of each channel into the table. Every thread of the block must call it.
+template <class V, class Real>
+FG_DEVICE void tabulate_channels(Sums<Real> (&sums)[V::kChannels], const Geometry& g,
+                                 const ThreadCoord<V>& coord) {
   sync_block();  // the table's last entries have been read
-  write_table(table, sums, g, coord);
+  write_table(shared_at<Sums<Real>>(g.table_offset), sums, g, coord);
   sync_block();  // the channels' entries are written
+}
 
+// Adds up the table's entries for each of the block's channels, and calls finish(channel, its index
+// in the rows, total) in one thread. Every thread of the block must call it.
+template <class V, class Finish>
+FG_DEVICE void reduce_channels(const Geometry& g, const ThreadCoord<V>& coord, Task task,
+                               Finish finish) {
+  using Real = typename V::Real;
+  const auto* table = shared_at<Sums<Real>>(g.table_offset);
   const u32 first = task.group_set * g.set_channels + coord.first_channel;
   const u32 count = smaller(g.columns * V::kChannels,
                             smaller(g.set_channels - coord.first_channel, g.channels - first));

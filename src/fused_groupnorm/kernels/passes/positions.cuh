@@ -74,6 +74,21 @@ class PositionPass {
   }
 };
 
+// Has no norm, and only writes input + residual + add.
+template <class V>
+struct PositionSum : PositionPass<V> {
+  using PositionPass<V>::PositionPass;
+
+  FG_DEVICE void apply(i64 tile) const {
+    this->place.for_each_step(tile, [&](int step, i64 offset) {
+      typename V::Real sum[V::kWidth];
+#pragma unroll
+      for (int i = 0; i < V::kWidth; ++i) sum[i] = this->sum_of(step, i);
+      this->template store_vector<typename V::Result>(this->tensors.output, offset, sum);
+    });
+  }
+};
+
 template <class V>
 class PositionForward : public PositionPass<V> {
   using Base = PositionPass<V>;

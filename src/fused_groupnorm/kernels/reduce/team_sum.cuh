@@ -85,14 +85,17 @@ class BlockSum {
     return sum_rows_of_values<kMostWarps>(of_warps, entries);
   }
 
-  template <u32 kMostRows>
+  template <int kMostRows>
   FG_DEVICE static Real sum_rows_of_values(const Real* rows, u32 entries) {
     const u32 lane = thread_index() % kWarpSize;
+    // Every step compares a constant with this one register. Otherwise the compiler keeps a register
+    // for each step's index, and has none left to overlap the loads.
+    u32 from_lane = entries - lane;
+    make_opaque(from_lane);
     Real total = 0;
 #pragma unroll
-    for (u32 first = 0; first < kMostRows * kValues; first += kWarpSize) {
-      if (first + lane < entries) total += rows[first + lane];
-    }
+    for (int first = 0; first < kMostRows * int(kValues); first += kWarpSize)
+      total += first < int(from_lane) ? (rows + lane)[first] : 0;
     return across_lanes(total);
   }
 

@@ -72,6 +72,11 @@ def defer_biases(program: Program) -> None:
         program.bypass(node, full_side(node))
 
 
+def add_bias_separately(program: Program, conv: Node) -> Node | None:
+    """Returns the sum, or None if the convolution has no bias."""
+    return _bias(conv) and _settle(program, conv, _take_bias(program, conv, conv))
+
+
 def _worth_deferring(program: Program) -> set[Node]:
     """The nodes whose term ends in norms, or in a sum where it meets another term."""
     nodes = list(program.graph.nodes)
@@ -173,7 +178,7 @@ def _total(program: Program, place: Node, terms: list[Node]) -> Node:
     return program.call(place, value, operator.add, *terms)
 
 
-def _settle(program: Program, total: Node, term: Node) -> None:
+def _settle(program: Program, total: Node, term: Node) -> Node:
     """Adds what a sum owes."""
     place, value = total.next, known(total)
     term = _cast(program, place, term, value.dtype)
@@ -181,6 +186,7 @@ def _settle(program: Program, total: Node, term: Node) -> None:
     total.replace_all_uses_with(settled, lambda user: user is not settled)
     settled.meta["example_value"] = total.meta.get("example_value")
     program.restrided.add(settled)
+    return settled
 
 
 def _cast(program: Program, place: Node, term: Node, dtype: torch.dtype) -> Node:
