@@ -19,6 +19,7 @@ DATA = Path(__file__).parents[2] / "docs" / "data"
     [
         pytest.param("h100", lambda job: job.case.name != sweep_data.RANDOM, 1.02, 1.2, id="score"),
         pytest.param("h100", lambda job: job.is_held_out, 1.03, 1.45, id="held out"),
+        pytest.param("h200", lambda _: True, 1.04, 1.3, id="another GPU"),
     ],
 )
 def test_choice_is_near_the_best_measured_plan(gpu, is_chosen, mean, worst):
