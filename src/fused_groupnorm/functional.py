@@ -173,7 +173,7 @@ def run(
         if call.on_cpu is not None:
             return call.on_cpu.forward(Operands(*operands), eps)
     elif call.requires_grad and torch.is_grad_enabled():
-        return autograd.apply_eagerly(call, eps, *operands)
+        return autograd.apply_eagerly(call, eps, *operands[: call.operand_count])
     return call.forward(operands, eps)
 
 

@@ -36,7 +36,10 @@ def apply_registered(
 
 
 class FusedGroupNorm(torch.autograd.Function):
-    """For a call of the plain form and without a residual."""
+    """For a call of the plain form and without a residual.
+
+    It takes no operand after the last one given, since autograd spends time on each None.
+    """
 
     @staticmethod
     def forward(ctx: Any, call: Call, eps: float, *operands: Any) -> Tensor:
@@ -47,9 +50,17 @@ class FusedGroupNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        saved, flags = ctx.saved_tensors, ctx.needs_input_grad
-        gradients = _gradients(grad_output, saved[1:], saved[0], ctx.options, needs_from(flags))
-        return for_autograd(gradients, flags)
+        saved, (needs, names, absent) = ctx.saved_tensors, _leading_operands(ctx.needs_input_grad)
+        gradients = _gradients(grad_output, saved[1:] + absent, saved[0], ctx.options, needs)
+        return None, None, *map(gradients.get, names)
+
+
+@functools.cache
+def _leading_operands(flags: tuple[bool, ...]) -> tuple[Needs, tuple[str, ...], tuple[None, ...]]:
+    """From ``FusedGroupNorm``'s flags: the needs, its operands' names, and a None for each other."""
+    _call, _eps, *wanted = flags
+    names = NAMES[: len(wanted)]
+    return frozenset(itertools.compress(names, wanted)), names, (None,) * (len(NAMES) - len(names))
 
 
 class FusedNorm(torch.autograd.Function):

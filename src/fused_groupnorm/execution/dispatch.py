@@ -18,7 +18,7 @@ from ..spec.activations import Activation, checked_activation
 from ..spec.dtypes import real_dtype
 from ..spec.form import GROUP, PLAIN, Form, kernels_can_pad
 from ..spec.layout import dense_strides, kernels_take_terms, output_format, spatial_terms
-from ..spec.operands import Gradients, InOrder, Needs, Operands, Picker, Summed, given, picker
+from ..spec.operands import NAMES, Gradients, InOrder, Needs, Operands, Picker, Summed, given, picker
 from ..spec.validation import checked_out_dtype
 from . import context
 from .cpu import CpuCall
@@ -48,6 +48,7 @@ class Call:
         "new_sum",
         "num_groups",
         "on_cpu",
+        "operand_count",
         "out_dtype",
         "requires_grad",
     )
@@ -65,7 +66,9 @@ class Call:
         self.activation = activation
         self.out_dtype = out_dtype
         self.form = form
-        self.requires_grad = any(operand.requires_grad for operand in given(operands).values())
+        tensors = given(operands)
+        self.operand_count = 1 + max(map(NAMES.index, tensors))  # the later ones are absent
+        self.requires_grad = any(operand.requires_grad for operand in tensors.values())
         self.has_per_channel_terms = not spatial_terms(operands)
         self.new_statistics = functools.partial(
             allocator(input.device), *statistics_layout(operands, num_groups, form)
