@@ -1,6 +1,6 @@
 """Fits the planner's rates to sweeps. Prints them, and how close their choices come to the best.
 
-    python tools/fit_cost.py docs/data/sweep-h100.jsonl.xz [more ...] [--ablate]
+    python tools/fit_cost.py docs/data/sweep-h100.jsonl.xz [more ...] [--only NAME ...] [--ablate]
 
 A third of the random cases are left out of the fit, to show how the rates generalise.
 """
@@ -81,13 +81,14 @@ def tables(records):
         "no clusters": no_clusters,
         "held out": held_out,
     }
-    return {title: Table(cases) for title, cases in parts.items()}
+    return {title: Table(cases) for title, cases in parts.items() if cases}
 
 
-def fit(table, start=START, is_own=IS_OWN, steps=800):
+def fit(table, start=START, is_own=IS_OWN, steps=800, names=Rates._fields):
     def log_rates():
-        return torch.where(is_own, start + change, start[0] + change[0])
+        return torch.where(is_own, start + is_free * change, start[0] + is_free * change[0])
 
+    is_free = torch.tensor([name in names for name in Rates._fields])
     change = torch.zeros_like(start, requires_grad=True)
     optimiser = torch.optim.Adam([change], 0.05)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
@@ -117,11 +118,12 @@ def ablations(log_rates):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweeps", nargs="+")
+    parser.add_argument("--only", nargs="+", choices=Rates._fields, help="hold the others fixed")
     parser.add_argument("--ablate", action="store_true", help="also refit without each constant")
     options = parser.parse_args()
 
     parts = tables(itertools.chain(*map(sweep_data.load, options.sweeps)))
-    log_rates = fit(parts["all fitted"])
+    log_rates = fit(parts["all fitted"], names=options.only or Rates._fields)
     for row, kernel in enumerate(KERNELS):
         values = zip(Rates._fields, log_rates[row].exp().tolist(), IS_OWN[row], strict=True)
         fields = "".join(f"{k}={float(f'{v:.3g}'):g}, " for k, v, own in values if own or not row)

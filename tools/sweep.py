@@ -51,8 +51,11 @@ class Bench:
         read, written = large_tensors(problem)
         shape = self.copies, round_up(problem.elements, 256)
         self.large = {n: torch.randn(shape, dtype=d, device=CUDA) for n, d in read.items()}
+        positions = problem.padding.positions if problem.is_padded else problem.spatial
+        self.outputs = problem.samples * problem.channels * positions
+        shape = self.copies, round_up(self.outputs, 256)
         self.large |= {n: torch.empty(shape, dtype=d, device=CUDA) for n, d in written.items()}
-        self.result = self.large[next(iter(written))][0, : problem.elements]
+        self.result = self.large[next(iter(written))][0, : self.outputs]
 
         types = {"weight": problem.affine, "bias": problem.affine, "add": problem.add}
         types |= {f"grad_{name}": types[name] for name in types if problem.backward}
@@ -91,7 +94,8 @@ class Bench:
 
     def time_floor(self):
         """The time of a `neg` that moves as many bytes as the pass must."""
-        moved = self.problem.elements * (self.problem.read_size + self.problem.write_size)
+        problem = self.problem
+        moved = problem.elements * problem.read_size + self.outputs * problem.write_size
         self.large.clear()
         source, target = torch.randn(2, self.copies, round_up(moved // 8, 128), device=CUDA)
         return self.time(lambda copy: torch.neg(source[copy], out=target[copy]))
@@ -188,9 +192,11 @@ def main():
     parser.add_argument("--plans", type=int, default=72, help="per case and pass")
     parser.add_argument("--hints", action="store_true", help="also vary each best plan's hints")
     parser.add_argument("--autotune", action="store_true", help="also record its choices")
+    parser.add_argument("--option", help="only the cases with this option, such as padding")
     options = parser.parse_args()
 
     jobs = sweep_data.jobs(options.random, options.seed)
+    jobs = [job for job in jobs if options.option in (None, job.option)]
     with multiprocessing.get_context("fork").Pool() as pool:  # before CUDA starts
         device = devices.open_device(CUDA)
         plans = pool.starmap(plans_to_try, [(job, device.limits, options.plans) for job in jobs])

@@ -3,20 +3,22 @@
 import dataclasses
 import json
 import lzma
+import math
 import random
 from typing import NamedTuple
 
 from fused_groupnorm.cli.bench.cases import Case, scorecard
 from fused_groupnorm.cli.bench.sweep import draw_sweep
-from fused_groupnorm.planner.problem import FLOAT, DeviceLimits, Gradient, Streams
+from fused_groupnorm.planner.problem import FLOAT, Border, DeviceLimits, Gradient, Padding, Streams
 
 OPTIONS = "add", "residual", "shift", "scale and shift", "autocast"
+PADDING = "padding"  # also an option, but only of forward
 RANDOM = "random"  # the name of every case outside the scorecard
 
 
 class Job(NamedTuple):
     case: Case
-    option: str  # one of OPTIONS, or empty
+    option: str  # one of OPTIONS, PADDING, or empty
     backward: bool
 
     @property
@@ -34,6 +36,10 @@ class Job(NamedTuple):
             return problem._replace(streams=Streams(sum_gradient=scalar))
         if option == "autocast":  # a ResNet's float32 skip
             return problem._replace(result=FLOAT, affine=FLOAT, streams=Streams(full_shift=FLOAT))
+        if option == PADDING:  # as before a causal convolution of size 3
+            sizes = (1, 1, *self.case.shape[2:])[-3:]
+            margins = ((0, 0), (0, 0), *((2, 0), (1, 1), (1, 1))[5 - len(self.case.shape) :])[-3:]
+            return problem._replace(padding=Padding(Border.REPLICATE, sizes, margins))
         streams = {
             "residual": Streams(residual=scalar, rounds_sum=True),
             "shift": Streams(full_shift=scalar),
@@ -67,7 +73,11 @@ def jobs(count, seed):
         has_option = number % 4 == 0 and dtype == "bfloat16" and case.shape[1] % 32 == 0
         case = dataclasses.replace(case, name=RANDOM, dtype=dtype)
         cases.append((case, rng.choice(OPTIONS) if has_option else ""))
-    return [Job(case, option, backward) for case, option in cases for backward in (False, True)]
+    padded = dict.fromkeys(case for case, _ in cases if case.shape[1] % 32 == 0)
+    return [
+        *(Job(case, option, backward) for case, option in cases for backward in (False, True)),
+        *(Job(case, PADDING, False) for case in padded if math.prod(case.shape[2:]) > 1),
+    ]
 
 
 def plan_key(plan):

@@ -14,16 +14,27 @@ import sweep_data
 DATA = Path(__file__).parents[2] / "docs" / "data"
 
 
+def kind(job):
+    if job.option == sweep_data.PADDING:
+        return f"padded, {job.case.layout}"
+    if job.case.name == sweep_data.RANDOM:
+        return "held out" if job.is_held_out else "fitted"
+    return "scorecard"
+
+
 @pytest.mark.parametrize(
-    ("gpu", "is_chosen", "mean", "worst"),
+    ("gpu", "cases", "mean", "worst"),
     [
-        pytest.param("h100", lambda job: job.case.name != sweep_data.RANDOM, 1.02, 1.2, id="score"),
-        pytest.param("h100", lambda job: job.is_held_out, 1.03, 1.45, id="held out"),
-        pytest.param("h200", lambda _: True, 1.04, 1.3, id="another GPU"),
+        ("h100", "scorecard", 1.02, 1.2),
+        ("h100", "held out", 1.03, 1.45),
+        ("h100", "padded, channels_last", 1.05, 1.3),
+        ("h100", "padded, contiguous", 1.08, 1.55),
+        ("h200", "all", 1.04, 1.3),
     ],
 )
-def test_choice_is_near_the_best_measured_plan(gpu, is_chosen, mean, worst):
-    records = [r for r in sweep_data.load(DATA / f"sweep-{gpu}.jsonl.xz") if is_chosen(r.job)]
+def test_choice_is_near_the_best_measured_plan(gpu, cases, mean, worst):
+    records = sweep_data.load(DATA / f"sweep-{gpu}.jsonl.xz")
+    records = [record for record in records if cases in ("all", kind(record.job))]
     ratios = []
     for job, limits, _, times, _ in records:
         (plan,) = itertools.islice(candidates(job.problem(), limits), 1)

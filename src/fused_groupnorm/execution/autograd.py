@@ -57,7 +57,7 @@ class FusedGroupNorm(torch.autograd.Function):
 
 @functools.cache
 def _leading_operands(flags: tuple[bool, ...]) -> tuple[Needs, tuple[str, ...], tuple[None, ...]]:
-    """From ``FusedGroupNorm``'s flags: the needs, its operands' names, and a None for each other."""
+    """From ``FusedGroupNorm``'s flags: the needs, its operands' names, and the absent ones."""
     _call, _eps, *wanted = flags
     names = NAMES[: len(wanted)]
     return frozenset(itertools.compress(names, wanted)), names, (None,) * (len(NAMES) - len(names))

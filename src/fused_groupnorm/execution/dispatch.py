@@ -18,7 +18,17 @@ from ..spec.activations import Activation, checked_activation
 from ..spec.dtypes import real_dtype
 from ..spec.form import GROUP, PLAIN, Form, kernels_can_pad
 from ..spec.layout import dense_strides, kernels_take_terms, output_format, spatial_terms
-from ..spec.operands import NAMES, Gradients, InOrder, Needs, Operands, Picker, Summed, given, picker
+from ..spec.operands import (
+    NAMES,
+    Gradients,
+    InOrder,
+    Needs,
+    Operands,
+    Picker,
+    Summed,
+    given,
+    picker,
+)
 from ..spec.validation import checked_out_dtype
 from . import context
 from .cpu import CpuCall

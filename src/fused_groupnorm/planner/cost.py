@@ -34,6 +34,7 @@ class Load(NamedTuple):
     summed_elements: float  # summed here, but written by the other replica
     backward_elements: float
     steps: float  # one for each two vectors that are moved
+    padded_steps: float  # those that divide to find their place in a padded output
     edges: float
     tasks: float
     merges: float
@@ -127,6 +128,8 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
         summed_elements=elements * unwritten,
         backward_elements=elements * problem.backward,
         steps=steps * moved / (2 * problem.input.size),
+        # Contiguous padding costs more still, but counting it made the choices worse.
+        padded_steps=steps * (1 - unwritten) * is_last * problem.padding.changes_frames,
         edges=tasks * warps * thread_edges(problem, partition),
         tasks=tasks * warps * (1 + is_split),
         merges=tasks * warps * merges,
@@ -179,6 +182,7 @@ def cycles(load: Load, rates: Rates) -> float:
         + rates.summed_element * load.summed_elements
         + rates.backward_element * load.backward_elements
         + rates.step * load.steps
+        + rates.padded_step * load.padded_steps
         + rates.edge * load.edges
         + rates.task * load.tasks
         + rates.merge * load.merges

@@ -77,6 +77,16 @@ class Padding(NamedTuple):
     sizes: tuple[int, int, int] = 1, 1, 1  # the input's depth, height and width
     margins: tuple[tuple[int, int], ...] = ((0, 0),) * 3  # before and after each of those
 
+    @property
+    def positions(self) -> int:
+        """Of one channel of the output."""
+        return math.prod(n + sum(pair) for n, pair in zip(self.sizes, self.margins, strict=True))
+
+    @property
+    def changes_frames(self) -> bool:
+        """If only the depth is padded, a store's address needs no division."""
+        return any(self.margins[1] + self.margins[2])
+
 
 NO_STREAMS, NO_PADDING = Streams(), Padding()
 

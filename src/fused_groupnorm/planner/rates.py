@@ -19,6 +19,7 @@ class Rates(NamedTuple):
     summed_element: float  # the same, if it is only summed
     backward_element: float
     step: float  # a warp's addressing, per vector
+    padded_step: float  # more, if it goes into a channels-last output whose frames are padded
     edge: float  # a warp's handling of one edge per thread
     task: float  # a warp's set-up, per task
     merge: float  # a warp's merge of one value at one shuffle distance
@@ -50,6 +51,7 @@ SHARED = Rates(
     summed_element=0.278,
     backward_element=3.31,
     step=10.7,
+    padded_step=13,
     edge=13.6,
     task=55.4,
     merge=2.27,
@@ -91,6 +93,7 @@ REGISTERS = SHARED._replace(
 )
 LAGGED = SHARED._replace(
     forward_element=1.48,
+    padded_step=37.6,
     half_rate_warps=0.762,
     block_wait=5330,
     warp_wait=543,

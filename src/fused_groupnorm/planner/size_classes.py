@@ -8,7 +8,7 @@ import math
 
 from .constants import VECTOR_BYTES
 from .plan import Plan, row_vectors
-from .problem import Padding, Problem, ceil_div, round_up
+from .problem import Problem, ceil_div, round_up
 
 _SIGNIFICANT_BITS = 5  # so a class spans 3 to 6%
 _LEAST_SPATIAL = 1024  # below it sizes are few, and a step more or less matters
@@ -26,7 +26,7 @@ def representative(problem: Problem) -> Problem:
     padding = problem.padding
     if problem.is_padded:
         width = 1 if problem.channels_last else math.gcd(padding.sizes[-1], _WIDEST)
-        padding = Padding(padding.border, (1, 1, width))
+        padding = padding._replace(sizes=(1, 1, width))
     return problem._replace(spatial=largest, padding=padding)
 
 

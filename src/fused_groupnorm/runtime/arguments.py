@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import math
 import operator
 import struct
 import threading
@@ -130,7 +129,7 @@ def _padding(problem: Problem) -> bytes:
     frame, (before, after) = sizes[1] * sizes[2], margins[0]
     # How many of the first and the last frames have an image in the border, at most.
     outer = {Border.UNSET: 0, Border.REFLECT: 1 + max(before, after)}.get(border, 1)
-    inner_frames = 0 if any(margins[1] + margins[2]) else max(sizes[0] - 2 * outer, 0)
+    inner_frames = 0 if problem.padding.changes_frames else max(sizes[0] - 2 * outer, 0)
     shift = (problem.channels & -problem.channels).bit_length() - 1
     return Padding(
         depth=sizes[0],
@@ -140,7 +139,7 @@ def _padding(problem: Problem) -> bytes:
             f"{axis}_margins": Margins(before=before, after=after)
             for axis, (before, after) in zip(("depth", "height", "width"), margins, strict=True)
         },
-        spatial=math.prod(size + sum(pair) for size, pair in zip(sizes, margins, strict=True)),
+        spatial=problem.padding.positions,
         channel_shift=shift,
         channel_inverse=pow(problem.channels >> shift, -1, 2**32),
         first_inner=outer * frame * bool(inner_frames),
