@@ -14,6 +14,8 @@ from pathlib import Path
 from fused_groupnorm.cli.bench import report
 from fused_groupnorm.cli.bench.cases import LAYOUTS
 
+import sweep_data
+
 ROOT = Path(__file__).resolve().parents[1]
 DATA = ROOT / "docs" / "data"
 PAGES = sorted(ROOT.glob("docs/*.md"))
@@ -52,13 +54,15 @@ def number(value, digits=2):
 
 
 def model_speed():
-    yield "Workload", "Stock, ms", "`graph`", "`graph`, channels-last", "Modules", "Inductor"
+    titles = "`graph`", "`graph`, channels-last", "Modules", "Inductor", "`graph` and Inductor"
+    yield "Workload", "Stock, ms", *titles
     inductor = sides("inductor")
     for name, rows in sides("models").items():
-        gains = [
-            speed_up(rows, s) for s in ("graph", "graph, channels-last", "fuse, channels-last")
-        ]
-        gains.append(speed_up(inductor[name], "Inductor"))
+        gains = (
+            *(speed_up(rows, side) for side in ("graph", "graph, channels-last")),
+            max(speed_up(rows, side) for side in ("fuse", "fuse, channels-last")),
+            *(speed_up(inductor[name], side) for side in ("Inductor", "graph and Inductor")),
+        )
         yield name, number(rows["stock"]["ms"], 1), *map(number, gains)
 
 
@@ -92,13 +96,14 @@ def _results(name):
 
 def scorecard_means():
     yield "Geometric mean of time / floor", *KIND_TITLES
-    results = _results("scorecard")
-    means = [
-        report.means_over_floor([r for r in results if (r.mode, r.case.layout) == kind])
-        for kind in KINDS
-    ]
-    for side in ("fused", "eager"):
-        yield side.capitalize(), *(number(mean[side]) for mean in means)
+    for title, name, side in (
+        ("Fused", "scorecard", "fused"),
+        ("Eager", "scorecard", "eager"),
+        ("Fused, on an H200", "scorecard-h200", "fused"),
+    ):
+        results = _results(name)
+        by_kind = ([r for r in results if (r.mode, r.case.layout) == kind] for kind in KINDS)
+        yield title, *(number(report.means_over_floor(found)[side]) for found in by_kind)
 
 
 def scorecard():
@@ -121,6 +126,22 @@ def neighbours():
     for option, found in ratios.items():
         pairs = [(statistics.geometric_mean(r), max(r)) if (r := found[k]) else () for k in KINDS]
         yield option[0].upper() + option[1:], *(", ".join(map(number, pair)) for pair in pairs)
+
+
+def choices():
+    yield "Geometric mean and worst of time / best plan's", "The planner", "`autotune`"
+    for gpu, name in (("H100", "sweep-h100-tuned"), ("H200", "sweep-h200")):
+        ratios = [
+            # A record starts with the planner's choice.
+            [times[plan] / min(times.values()) for plan in (next(iter(times)), tuned)]
+            for *_, times, tuned in sweep_data.load(DATA / f"{name}.jsonl.xz")
+            if tuned
+        ]
+        columns = zip(*ratios, strict=True)
+        yield (
+            f"On an {gpu}",
+            *(f"{statistics.geometric_mean(c):.3f}, {max(c):.2f}" for c in columns),
+        )
 
 
 def host():
@@ -156,7 +177,7 @@ def shards():
 def with_tables(text):
     def table(match):
         header, *rows = globals()[match[2]]()
-        rule = ["---" if re.search("[a-z]{3}", cell) else "--:" for cell in rows[0]]
+        rule = ["---" if re.search("[a-z]{2}", cell) else "--:" for cell in rows[0]]
         lines = (f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
         return match[1] + "".join(lines) + match[3]
 
@@ -170,9 +191,7 @@ def draw_chart(path):
     models, inductor = sides("models"), sides("inductor")
     bars = {
         ("Stock", "#afb8c1"): [1.0] * len(models),
-        ("torch.compile (no bar: not measured)", "#6e8db0"): [
-            1 / (speed_up(inductor[name], "Inductor") or float("nan")) for name in models
-        ],
+        ("torch.compile", "#6e8db0"): [1 / speed_up(inductor[n], "Inductor") for n in models],
         ("fuse(graph=True)", "#1a7f37"): [1 / speed_up(rows, "graph") for rows in models.values()],
         ("Maths alone", "#1f2328"): [
             float(rows["graph"]["maths_ms"]) / float(rows["stock"]["ms"])
@@ -184,11 +203,12 @@ def draw_chart(path):
     for place, ((label, colour), shares) in enumerate(bars.items()):
         lefts = [column + 0.2 * (place - 1.5) for column in range(len(models))]
         axes.bar(lefts, shares, 0.2, label=label, color=colour)
-    for column, rows in enumerate(models.values()):
+    tops = list(map(max, *bars.values()))
+    for column, (rows, top) in enumerate(zip(models.values(), tops, strict=True)):
         gain = f"{speed_up(rows, 'graph'):.1f}x"
-        axes.text(column, 1.03, gain, ha="center", color="#1a7f37", fontweight="bold")
+        axes.text(column, top + 0.03, gain, ha="center", color="#1a7f37", fontweight="bold")
     axes.set_xticks(range(len(models)), models, rotation=30, ha="right", rotation_mode="anchor")
-    axes.set(ylabel="Time of a step, over stock's", ylim=(0, 1.12), xmargin=0.01)
+    axes.set(ylabel="Time of a step, over stock's", ylim=(0, max(tops) + 0.12), xmargin=0.01)
     axes.spines[["top", "right"]].set_visible(False)
     first = next(iter(models.values()))["stock"]
     axes.set_title(f"Whole models on an {first['device']}, PyTorch {first['torch']}", fontsize=10)
