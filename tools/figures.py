@@ -53,6 +53,12 @@ def number(value, digits=2):
     return "" if value in (None, "") else f"{float(value):.{digits}f}"
 
 
+def mean_and_worst(ratios, digits=2):
+    if not ratios:
+        return ""
+    return f"{number(statistics.geometric_mean(ratios), digits)}, {number(max(ratios))}"
+
+
 def model_speed():
     titles = "`graph`", "`graph`, channels-last", "Modules", "Inductor", "`graph` and Inductor"
     yield "Workload", "Stock, ms", *titles
@@ -124,8 +130,7 @@ def neighbours():
         ratio = float(row["us"]) / float(row["floor_us"])
         ratios[row["option"]][row["mode"], row["layout"]].append(ratio)
     for option, found in ratios.items():
-        pairs = [(statistics.geometric_mean(r), max(r)) if (r := found[k]) else () for k in KINDS]
-        yield option[0].upper() + option[1:], *(", ".join(map(number, pair)) for pair in pairs)
+        yield option[0].upper() + option[1:], *(mean_and_worst(found[kind]) for kind in KINDS)
 
 
 def choices():
@@ -137,11 +142,7 @@ def choices():
             for *_, times, tuned in sweep_data.load(DATA / f"{name}.jsonl.xz")
             if tuned
         ]
-        columns = zip(*ratios, strict=True)
-        yield (
-            f"On an {gpu}",
-            *(f"{statistics.geometric_mean(c):.3f}, {max(c):.2f}" for c in columns),
-        )
+        yield f"On an {gpu}", *(mean_and_worst(column, 3) for column in zip(*ratios, strict=True))
 
 
 def host():

@@ -21,6 +21,8 @@ from fused_groupnorm import add_group_norm, channel_rms_norm, group_norm
 from fused_groupnorm.cli.bench.cases import LAYOUTS, Case, scorecard
 from fused_groupnorm.cli.bench.timing import device_microseconds
 
+from sweep_data import causal_padding
+
 CUDA = torch.device("cuda", 0)
 WAN_SHAPES = (
     (1, 96, 4, 480, 832),
@@ -54,8 +56,8 @@ def skip(groups, weight, bias, x, shift):
 
 
 def padded(groups, weight, bias, x):
-    pad = (1, 1, 1, 1, 2, 0)[: 2 * (x.dim() - 2)]
-    return plain(groups, weight, bias, x, pad=pad, pad_mode="replicate")
+    form = causal_padding(x.shape)
+    return plain(groups, weight, bias, x, pad=form.pad, pad_mode=form.pad_mode)
 
 
 def rms(_, weight, bias, x):

@@ -3,17 +3,23 @@
 import dataclasses
 import json
 import lzma
-import math
 import random
 from typing import NamedTuple
 
 from fused_groupnorm.cli.bench.cases import Case, scorecard
 from fused_groupnorm.cli.bench.sweep import draw_sweep
-from fused_groupnorm.planner.problem import FLOAT, Border, DeviceLimits, Gradient, Padding, Streams
+from fused_groupnorm.planner.problem import FLOAT, DeviceLimits, Gradient, Streams
+from fused_groupnorm.runtime.problems import padding_of
+from fused_groupnorm.spec.form import Form, kernels_can_pad
 
 OPTIONS = "add", "residual", "shift", "scale and shift", "autocast"
 PADDING = "padding"  # also an option, but only of forward
 RANDOM = "random"  # the name of every case outside the scorecard
+
+
+def causal_padding(shape):
+    """As before a causal convolution of size 3."""
+    return Form((1, 1, 1, 1, 2, 0)[: 2 * (len(shape) - 2)], "replicate")
 
 
 class Job(NamedTuple):
@@ -36,10 +42,9 @@ class Job(NamedTuple):
             return problem._replace(streams=Streams(sum_gradient=scalar))
         if option == "autocast":  # a ResNet's float32 skip
             return problem._replace(result=FLOAT, affine=FLOAT, streams=Streams(full_shift=FLOAT))
-        if option == PADDING:  # as before a causal convolution of size 3
-            sizes = (1, 1, *self.case.shape[2:])[-3:]
-            margins = ((0, 0), (0, 0), *((2, 0), (1, 1), (1, 1))[5 - len(self.case.shape) :])[-3:]
-            return problem._replace(padding=Padding(Border.REPLICATE, sizes, margins))
+        if option == PADDING:
+            shape = self.case.shape
+            return problem._replace(padding=padding_of(causal_padding(shape), shape))
         streams = {
             "residual": Streams(residual=scalar, rounds_sum=True),
             "shift": Streams(full_shift=scalar),
@@ -62,6 +67,10 @@ def jobs(count, seed):
     def pool(size):
         return [case for case in draw_sweep(size, seed).cases if 2**19 < case.bytes <= 2**28]
 
+    def is_padded_too(shape):
+        form = causal_padding(shape)
+        return shape[1] % 32 == 0 and form.pad and kernels_can_pad(form, shape)
+
     rng = random.Random(seed)
     # Cases whose rows can be packed, and InstanceNorm's, are too rare to affect the fit otherwise.
     packable = [case for case in pool(10 * count) if case.problem(False).row_packings()]
@@ -73,10 +82,10 @@ def jobs(count, seed):
         has_option = number % 4 == 0 and dtype == "bfloat16" and case.shape[1] % 32 == 0
         case = dataclasses.replace(case, name=RANDOM, dtype=dtype)
         cases.append((case, rng.choice(OPTIONS) if has_option else ""))
-    padded = dict.fromkeys(case for case, _ in cases if case.shape[1] % 32 == 0)
+    padded = dict.fromkeys(case for case, _ in cases if is_padded_too(case.shape))
     return [
         *(Job(case, option, backward) for case, option in cases for backward in (False, True)),
-        *(Job(case, PADDING, False) for case in padded if math.prod(case.shape[2:]) > 1),
+        *(Job(case, PADDING, False) for case in padded),
     ]
 
 

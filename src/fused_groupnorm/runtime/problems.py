@@ -1,7 +1,7 @@
 """Describes a call's tensors to the planner."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -62,12 +62,12 @@ def forward_problem(
         result=SCALARS[out_dtype],
         activation=DEFINITIONS[activation.name].struct,
         streams=streams,
-        padding=_padding(form, input.shape) if any(form.pad) else NO_PADDING,
+        padding=padding_of(form, input.shape) if any(form.pad) else NO_PADDING,
         norm=Norm[form.norm.upper()],
         **family_types,
     )
 
 
-def _padding(form: Form, shape: torch.Size) -> Padding:
+def padding_of(form: Form, shape: Sequence[int]) -> Padding:
     sizes: Any = (1, 1, *shape[2:])[-3:]
     return Padding(_BORDERS[form.pad_mode], sizes, tuple(form.margins(5)[-3:]))
