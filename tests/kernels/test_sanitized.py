@@ -36,10 +36,10 @@ def test_replicas(device, force, launches, layout):
 @pytest.mark.parametrize("name", ["registers-grid", "ring-cluster"])
 def test_groups_that_interleave(device, force, launches, name):
     def choose():
-        force(WAYS[name], lambda plan: plan.problem.backward or plan.problem.groups_interleave)
+        force(WAYS[name], lambda plan: plan.problem.groups_interleave)
 
     run_twice(device, (2, 21, 24, 22), 3, "channels_last", choose)
-    assert launches[0].problem.groups_interleave
+    assert all(plan.problem.groups_interleave for plan in launches)
 
 
 def test_every_way_with_neighbours(device, force, launches, way, layout):

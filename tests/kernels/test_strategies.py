@@ -112,7 +112,7 @@ def test_rows_of_one_group_are_packed_into_vectors(device, launches, channels, w
     add, scale, shift = torch.randn(3, 2, channels, 1, 1, device=device)
     tensors = {"weight": weight, "bias": bias, "add": add, "scale": scale, "shift": shift}
     check_general(1, "silu", input=input, **tensors)
-    assert launches[0].problem.packed_rows == rows
+    assert [plan.problem.packed_rows for plan in launches] == [rows, rows]
 
 
 @pytest.mark.parametrize(
@@ -124,13 +124,25 @@ def test_rows_of_one_group_are_packed_into_vectors(device, launches, channels, w
 def test_rows_of_several_groups_are_packed_too(
     device, force, launches, way, channels, groups, dtype
 ):
-    force(way, lambda plan: plan.problem.backward or plan.problem.groups_interleave)
+    force(way, lambda plan: plan.problem.groups_interleave)
     input, weight, bias = make((2, channels, 12, 22), device, dtype, "channels_last")
     add, scale, shift = torch.randn(3, 2, channels, 1, 1, device=device).to(dtype)
     add += torch.arange(channels, device=device).view(-1, 1, 1)  # so that no two groups are alike
     tensors = {"weight": weight, "bias": bias, "add": add, "scale": scale, "shift": shift}
     check_general(groups, "silu", input=input, **tensors)
-    assert launches[0].problem.packed_rows > 1
+    assert [plan.problem.packed_rows > 1 for plan in launches] == [True, True]
+
+
+@pytest.mark.parametrize("samples", [1, 3])
+def test_packed_rows_of_one_group_in_backward(device, force, launches, way, samples):
+    """A single sample in a single block has several rows of sums, too."""
+    force(way)
+    input, weight, bias = make((samples, 7, 12, 44), device, layout="channels_last")
+    add, shift = torch.randn(2, 1, 7, 1, 1, device=device)
+    scale = torch.randn(samples, 7, 1, 1, device=device)
+    tensors = {"weight": weight, "bias": bias, "add": add, "scale": scale, "shift": shift}
+    check_general(1, "silu", input=input, **tensors)
+    assert launches[1].problem.packed_rows == 4
 
 
 def test_whole_rows_wider_than_other_group_sets(device, force):

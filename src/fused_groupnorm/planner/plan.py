@@ -216,7 +216,7 @@ class Plan:
     def rows_of(self, gradient: Gradient) -> int:
         """How many rows of channel sums add up to the gradient. Several need a second kernel."""
         samples = {Gradient.NONE: 0, Gradient.PER_SAMPLE: 1}.get(gradient, self.problem.samples)
-        return samples * self.partition.row_parts
+        return samples * self.partition.row_parts * self.problem.packed_rows
 
     def row_layouts(self) -> dict[str, RowLayout]:
         """The layout of each family's rows, which follow the slots in scratch memory."""
@@ -231,7 +231,8 @@ class Plan:
                 continue
             # A block takes as many channels as leaves each thread a single batch of loads.
             columns = max(SMALL_KERNEL_THREADS >> (ceil_div(rows, ROW_BATCH) - 1).bit_length(), 1)
-            blocks = ceil_div(problem.channels, columns) * (problem.samples if per_sample else 1)
+            blocks = ceil_div(problem.operand_channels, columns)
+            blocks *= problem.samples if per_sample else 1
             layouts[family] = RowLayout(offset, per_sample, columns, first_block, blocks)
             offset += self._pair_bytes
             first_block += blocks

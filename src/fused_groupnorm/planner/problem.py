@@ -164,10 +164,9 @@ class Problem(NamedTuple):
     def row_packings(self) -> list["Problem"]:
         """This problem with 2, 4 or 8 rows packed into one, wherever that allows wider vectors.
 
-        It helps channels-last rows that are not whole vectors. The fewest rows come first. Backward
-        never packs, because it would have to unpack its channel sums.
+        It helps channels-last rows that are not whole vectors. The fewest rows come first.
         """
-        if not self.channels_last or self.backward or self.is_padded:
+        if not self.channels_last or self.is_padded:
             return []
         most = math.gcd(self.widest // math.gcd(self.widest, self.channels), self.spatial)
         return [

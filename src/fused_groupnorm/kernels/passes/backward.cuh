@@ -69,7 +69,7 @@ class Backward : public Pass<V> {
     if (wants_first_sweep_gradients()) {
       Partial of_channels[V::kChannels];
       all_channel_sums(of_channels);
-      write_table(shared_at<Partial>(g.table_offset), of_channels, g, coord);
+      write_table<false>(shared_at<Partial>(g.table_offset), of_channels, g, coord);
     }
     Partial own[V::kBundles];
     partials(own);
@@ -244,6 +244,7 @@ class Backward : public Pass<V> {
   template <class T>
   FG_DEVICE Real look_up(Term term, u32 channel, Real if_absent) const {
     if (term.values == nullptr) return if_absent;
+    if constexpr (V::kHasPackedRows) channel = channel % g.operand_channels;
     return Vector<T, 1>::load(term.values, this->task.sample * term.sample_stride + channel)[0];
   }
 };

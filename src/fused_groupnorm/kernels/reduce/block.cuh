@@ -20,8 +20,9 @@ FG_DEVICE u32 in_order_of_groups(u32 bundle, const Geometry& g) {
 
 // Merges each thread's values with those of the same column in its warp, and writes them to
 // table[(column * kCount + i) * g.table_rows + row]. This makes the entries of a channel, and of a
-// group, adjacent. The caller must pass a barrier before it reads the table.
-template <class V, class T, int kCount>
+// group, adjacent. The values are those of bundles, or else of channels, which keep their order.
+// The caller must pass a barrier before it reads the table.
+template <bool kOfBundles = true, class V, class T, int kCount>
 FG_DEVICE void write_table(T* table, T (&values)[kCount], const Geometry& g,
                            const ThreadCoord<V>& coord) {
   const u32 lane = thread_index() % kWarpSize;
@@ -43,8 +44,10 @@ FG_DEVICE void write_table(T* table, T (&values)[kCount], const Geometry& g,
     const u32 row = row_per_thread ? coord.column_thread : thread_index() / kWarpSize;
     if (lane >= nearest || row >= g.table_rows) return;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      table[in_order_of_groups<V>(coord.column * kCount + i, g) * g.table_rows + row] = values[i];
+    for (int i = 0; i < kCount; ++i) {
+      const u32 own = coord.column * kCount + i;
+      table[(kOfBundles ? in_order_of_groups<V>(own, g) : own) * g.table_rows + row] = values[i];
+    }
   } else if ((lane & (reach - 1)) == 0 && thread_index() < g.columns * g.column_threads) {
     table[thread_index() >> ceil_log2(reach)] = values[0];
   }
