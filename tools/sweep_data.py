@@ -71,11 +71,16 @@ def jobs(count, seed):
         form = causal_padding(shape)
         return shape[1] % 32 == 0 and form.pad and kernels_can_pad(form, shape)
 
-    rng = random.Random(seed)
-    # Cases whose rows can be packed, and InstanceNorm's, are too rare to affect the fit otherwise.
-    packable = [case for case in pool(10 * count) if case.problem(False).row_packings()]
-    others = rng.sample(pool(count), count) + rng.sample(packable, min(count // 10, len(packable)))
-    others += [case for case in pool(0) if case.groups == case.shape[1] and len(case.shape) == 5]
+    def some(is_wanted, size):
+        wanted = list(filter(is_wanted, many))
+        return rng.sample(wanted, min(size, len(wanted)))
+
+    rng, many = random.Random(seed), pool(10 * count)
+    others = rng.sample(pool(count), count)
+    # These kinds are too rare to affect the fit otherwise.
+    others += some(lambda case: case.problem(False).row_packings(), count // 10)
+    others += [case for case in pool(0) if _is_instance_norm(case) and len(case.shape) == 5]
+    others += some(_is_instance_norm, count // 10) + some(_has_large_samples, count // 6)
     cases = [(case, option) for case in scorecard() for option in ("", "residual", "shift")]
     for number, case in enumerate(dict.fromkeys(others)):
         dtype = "bfloat16" if case.dtype == "float16" else case.dtype  # which behaves the same
@@ -87,6 +92,16 @@ def jobs(count, seed):
         *(Job(case, option, backward) for case, option in cases for backward in (False, True)),
         *(Job(case, PADDING, False) for case in padded),
     ]
+
+
+def _is_instance_norm(case):
+    return case.groups == case.shape[1]
+
+
+def _has_large_samples(case):
+    """Whether the planner must choose between reading whole rows twice and parts of rows once."""
+    has_group_sets = case.layout == "channels_last" and case.groups > 1 and case.shape[1] >= 128
+    return has_group_sets and case.bytes / case.shape[0] > 2**25
 
 
 def plan_key(plan):
