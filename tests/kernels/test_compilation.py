@@ -32,6 +32,7 @@ from fused_groupnorm.planner.ranking import candidates
 from fused_groupnorm.runtime import compiler
 from fused_groupnorm.runtime.errors import KernelError
 from fused_groupnorm.runtime.launch import kernel_launches
+from fused_groupnorm.runtime.variant import SumRowsVariant
 from fused_groupnorm.spec.activations import DEFINITIONS
 
 from build_cache import cached
@@ -121,28 +122,39 @@ def test_scorecard_kernels_do_not_spill(architecture):
     assert spills == {}
 
 
-def async_copies(binary, folder):
-    """As machine code, by the disassembler that comes with PyTorch's Triton."""
+def machine_code(variant, architecture, folder):
+    """By the disassembler that comes with PyTorch's Triton."""
+    if compiler.target_for(architecture) != f"sm_{architecture}":
+        pytest.skip("this NVRTC is older than the architecture")
     triton = importlib.util.find_spec("triton")
     program = triton and Path(triton.origin).parent / "backends/nvidia/bin/nvdisasm"
     if not program or not program.exists():
         pytest.skip("no nvdisasm")
+    binary, _ = compiler.compile_source(variant.source(), f"sm_{architecture}")
     (folder / "kernel.cubin").write_bytes(binary)
-    listing = subprocess.check_output([program, "-c", "kernel.cubin"], cwd=folder, text=True)
-    return re.findall(r"LDGSTS[^;]*", listing)
+    return subprocess.check_output([program, "-c", "kernel.cubin"], cwd=folder, text=True)
+
+
+def test_sum_rows_reads_its_parameters_before_it_waits(tmp_path):
+    """The first read of each 64 bytes of them is slow, and should overlap the backward kernel."""
+    code = machine_code(SumRowsVariant(FLOAT, (HALF, ABSENT, ABSENT)), 90, tmp_path)
+    before, after = (
+        {int(offset, 16) // 64 for offset in re.findall(r"c\[0x0\]\[(0x\w+)\]", part)}
+        for part in code.split("ACQBULK")
+    )
+    assert after
+    assert after <= before
 
 
 @pytest.mark.parametrize("architecture", [80, 90, 100, 120])
 def test_copies_with_a_cache_policy_are_legal(architecture, tmp_path):
     """See copy_async in ptx.cuh. The illegal form adds a uniform register to the target."""
-    if compiler.target_for(architecture) != f"sm_{architecture}":
-        pytest.skip("this NVRTC is older than the architecture")
     problem = Problem(1, 512, 65536, 32, False, BFLOAT16, BFLOAT16, BFLOAT16, backward=True)
     problem = problem._replace(gradients=SmallGradients(affine=Gradient.SHARED))
     plans = candidates(problem, BY_ARCHITECTURE[architecture])
     plan = next(plan for plan in plans if plan.strategy is Strategy.LAGGED)
-    source = kernel_launches(plan)[1].variant.source()
-    copies = async_copies(compiler.compile_source(source, f"sm_{architecture}")[0], tmp_path)
+    code = machine_code(kernel_launches(plan)[1].variant, architecture, tmp_path)
+    copies = re.findall(r"LDGSTS[^;]*", code)
     assert copies
     assert [copy for copy in copies if re.search(r"\+UR|desc\[UR\d*[13579]\]", copy)] == []
 

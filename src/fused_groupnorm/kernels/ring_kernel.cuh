@@ -111,7 +111,7 @@ FG_DEVICE void ring_kernel(const Parameters& parameters) {
   const Geometry& g = parameters.geometry;
   const ThreadCoord<V> coord(g, block_index(), Team::kAlone);
   Team team(parameters, coord);
-  auto* table = shared_at<Partial>(g.table_offset);
+  const Table<V, Partial> table(g);
   auto* totals = shared_at<typename P::Total>(g.totals_offset);
 
   Task task = coord.first_task(g);

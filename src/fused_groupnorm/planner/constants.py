@@ -5,6 +5,7 @@ The kernels get each one as a C++ constant: ``WARP_SIZE`` is ``kWarpSize`` there
 
 WARP_SIZE = 32
 VECTOR_BYTES = 16  # the widest load or store
+BANK_LINE_BYTES = 128  # one word in each bank of shared memory
 LARGEST_CLUSTER = 16  # in blocks
 
 # How many numbers describe one group, in each struct of kernels/common/moments.cuh.

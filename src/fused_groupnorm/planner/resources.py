@@ -1,6 +1,7 @@
 """Turns a partition into a plan by fitting it into an SM's registers and shared memory."""
 
 from .constants import (
+    BANK_LINE_BYTES,
     LAGGED_MERGE_PARTS,
     MAILBOX_BYTES,
     MOST_ATTEMPTS,
@@ -158,7 +159,7 @@ def _table_bytes(problem: Problem, partition: Partition, register_steps: int) ->
     entries *= table_rows(problem, partition, register_steps)
     if not any(problem.gradients):
         entries //= bundle_channels(problem, partition.width)
-    return round_up(entries * partial_bytes(problem), 16)
+    return round_up(entries * partial_bytes(problem), BANK_LINE_BYTES)
 
 
 def _placed(

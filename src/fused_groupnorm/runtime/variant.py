@@ -105,13 +105,13 @@ class PositionVariant(NamedTuple):
 
 
 class SumRowsVariant(NamedTuple):
-    """An instance of ``sum_rows`` in kernels/passes/channel_sums.cuh."""
+    """An instance of ``sum_rows`` in kernels/sum_rows_kernel.cuh."""
 
     real: Scalar
     families: FamilyTypes
 
     def source(self) -> str:
-        return _entry_point("passes/channel_sums", _types(self), "sum_rows<Choices>")
+        return _entry_point("sum_rows_kernel", _types(self), "sum_rows<Choices>")
 
 
 class ExportVariant(NamedTuple):

@@ -69,7 +69,7 @@ class Backward : public Pass<V> {
     if (wants_first_sweep_gradients()) {
       Partial of_channels[V::kChannels];
       all_channel_sums(of_channels);
-      write_table<false>(shared_at<Partial>(g.table_offset), of_channels, g, coord);
+      write_table<false>(Table<V, Partial>(g), of_channels, g, coord);
     }
     Partial own[V::kBundles];
     partials(own);

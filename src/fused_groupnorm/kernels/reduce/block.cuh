@@ -5,6 +5,7 @@
 #include "common/moments.cuh"
 #include "common/shuffle.cuh"
 #include "memory/fragment.cuh"
+#include "reduce/table.cuh"
 
 FG_DEVICE int ceil_log2(u32 value) { return 32 - leading_zeros(value - 1); }
 
@@ -23,7 +24,7 @@ FG_DEVICE u32 in_order_of_groups(u32 bundle, const Geometry& g) {
 // group, adjacent. The values are those of bundles, or else of channels, which keep their order.
 // The caller must pass a barrier before it reads the table.
 template <bool kOfBundles = true, class V, class T, int kCount>
-FG_DEVICE void write_table(T* table, T (&values)[kCount], const Geometry& g,
+FG_DEVICE void write_table(Table<V, T> table, T (&values)[kCount], const Geometry& g,
                            const ThreadCoord<V>& coord) {
   const u32 lane = thread_index() % kWarpSize;
   // Kernels that hold fragments in registers have shared memory to spare, and there a table row for
@@ -57,14 +58,16 @@ FG_DEVICE void write_table(T* table, T (&values)[kCount], const Geometry& g,
 struct AlwaysReady {};
 
 // For each of `count` segments, merges read(segment, 0 .. length - 1) and calls finish(segment,
-// total) in one thread. Each segment gets as many lanes of one warp as the block can spare. If
-// is_ready is given, each batch of entries is read again until is_ready(batch) is true.
+// total) in one thread. Each segment gets enough lanes of one warp to read it in one batch, if the
+// block can spare them. More would only keep more warps busy. If is_ready is given, each batch of
+// entries is read again until is_ready(batch) is true.
 template <class T, class Read, class Finish, class IsReady = AlwaysReady>
 FG_DEVICE void reduce_segments(u32 count, u32 length, Read read, Finish finish,
                                IsReady is_ready = {}) {
   constexpr int kBatch = 64 / sizeof(T);  // reads in flight at once, to hide L2's latency
   const int spare = 31 - leading_zeros(block_threads()) - ceil_log2(count);
-  const int shift = smaller(smaller(5, ceil_log2(length)), spare > 0 ? spare : 0);
+  const int needed = ceil_log2((length + kBatch - 1) / kBatch);
+  const int shift = smaller(smaller(5, needed), spare > 0 ? spare : 0);
   const u32 width = 1u << shift;
   const u32 position = thread_index() & (width - 1);
   const u32 warp_start = thread_index() / kWarpSize * kWarpSize;
