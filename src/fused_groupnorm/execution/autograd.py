@@ -58,9 +58,9 @@ class FusedGroupNorm(torch.autograd.Function):
 @functools.cache
 def _leading_operands(flags: tuple[bool, ...]) -> tuple[Needs, tuple[str, ...], tuple[None, ...]]:
     """From ``FusedGroupNorm``'s flags: the needs, its operands' names, and the absent ones."""
-    _call, _eps, *wanted = flags
-    names = NAMES[: len(wanted)]
-    return frozenset(itertools.compress(names, wanted)), names, (None,) * (len(NAMES) - len(names))
+    names = NAMES[: len(flags) - 2]  # after the call and eps
+    absent = len(NAMES) - len(names)
+    return needs_from(flags + (False,) * absent), names, (None,) * absent
 
 
 class FusedNorm(torch.autograd.Function):
