@@ -1,6 +1,6 @@
 """Fits the planner's rates to sweeps. Prints them, and how close their choices come to the best.
 
-    python tools/fit_cost.py docs/data/sweep-h100.jsonl.xz [more ...] [--only NAME ...] [--ablate]
+    python tools/fit_cost.py docs/data/sweep-h100.jsonl.xz [more ...] [--only NAME ... | --ablate]
 
 A third of the random cases are left out of the fit, to show how the rates generalise.
 """
@@ -118,8 +118,9 @@ def ablations(log_rates):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweeps", nargs="+")
-    parser.add_argument("--only", nargs="+", choices=Rates._fields, help="hold the others fixed")
-    parser.add_argument("--ablate", action="store_true", help="also refit without each constant")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--only", nargs="+", choices=Rates._fields, help="hold the others fixed")
+    which.add_argument("--ablate", action="store_true", help="also refit without each constant")
     options = parser.parse_args()
 
     parts = tables(itertools.chain(*map(sweep_data.load, options.sweeps)))
