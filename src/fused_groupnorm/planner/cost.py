@@ -27,17 +27,18 @@ class Load(NamedTuple):
     bus_cycles: float  # for what all SMs move to or from memory, at its peak bandwidth
     mean_l2_bytes: float  # an average over all SMs
     runs_per_byte: float
-    gaps_per_byte: float  # gaps in what all the teams read at one time
     split_sectors_per_byte: float
     split_lines_per_byte: float
+    torn_lines_per_byte: float  # cache lines whose parts a grid handles at different times
+    padded_runs_per_byte: float
     forward_elements: float
-    summed_elements: float  # summed here, but written by the other replica
     backward_elements: float
     steps: float  # one for each two vectors that are moved
     padded_steps: float  # those that divide to find their place in a padded output
     edges: float
     tasks: float
     merges: float
+    exposed_merges: float  # of moments, in the first wave or in each of a grid's rounds
     channel_sums: float
     block_warps: float
     resident_warps: float
@@ -47,7 +48,7 @@ class Load(NamedTuple):
     in_cluster: float
     in_grid: float
     slot_reads: float
-    is_split: float
+    extra_launches: float
     row_bytes: float  # bytes of channel sums, per SM
     rows: float  # grows with the logarithm of the number of rows of channel sums
 
@@ -105,6 +106,7 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
         merges = bundles * (max(math.log2(WARP_SIZE / partition.columns), 0) + 2)
     else:
         merges = min(math.log2(partition.column_threads), 5) + 2
+    merges_moments = plan.kernel is Kernel.RING and not problem.backward
     wanted = problem.gradients
     sweeps_with_sums = bool(wanted.affine or wanted.modulation) + bool(wanted.add)
     rows = max(map(plan.rows_of, problem.gradients))
@@ -116,23 +118,24 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
     pitch = math.gcd(run, problem.channels if problem.channels_last else problem.spatial)
     pitch *= problem.input.size
     is_last = problem.channels_last
+    has_torn_lines = is_last and plan.rounds > 1
 
     return Load(
         bus_cycles=mean_elements * (moved + reread * (1 - hits)) / device.sm_bytes_per_cycle,
         mean_l2_bytes=mean_elements * (reread * hits + problem.read_size * (plan.replicas - 1)),
         runs_per_byte=runs_per_byte,
-        gaps_per_byte=runs_per_byte / plan.teams * (is_last and plan.teams < plan.group_sets),
         split_sectors_per_byte=runs_per_byte * _split_share(pitch, SECTOR_BYTES),
         split_lines_per_byte=runs_per_byte * _split_share(pitch, 2 * SECTOR_BYTES) * is_last,
+        torn_lines_per_byte=runs_per_byte * _split_share(pitch, LINE_BYTES) * has_torn_lines,
+        padded_runs_per_byte=runs_per_byte * (problem.is_padded and not is_last),
         forward_elements=elements * (not problem.backward) * (1 - unwritten),
-        summed_elements=elements * unwritten,
         backward_elements=elements * problem.backward,
         steps=steps * moved / (2 * problem.input.size),
-        # Contiguous padding costs more still, but counting it made the choices worse.
         padded_steps=steps * (1 - unwritten) * is_last * problem.padding.changes_frames,
         edges=tasks * warps * thread_edges(problem, partition),
         tasks=tasks * warps * (1 + is_split),
         merges=tasks * warps * merges,
+        exposed_merges=plan.rounds * resident * warps * merges * merges_moments,
         channel_sums=tasks * warps * sweeps_with_sums * (partition.width if is_last else 1),
         block_warps=warps,
         resident_warps=resident * warps,
@@ -142,7 +145,7 @@ def load_of(plan: Plan, device: DeviceLimits) -> Load:
         in_cluster=in_cluster,
         in_grid=in_grid,
         slot_reads=slot_reads * (in_grid or is_split or is_lagged),
-        is_split=is_split,
+        extra_launches=in_grid or is_split or is_lagged,
         row_bytes=(plan.scratch_bytes - plan.exchange_bytes) / device.sm_count,
         rows=math.log2(2 + rows) / 4 if rows > 1 else 0,
     )
@@ -171,15 +174,15 @@ def cycles(load: Load, rates: Rates) -> float:
     waste = (
         1
         + rates.short_run * load.runs_per_byte
-        + rates.gap * load.gaps_per_byte
         + rates.split_sector * load.split_sectors_per_byte
         + rates.split_line * load.split_lines_per_byte
+        + rates.torn_line * load.torn_lines_per_byte
+        + rates.padded_run * load.padded_runs_per_byte
     )
     moving = (rates.bus * load.bus_cycles + rates.l2_byte * load.mean_l2_bytes) * waste
 
     issuing = (
         rates.forward_element * load.forward_elements
-        + rates.summed_element * load.summed_elements
         + rates.backward_element * load.backward_elements
         + rates.step * load.steps
         + rates.padded_step * load.padded_steps
@@ -192,20 +195,23 @@ def cycles(load: Load, rates: Rates) -> float:
         rates.block_wait
         + rates.warp_wait * load.block_warps
         + rates.cluster_wait * load.in_cluster
+        + rates.grid_wait * load.in_grid * load.resident_blocks
         + rates.slot_read * load.slot_reads
     )
     working = issuing + rates.block_start * load.blocks
 
     # The first wave's wait is never hidden. Later ones hide behind the SM's other blocks.
     hidden = (load.waves - 1) * wait * rates.later_wait
-    alone = rates.exposure * (issuing + hidden) / load.resident_blocks
+    later_share = (1 - 1 / load.waves) * (1 - load.in_grid)  # a grid loads its next task early
+    alone = rates.exposure * (issuing + hidden) * later_share / load.resident_blocks
     return (
         _larger(moving, working + hidden, rates.overlap)
         + alone
         + wait
         + rates.last_wave * issuing / load.waves
+        + rates.exposed_merge * load.exposed_merges
         + rates.round_gap * (load.waves - 1) * load.in_grid
-        + rates.extra_launch * (load.in_grid + load.is_split)
+        + rates.extra_launch * load.extra_launches
         + rates.row_sum * load.rows
         + rates.row_byte * load.row_bytes
     )
