@@ -69,6 +69,9 @@ class PassVariant(NamedTuple):
         # A launch bound of one block per SM makes the compiler use every register it may. The ring
         # kernel needs that. The others gain no speed from it, and overshoot by a few registers.
         bounds = f"{self.sm_threads:d}" if self.register_steps else f"{self.sm_threads:d}, 1"
+        if self.kernel is Kernel.REGISTERS and self.sm_threads <= 512:
+            # These have registers to spare, but sm_120's code would spill to fit a second block.
+            bounds += ", __CUDA_ARCH__ >= 1200"
         return _entry_point(self.kernel.value, choices, function, bounds)
 
 
