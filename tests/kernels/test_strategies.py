@@ -145,6 +145,17 @@ def test_packed_rows_of_one_group_in_backward(device, force, launches, way, samp
     assert launches[1].problem.packed_rows == 4
 
 
+@pytest.mark.parametrize(
+    ("samples", "columns"), [(2, 256), *((8 * 2**n + 1, 128 >> n) for n in range(8)), (2100, 1)]
+)
+def test_every_shape_of_block_that_adds_up_rows(device, force, launches, samples, columns):
+    """The last has more rows than its threads load in one batch."""
+    force(WAYS["ring-block"], lambda plan: plan.threads <= 64)
+    input, weight, bias = make((samples, 6, 8), device)
+    check(input, 1, weight, bias)
+    assert launches[-1].row_layouts()["affine"].columns == columns
+
+
 def test_whole_rows_wider_than_other_group_sets(device, force):
     force(WAYS["registers-block"], lambda plan: plan.partition.columns == 259)
     input, weight, bias = make((2, 259, 1, 5), device, layout="channels_last")
