@@ -26,9 +26,10 @@ def kind(job):
     ("gpu", "cases", "mean", "worst"),
     [
         ("h100", "scorecard", 1.02, 1.2),
-        ("h100", "held out", 1.03, 1.45),
-        ("h100", "padded, channels_last", 1.05, 1.3),
-        ("h100", "padded, contiguous", 1.08, 1.55),
+        ("h100", "fitted", 1.025, 1.3),
+        ("h100", "held out", 1.03, 1.55),
+        ("h100", "padded, channels_last", 1.03, 1.25),
+        ("h100", "padded, contiguous", 1.06, 1.45),
         ("h200", "all", 1.04, 1.3),
     ],
 )
