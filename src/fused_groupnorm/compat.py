@@ -156,6 +156,15 @@ is_wrapped: Callable[[Tensor], bool] = _private(
     "torch._C:_functorch.is_functorch_wrapped_tensor", _yes
 )
 
+_multiply_all = _private("torch:_foreach_mul", lambda tensors, by: [t * by for t in tensors])
+
+
+def copies_of(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Of dense tensors, in one launch."""
+    copies: Sequence[Tensor] = _multiply_all(tensors, 1)
+    return copies
+
+
 _storage_owners = _private("torch._C:_storage_Use_Count", None)
 
 

@@ -108,6 +108,12 @@ class StridesAsTraced(TorchFunctionMode):
         return result
 
 
+def sharing(tensors):
+    """For each tensor, the first one that has the same storage."""
+    storages = [tensor.untyped_storage().data_ptr() for tensor in tensors]
+    return [storages.index(storage) for storage in storages]
+
+
 def observed(run, model, inputs, trains):
     """All that a caller can see of one step."""
     leaves = [x.detach().requires_grad_(trains and x.is_floating_point()) for x in inputs]
@@ -123,10 +129,9 @@ def observed(run, model, inputs, trains):
         ]
         wanted = [t for t in (*leaves, *model.parameters()) if t.requires_grad]
         gradients = torch.autograd.grad(losses, wanted, allow_unused=True) if losses else ()
-    storages = [t.untyped_storage().data_ptr() for t in (*inputs, *outputs)]
     return SimpleNamespace(
         tensors=[*outputs, *inputs, *model.buffers()],
-        sharing=[storages.index(storage) for storage in storages],
+        sharing=sharing([*inputs, *outputs]),
         gradients=gradients,
     )
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ... import compat
-from . import copies, operations
+from . import autograd_ops, copies, operations
 from .values import value_of
 
 
@@ -62,6 +62,7 @@ _OPERATORS: dict[Any, str] = {
     operations.summed: SUM,
     operations.forked: "our_fork",
     operations.expanded_bias: "our_view",
+    autograd_ops.with_own_gradient: "our_view",
     **dict.fromkeys(
         (operations.convolved_term, operations.upsampling_weight, operations.projections), SMALL_OP
     ),

@@ -18,6 +18,7 @@ from ...spec.activations import DEFAULT_NEGATIVE_SLOPE
 from ...spec.dtypes import real_dtype, sum_dtype
 from ...spec.form import GROUP, NO_NORM, PLAIN, UNSET, Form
 from ...spec.operands import Operands
+from .autograd_ops import joined_parameters
 from .values import Order, strides_in
 
 _ONLY_SUM = Form(norm=NO_NORM)
@@ -150,9 +151,9 @@ def projections(
     other_biases: list[Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
     """Each ``F.linear(input, weight, bias) + other_bias``, as a term for a tensor of this rank."""
-    joined = F.linear(input, torch.cat(weights), torch.cat(biases))
+    joined = F.linear(input, joined_parameters(weights), joined_parameters(biases))
     if other_biases:
-        joined = joined + torch.cat(other_biases)
+        joined = joined + joined_parameters(other_biases)
     terms = joined.view(*joined.shape, *[1] * (rank - 2))
     return terms.split_with_sizes([weight.shape[0] for weight in weights], 1)
 

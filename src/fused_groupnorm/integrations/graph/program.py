@@ -7,6 +7,7 @@ from torch.fx import Graph, Node
 
 from . import frame_caches
 from .calls import NORM, is_size_query, name_of
+from .gradient_flow import shared_gradients
 from .memory import Memory, is_opaque
 from .values import Value, known, set_value, value_of
 
@@ -24,6 +25,7 @@ class Program:
         self.graph = graph
         self.memory = Memory(graph)
         self.permissions = permissions
+        self.shared_in_stock = shared_gradients(graph)
         self.restrided: set[Node] = set()  # may have other strides than stock's, through a rewrite
         self.channels_last: set[Node] = set()
         self.single_frames: set[Node] = set()  # convolutions of one frame, with one tap in time

@@ -6,6 +6,7 @@ from . import (
     casts,
     embeddings,
     epilogues,
+    gradients,
     in_place,
     layout,
     leftover_sums,
@@ -53,5 +54,6 @@ REWRITES = (
     leftover_sums.add_in_one_pass,
     layout.convolve_frames_as_images,
     embeddings.project_embeddings_together,
+    gradients.separate_gradients,
     caches.release_old_caches,
 )

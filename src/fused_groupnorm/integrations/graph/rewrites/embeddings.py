@@ -7,12 +7,11 @@ hardly notices them, but with their views, casts and gradients they take a sixth
 import operator
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.fx import Node
 
 from .. import operations
-from ..calls import arguments_of, input_of, is_size_query, name_of, operands_of
-from ..memory import is_opaque
+from ..calls import arguments_of, input_of, name_of, operands_of
+from ..gradient_flow import ends_of_gradients
 from ..program import Program
 from ..targets import is_distributed
 from ..values import known, value_of
@@ -27,7 +26,7 @@ class _Projection(NamedTuple):
 
 
 def project_embeddings_together(program: Program) -> None:
-    ends = _ends_of_gradients(program)
+    ends = ends_of_gradients(program.graph)
     batches: dict[object, list[list[_Projection]]] = {}
     for projection in filter(None, map(_projection_of, program.norms())):
         linear, parameters = projection.nodes[-1], projection.parameters
@@ -115,23 +114,3 @@ def _project(program: Program, batch: list[_Projection]) -> None:
         norm.update_kwarg("add", program.call(norm, own, operator.getitem, terms, number))
         for node in (*nodes, *nodes[0].all_input_nodes):
             program.remove(node)
-
-
-def _ends_of_gradients(program: Program) -> dict[Node, int]:
-    """For each node, a bit for every place from which a gradient may come back to it."""
-    ends: dict[Node, int] = {}
-    for number, node in enumerate(reversed(program.graph.nodes)):
-        ends[node] = 0
-        for user in node.users if _may_have_gradient(node) else ():
-            name = name_of(user)
-            if user.op == "output" or is_opaque(user) or name.endswith("_"):
-                ends[node] |= 1 << number
-            elif not name.endswith("_as") or node is input_of(user):
-                ends[node] |= ends[user]
-    return ends
-
-
-def _may_have_gradient(node: Node) -> bool:
-    value = value_of(node) or node.meta.get("example_value")
-    is_tensor = value_of(node) is not None or isinstance(value, Tensor)
-    return bool(getattr(value, "requires_grad", False)) if is_tensor else not is_size_query(node)
