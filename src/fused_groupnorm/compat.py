@@ -156,6 +156,8 @@ is_wrapped: Callable[[Tensor], bool] = _private(
     "torch._C:_functorch.is_functorch_wrapped_tensor", _yes
 )
 
+is_view: Callable[[Tensor], bool] = _private("torch:Tensor._is_view", _yes)
+
 _multiply_all = _private("torch:_foreach_mul", lambda tensors, by: [t * by for t in tensors])
 
 
@@ -289,6 +291,12 @@ _FEWEST_RECOMPILES = 64
 
 def is_checkpoint(target: object) -> bool:
     return getattr(target, "__name__", "") == "tag_activation_checkpoint"
+
+
+def inference_mode_change(target: object) -> int:
+    """1 for the call in a graph that enters that mode, and -1 for the one that leaves it."""
+    changes = {"_enter_inference_mode": 1, "_exit_inference_mode": -1}
+    return changes.get(getattr(target, "__name__", ""), 0)
 
 
 def checkpoint_context(body: torch.fx.GraphModule) -> Any:

@@ -73,3 +73,166 @@ def test_micro_batches_of_a_unet():
         return grads(model)
 
     assert_same(program, stock, 1e-3)
+
+
+def blocks(m, x):
+    """Long enough to become channels-last."""
+    return m.third(F.silu(m.other_norm(m.second(F.silu(m.norm(m.first(x)))))))
+
+
+def overwrite_data(tensor):
+    tensor.data = torch.randn(tensor.shape).to(tensor)
+
+
+def add_in_place(tensor):
+    with torch.no_grad():
+        tensor.add_(1)
+
+
+def with_upcast(m, x, other):
+    return F.silu(m.norm(other.float()))
+
+
+NOT_SAVED_IN_STOCK = {  # a function of an input and another tensor, and that tensor
+    "shift": (lambda m, x, t: F.silu(m.norm(x) + t), lambda m: m.shift.detach().clone()),
+    "full-size shift": (lambda m, x, t: F.silu(m.norm(x) + t), lambda m: sample()),
+    "scale": (lambda m, x, t: F.silu(m.norm(x) * (1 + t)), lambda m: m.scale),
+    "embedding": (lambda m, x, t: F.silu(m.norm(m.first(x) + t)), lambda m: m.shift),
+    "summand": (lambda m, x, t: F.silu(m.norm(t + m.shift)), lambda m: sample()),
+    "half input": (with_upcast, lambda m: sample().half()),
+    "norm's bias": (lambda m, x, t: blocks(m, x), lambda m: m.norm.bias),
+    "convolution's bias": (lambda m, x, t: blocks(m, x), lambda m: m.first.bias),
+    "bias in a sum": (lambda m, x, t: m.norm(m.first(x) + x).relu(), lambda m: m.first.bias),
+    "InstanceNorm's weight": (
+        lambda m, x, t: F.silu(F.instance_norm(x, weight=t)),
+        lambda m: m.weight,
+    ),
+    "input of an RMS norm": (
+        lambda m, x, t: F.silu(F.normalize(t.float(), dim=1) * m.weight.view(8, 1, 1)),
+        lambda m: sample().bfloat16(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NOT_SAVED_IN_STOCK)
+def test_changes_before_backward(name):
+    function, other_of = NOT_SAVED_IN_STOCK[name]
+
+    def program(model):
+        for change in (overwrite_data, add_in_place):
+            other = other_of(model)
+            output = model(sample().requires_grad_(), other)
+            change(other)
+            loss_of(output).backward()
+        return grads(model)
+
+    assert_same(program, function)
+
+
+def test_state_that_is_updated_in_place():
+    def program(model):
+        state = sample()
+        for _ in range(3):
+            state += model(state)
+        loss_of(state).backward()
+        return grads(model)
+
+    assert_same(program, lambda m, x: F.silu(m.norm(x + m.shift)))
+
+
+def made_for_inference(m, x, outside):
+    with torch.inference_mode():
+        inside = x.mean((2, 3), keepdim=True)
+    return F.silu(m.norm(x) + outside) + m.other_norm(x + inside) + m.norm(x) * inside.clone()
+
+
+def test_tensors_made_under_inference_mode():
+    def program(model):
+        with torch.inference_mode():
+            outside = sample()
+        loss_of(model(sample(), outside)).backward()
+        return grads(model)
+
+    assert_same(program, made_for_inference)
+
+
+def with_sum_for_two_heads(m, x):
+    total = x + m.scale.expand_as(x)
+    return F.silu(m.norm(total)), total * 2
+
+
+HEADS = {
+    "repeated op": lambda m, x: (m.norm(m.first(F.silu(x))), m.other_norm(m.second(F.silu(x)))),
+    "sum": lambda m, x: with_sum_for_two_heads(m, x)[::-1],
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_backward_through_each_head_in_turn(name):
+    def program(model):
+        input = sample().requires_grad_()
+        for head in model(input):
+            loss_of(head).backward()
+        return [input.grad, *grads(model)]
+
+    assert_same(program, HEADS[name])
+
+
+LAYOUTS = {
+    "convolutions": blocks,
+    "pointwise": lambda m, x: m.shortcut(F.silu(m.norm(blocks(m, x)))),
+    "residual": lambda m, x: blocks(m, F.silu(m.norm(blocks(m, x) + x))),
+    "scaled input": lambda m, x: blocks(m, F.pad(x * 2, (1, 0, 1, 0), mode="replicate")),
+    "joined": lambda m, x: blocks(m, torch.cat([x, blocks(m, x)], 2)),
+    "permuted input": lambda m, x: blocks(m, x.transpose(-1, -2).contiguous()),
+}
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_gradients_have_stock_strides(name, rank):
+    def program(model):
+        input = sample(*(3, 6, 4)[-rank:]).requires_grad_()
+        (by_input,) = torch.autograd.grad(loss_of(model(input)), input, create_graph=True)
+        loss = loss_of(model(input)) + by_input.square().sum() / 100
+        gradients = torch.autograd.grad(loss, [input, *model.parameters()], allow_unused=True)
+        return [by_input, *(gradient for gradient in gradients if gradient is not None)]
+
+    function = LAYOUTS[name]
+    if rank == 3 and name == "scaled input":
+        function = lambda m, x: blocks(m, F.pad(x * 2, (1, 0) * 3, mode="replicate"))  # noqa: E731
+    assert_same(program, function, 1e-3, rank)
+
+
+def seen_cast(m, x):
+    wide = x.half().float()
+    return wide, F.silu(m.norm(wide)) + wide
+
+
+def seen_factor(m, x):
+    factor = 1 + m.scale
+    return factor, F.silu(m.norm(x) * factor)
+
+
+def seen_mean_square(m, x):
+    square = x.square().mean(1, keepdim=True)
+    return square, m.norm(F.silu(x * (square + 1e-3).rsqrt()))
+
+
+@pytest.mark.parametrize("function", [seen_cast, seen_factor, seen_mean_square])
+def test_gradient_of_a_returned_value(function):
+    def program(model):
+        seen, output = model(sample().requires_grad_())
+        return torch.autograd.grad(loss_of(output), seen)
+
+    assert_same(program, function, 1e-3)
+
+
+def test_gradient_of_a_value_that_a_hook_keeps():
+    def program(model):
+        kept = []
+        model.norm.register_forward_pre_hook(lambda _, inputs: kept.extend(inputs))
+        output = model(sample().half().requires_grad_())
+        return torch.autograd.grad(loss_of(output), kept)
+
+    assert_same(program, lambda m, x: F.silu(m.norm(x.float())))

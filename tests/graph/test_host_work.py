@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fused_groupnorm.integrations.graph import operations
+from fused_groupnorm.integrations.graph import autograd_ops, operations
 from fused_groupnorm.integrations.graph.rewrites import embeddings
 
 from fusing import DEVICE
@@ -102,11 +102,11 @@ def test_gradients_of_a_float32_stream_meet_in_one_pass(name):
             return readers(m, F.silu(m.norm(x) + x))
 
     result = compare(function, limit=2e-2)
-    assert [n.args[2] for n in result.nodes if n.target is operations.forked] == [casts][:casts]
+    assert [n.args[2] for n in result.nodes if n.target is autograd_ops.forked] == [casts][:casts]
 
 
 def test_fork_adds_gradients_as_autograd_would():
     x = torch.randn(64, requires_grad=True)
     gradients = torch.randn(64), *torch.randn(2, 64).bfloat16()
-    (ours,) = torch.autograd.grad(operations.forked(x, torch.bfloat16, 2), x, gradients)
+    (ours,) = torch.autograd.grad(autograd_ops.forked(x, torch.bfloat16, 2), x, gradients)
     assert torch.equal(ours, gradients[0] + gradients[1].float() + gradients[2].float())

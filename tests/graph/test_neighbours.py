@@ -199,7 +199,7 @@ def test_cache_that_changes_after_the_norm_is_read_late():
 def test_sequence_with_channels_innermost_takes_all_of_it(trains):
     def function(m, x, cache):
         total = x.mT.contiguous().mT + x.mT.sin().contiguous().mT
-        return m.second(torch.cat([cache, F.silu(m.norm(total))], 2)), total.sum()
+        return m.second(torch.cat([cache, F.silu(m.norm(total))], 2)) * total.sum()
 
     (norm,) = compare(function, sample(6), sample(2), trains=trains).norms
     assert (norm.terms, norm.form.pad) == ({"residual"}, (0, 0, 2, 0))

@@ -320,6 +320,36 @@ def test_rounding_before_widening_is_kept():
     assert result.norms[0].dtypes[1] == torch.bfloat16
 
 
+def rms(x):
+    return x * (x.square().mean(1, keepdim=True) + 1e-3).rsqrt()
+
+
+ROUNDINGS = {
+    "RMS norm": lambda m, x: rms(x).bfloat16().float(),
+    "wider weight": lambda m, x: rms(x).bfloat16() * torch.ones_like(m.weight).view(8, 1, 1),
+    "activation": lambda m, x: F.relu(rms(x).bfloat16()).float(),
+    "two half types": lambda m, x: m.norm(x).bfloat16().half().float(),
+    "from one half type": lambda m, x: F.group_norm(x.half(), 2).bfloat16().half().float(),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDINGS)
+def test_rounded_values_stay_rounded(name):
+    compiled = torch.compile(Parts(ROUNDINGS[name]), backend=backend.fused_groupnorm)
+    with torch.no_grad(), fused_calls() as norms:
+        output = compiled(sample())
+    assert norms
+    assert output.bfloat16().float().equal(output)
+
+
+def test_rounded_divisor_and_embedding_stay_rounded():
+    def function(m, x):
+        divisor = (x.square().mean(1, keepdim=True) + 1e-3).rsqrt().bfloat16()
+        return x * divisor, m.norm(m.first(x) + x + m.shift.bfloat16())
+
+    assert compare(function, trains=False, limit=1e-5).norms
+
+
 def test_inputs_that_are_views_of_one_tensor():
     def function(m, x, alias):
         h = m.norm(x)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import operator
 from types import SimpleNamespace
 from unittest import mock
 
@@ -133,11 +134,15 @@ def observed(run, model, inputs, trains):
         tensors=[*outputs, *inputs, *model.buffers()],
         sharing=sharing([*inputs, *outputs]),
         gradients=gradients,
+        are_views=[tensor._is_view() for tensor in outputs],
     )
 
 
 def assert_same_step(ours, stock, limit):
     assert ours.sharing == stock.sharing
+    assert all(map(operator.le, ours.are_views, stock.are_views))  # a view allows less
+    mine, theirs = (sharing([g for g in s.gradients if g is not None]) for s in (ours, stock))
+    assert all(theirs[first] == theirs[place] for place, first in enumerate(mine)), (mine, theirs)
     for mine, theirs in zip(ours.tensors, stock.tensors, strict=True):
         described = [(t.shape, t.stride(), t.dtype, t.requires_grad) for t in (mine, theirs)]
         assert described[0] == described[1], described
@@ -176,10 +181,12 @@ def compare(function, *inputs, trains=True, limit=1e-4, dtype=None, **options):
     except AssertionError as error:
         raise AssertionError("\n".join([str(error), *(graph.code for graph in graphs)])) from error
     nodes = [node for graph in graphs for node in graph.graph.nodes]
+    names = [calls.name_of(node) for node in nodes if node.op.startswith("call_")]
     return SimpleNamespace(
         norms=norms,
         nodes=nodes,
-        ops=[calls.name_of(node) for node in nodes if node.op.startswith("call_")],
+        ops=[name for name in names if name != calls.SNAPSHOT],
+        snapshots=names.count(calls.SNAPSHOT),
         activations=[norm.activation for norm in norms],
         terms=[norm.terms for norm in norms],
         biased=sum(bool(calls.arguments_of(n, *calls.CONVOLUTIONS).get("bias")) for n in nodes),

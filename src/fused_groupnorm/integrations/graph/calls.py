@@ -24,6 +24,8 @@ NORM = "our_norm"
 REORDER = "our_reorder"
 COPY = "our_copy"
 SUM = "our_sum"
+SEEN = "our_seen"
+SNAPSHOT = "our_snapshot"
 SMALL_OP = "our_small_op"  # on weights and terms
 CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 CASTS = _names("to type type_as float half bfloat16 double")
@@ -55,12 +57,16 @@ _OPERATORS: dict[Any, str] = {
         for name in _names("add sub mul floordiv mod pow matmul and or xor lshift rshift")
     },
     operations.norm: NORM,
-    operations.reordered: REORDER,
+    autograd_ops.reordered: REORDER,
+    autograd_ops.handed_out: REORDER,
+    autograd_ops.with_gradient_in: REORDER,
+    autograd_ops.seen: SEEN,
+    autograd_ops.snapshot: SNAPSHOT,
     operations.contiguous_above: REORDER,
     operations.pointwise_convolution: "our_convolution",
     operations.frame_convolution: "our_convolution",
     operations.summed: SUM,
-    operations.forked: "our_fork",
+    autograd_ops.forked: "our_fork",
     operations.expanded_bias: "our_view",
     autograd_ops.with_own_gradient: "our_view",
     **dict.fromkeys(

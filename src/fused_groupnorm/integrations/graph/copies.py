@@ -13,7 +13,7 @@ from torch import Tensor
 from ... import reference
 from ...execution.context import is_plain_eager, needs_graph
 from ...spec.form import Form
-from .operations import reordered
+from .autograd_ops import reordered
 from .values import Order, channels_last
 
 _WORD = torch.int64

@@ -6,7 +6,19 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .calls import CASTS, COPY, NORM, REORDER, RESHAPES, input_of, is_size_query, name_of
+from .calls import (
+    CASTS,
+    CONVOLUTIONS,
+    COPY,
+    NORM,
+    REORDER,
+    RESHAPES,
+    SEEN,
+    SMALL_OP,
+    input_of,
+    is_size_query,
+    name_of,
+)
 from .memory import is_opaque
 from .values import Value, value_of
 
@@ -14,6 +26,8 @@ from .values import Value, value_of
 _PASSES_GRADIENT = CASTS | {"add", "add_", "sub", "sub_", "clone", "contiguous", REORDER}
 # Theirs passes on a view of it.
 _VIEWS_GRADIENT = (RESHAPES - {"contiguous"}) | {"cat", "stack", "expand", "expand_as", COPY}
+# Their gradients have the same strides, whatever those of the gradient that they get.
+_RESETS_STRIDES = CONVOLUTIONS | {NORM, SMALL_OP, "linear", "layer_norm", "narrow"}
 
 
 class Share(NamedTuple):
@@ -36,6 +50,19 @@ def ends_of_gradients(graph: Graph) -> dict[Node, int]:
             elif not name.endswith("_as") or node is input_of(user):
                 ends[node] |= ends[user]
     return ends
+
+
+def exposed_gradients(graph: Graph) -> set[Node]:
+    """The tensors whose gradient's strides may show outside the graph."""
+    exposed: set[Node] = set()
+    for node in graph.nodes:
+        is_outside = node.op == "placeholder" or name_of(node) == SEEN or is_opaque(node)
+        passes_on = name_of(node) not in _RESETS_STRIDES
+        if _may_have_gradient(node) and (
+            is_outside or (passes_on and not exposed.isdisjoint(node.all_input_nodes))
+        ):
+            exposed.add(node)
+    return exposed
 
 
 def shared_gradients(graph: Graph) -> dict[Node, set[Share]]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from ... import compat
 from .calls import (
     CASTS,
     CONVOLUTIONS,
@@ -23,6 +24,7 @@ from .calls import (
     REORDER,
     RESHAPES,
     SMALL_OP,
+    SNAPSHOT,
     SUM,
     input_of,
     is_size_query,
@@ -35,7 +37,7 @@ _ALLOCATES = (
     | ELEMENTWISE
     | POOLS
     | {NORM, "group_norm", "instance_norm", "batch_norm", "layer_norm", "rms_norm", "normalize"}
-    | {COPY, SUM, SMALL_OP, "our_convolution"}
+    | {COPY, SUM, SMALL_OP, SNAPSHOT, "our_convolution"}
     | {"linear", "matmul", "bmm", "baddbmm", "scaled_dot_product_attention", "softmax"}
     | {"cat", "stack", "clone", "repeat", "repeat_interleave", "pad", "interpolate"}
     | {"mean", "sum", "var", "std"}
@@ -63,8 +65,12 @@ class Memory:
         self._exposed: set[Node] = set()  # roots that code outside the graph can reach
         self._returned: set[Node] = set()
         self._barriers: list[Node] = []  # might write to anything exposed, or switch a mode
+        inference_modes = 0
         for node in graph.nodes:
             self._add(node)
+            inference_modes += compat.inference_mode_change(node.target)
+            if inference_modes:  # its tensors cannot be saved or changed later, but copies can
+                self._exposed.add(node)
 
     def roots(self, node: Node) -> frozenset[Node]:
         if node not in self._roots:
@@ -101,6 +107,11 @@ class Memory:
             self._writes[root] or root in self._exposed or root in self._returned
             for root in self.roots(value)
         )
+
+    def may_change_after(self, value: Node, place: Node) -> bool:
+        """In this graph, or after it has returned."""
+        is_reachable = any(r in self._exposed or r in self._returned for r in self.roots(value))
+        return is_reachable or self.is_written_after(value, place)
 
     def is_last_to_share(self, value: Node, place: Node) -> bool:
         """Whether no other tensor from before ``place`` reads this memory after it."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from ... import compat, functional
-from ...execution.context import is_plain_eager, is_transforming
+from ...execution.context import is_plain_eager
 from ...execution.dispatch import look_up
 from ...execution.forms import run_form
 from ...spec.activations import DEFAULT_NEGATIVE_SLOPE
@@ -19,7 +19,6 @@ from ...spec.dtypes import real_dtype, sum_dtype
 from ...spec.form import GROUP, NO_NORM, PLAIN, UNSET, Form
 from ...spec.operands import Operands
 from .autograd_ops import joined_parameters
-from .values import Order, strides_in
 
 _ONLY_SUM = Form(norm=NO_NORM)
 
@@ -156,62 +155,6 @@ def projections(
         joined = joined + joined_parameters(other_biases)
     terms = joined.view(*joined.shape, *[1] * (rank - 2))
     return terms.split_with_sizes([weight.shape[0] for weight in weights], 1)
-
-
-def forked(tensor: Tensor, dtype: torch.dtype, count: int) -> tuple[Tensor, ...]:
-    """The tensor, and what each of ``count`` readers would get from autocast."""
-    if is_transforming():
-        return tensor, *(tensor.to(dtype) for _ in range(count))
-    forks: tuple[Tensor, ...] = _Fork.apply(tensor, dtype, count)
-    return forks
-
-
-class _Fork(torch.autograd.Function):
-    """Autograd would widen each narrow gradient in a pass of its own, and then add them up."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, dtype: torch.dtype, count: int) -> tuple[Tensor, ...]:
-        ctx.dtype = tensor.dtype
-        ctx.set_materialize_grads(False)
-        narrow = tensor.to(dtype)
-        return tensor.view_as(tensor), *(narrow.view_as(narrow) for _ in range(count))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, None, None]:
-        total = None
-        for gradient in gradients:
-            if gradient is not None:
-                total = gradient.to(ctx.dtype) if total is None else total + gradient
-        return total, None, None
-
-
-def reordered(tensor: Tensor, order: Order, gradient_order: Order | None = None) -> Tensor:
-    """The tensor with exactly the dense strides of this order, copied only if it has to be."""
-    strides = strides_in(order, tensor.shape)
-    if tensor.stride() == strides:
-        return tensor
-    permuted = tensor.permute(order)
-    needs_graph = torch.is_grad_enabled() and tensor.requires_grad
-    if permuted.is_contiguous() or is_transforming():
-        dense = permuted.contiguous().flatten().view(permuted.shape)
-        return dense.movedim(tuple(range(len(order))), order)
-    if needs_graph and gradient_order is not None:
-        copy: Tensor = _Reorder.apply(tensor, order, gradient_order)
-        return copy
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
-
-
-class _Reorder(torch.autograd.Function):
-    """PyTorch's own copy would pass the gradient on in the layout of the other side."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, order: Order, gradient_order: Order) -> Tensor:
-        ctx.orders = gradient_order, order
-        return reordered(tensor, order)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return reordered(gradient, *ctx.orders), None, None
 
 
 def contiguous_above(tensor: Tensor, elements: int) -> Tensor:

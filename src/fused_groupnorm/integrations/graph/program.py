@@ -27,6 +27,8 @@ class Program:
         self.permissions = permissions
         self.shared_in_stock = shared_gradients(graph)
         self.restrided: set[Node] = set()  # may have other strides than stock's, through a rewrite
+        self.saved_in_stock: set[Node] = set()  # for backward, by the ops that our norms replace
+        self.narrowed: set[Node] = set()  # norms that have taken a cast which rounds
         self.channels_last: set[Node] = set()
         self.single_frames: set[Node] = set()  # convolutions of one frame, with one tap in time
         self.summing_norms: set[Node] = set()  # will take the residual sum that they read
@@ -84,6 +86,8 @@ class Program:
         set_value(new, known(old))
         if "example_value" in old.meta:  # Inductor reads it
             new.meta["example_value"] = old.meta["example_value"]
+        if old in self.saved_in_stock:
+            self.saved_in_stock.add(new)
         if not same_strides:
             self.restrided.add(new)
         self.remove(old)

@@ -40,6 +40,11 @@ class Value(NamedTuple):
     def is_float(self) -> bool:
         return self.dtype in FLOAT_DTYPES
 
+    def is_dense_in(self, order: Order) -> bool:
+        """Whatever the strides of its dimensions of size 1 are."""
+        own, other = ([d for d in dims if self.shape[d] > 1] for dims in (self.order or (), order))
+        return self.order is not None and own == other
+
     def is_per_channel(self, of: "Value") -> bool:
         """Whether this is a term for the tensor ``of`` that varies by sample and channel only."""
         missing = of.rank - self.rank

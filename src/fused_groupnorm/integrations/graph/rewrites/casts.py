@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .. import operations
+from .. import autograd_ops
 from ..calls import CASTS, CONVOLUTIONS, RESHAPES, arguments_of, input_of, name_of
 from ..program import Program, readers
 from ..values import known, value_of
@@ -23,6 +23,19 @@ def read_before_widening(program: Program) -> None:
             norm.update_kwarg("input", source)
             program.remove(cast)
             program.absorb(norm, "the cast before it")
+
+
+def undoes_rounding(narrowed: bool, before: torch.dtype, after: torch.dtype) -> bool:
+    """Whether a norm must leave this change of its result's dtype to the model.
+
+    A model that rounds a tensor, and then converts it again, means that rounding. And the kernel
+    does not mix float64 with the other types.
+    """
+    return before != after and (narrowed or torch.float64 in (before, after))
+
+
+def narrows(before: torch.dtype, after: torch.dtype) -> bool:
+    return torch.promote_types(before, after) != after
 
 
 def unwidened(node: Any) -> Any:
@@ -67,7 +80,7 @@ def fork_for_autocast(program: Program) -> None:
         if len({dtypes[user] for user in casting}) != 1 or not program.memory.is_private(norm):
             continue
         place, narrow = norm.next, value._replace(dtype=known(casting[0]).dtype)
-        fork = program.call(place, value, operations.forked, norm, narrow.dtype, len(casting))
+        fork = program.call(place, value, autograd_ops.forked, norm, narrow.dtype, len(casting))
         wide = program.call(place, value, operator.getitem, fork, 0)
         for number, user in enumerate(casting, 1):
             user.replace_input_with(

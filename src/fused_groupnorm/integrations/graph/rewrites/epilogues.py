@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Node
 
 from ..calls import (
@@ -18,8 +17,8 @@ from ..calls import (
 )
 from ..program import Program, only_reader, readers
 from ..values import known, value_of
+from .casts import narrows, undoes_rounding
 
-_WAS_NARROWED = "fused_groupnorm_was_narrowed"
 _ACTIVATION = "the activation"
 _IN_THE_KERNEL = "silu", "relu", "relu6", "leaky_relu", "gelu", "mish"
 
@@ -45,8 +44,8 @@ def _absorb_cast(program: Program, norm: Node) -> bool:
         return False
     if not _may_become(program, norm, cast):
         return False
-    if known(cast).dtype.itemsize < known(norm).dtype.itemsize:
-        norm.meta[_WAS_NARROWED] = True
+    if narrows(known(norm).dtype, known(cast).dtype):
+        program.narrowed.add(norm)
     _become(program, chain, cast)
     program.absorb(norm, "the cast after it")
     return True
@@ -131,9 +130,7 @@ def _may_become(program: Program, norm: Node, result: Node) -> bool:
     before, after = known(norm), value_of(result)
     if not (after and after.is_float and after.order is not None and after.device == before.device):
         return False
-    # The kernel has one type of arithmetic. And a model that rounds and widens again means it.
-    keeps_dtype = torch.float64 in (after.dtype, before.dtype) or norm.meta.get(_WAS_NARROWED)
-    if keeps_dtype and after.dtype != before.dtype:
+    if undoes_rounding(norm in program.narrowed, before.dtype, after.dtype):
         return False
     return not program.memory.has_barrier(norm, result)
 

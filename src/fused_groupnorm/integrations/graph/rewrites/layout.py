@@ -8,20 +8,20 @@ from typing import Any
 
 from torch.fx import Node
 
-from .. import copies, operations
+from .. import autograd_ops, copies, operations
 from ..axes import only_dimension
 from ..calls import (
     CONVOLUTIONS,
+    NORM,
     POOLS,
     arguments_of,
     has_geometry,
     input_of,
     is_size_query,
     name_of,
-    set_argument,
 )
+from ..gradient_flow import exposed_gradients
 from ..program import Program, readers
-from ..targets import is_distributed
 from ..values import Order, channels_last, known, value_of
 from .casts import HALF_DTYPES
 from .regions import MOST_ELEMENTS, activations_of, channels_last_nodes, is_channels_last_in_stock
@@ -66,6 +66,7 @@ class _Layouts:
         self._entered: dict[Node, Node] = {}
         self._tolerant: set[Node] = set()
         self._caches = program.new_caches()
+        self._exposed_gradients = exposed_gradients(program.graph)
         for node in reversed(program.graph.nodes):
             if self._is_one_of_many_clones(node):
                 self._turned.discard(node)
@@ -88,10 +89,17 @@ class _Layouts:
             elif changed and name_of(node) not in RESULT_IS_CONTIGUOUS:
                 self._changed.add(node)
                 self._adapt(node)
+            if node in self._turned or node in self._changed or self._reads_other_layout(node):
+                self._shield_gradients(node)
             if node in self._program.restrided or node in self._turned:
                 self._changed.add(node)
             if node in self._changed and self._is_pinned(node):
                 self._pin(node)
+
+    def _reads_other_layout(self, node: Node) -> bool:
+        """Our norm keeps the layout of its input, where PyTorch's may not."""
+        source = value_of(input_of(node)) if name_of(node) == NORM else None
+        return bool(source and source.order != known(node).order)
 
     def _is_one_of_many_clones(self, node: Node) -> bool:
         """If they all need stock's strides, their source is better restored once."""
@@ -103,7 +111,7 @@ class _Layouts:
     def _turn(self, node: Node) -> None:
         name, order, source = name_of(node), channels_last(known(node).rank), input_of(node)
         if name == "contiguous":
-            _retarget(node, operations.reordered, source, order, self._order_now(source))
+            _retarget(node, autograd_ops.reordered, source, order, self._order_now(source))
         elif name == "clone":
             stock = known(node).order
             _retarget(node, copies.cloned, source, stock if self._is_pinned(node) else order)
@@ -145,19 +153,24 @@ class _Layouts:
     def _enter(self, node: Node, user: Node, order: Order) -> Node:
         entered = self._entered.get(node)
         if entered is None or not self._memory.can_move_read([node], entered, user):
-            arguments = node, order, self._order_now(node)
-            entered = self._program.call(user, known(node), operations.reordered, *arguments)
+            is_exposed = node in self._exposed_gradients and node not in self._changed
+            arguments = (
+                node,
+                order,
+                _gradient_order(node, user) if is_exposed else self._order_now(node),
+            )
+            entered = self._program.call(user, known(node), autograd_ops.reordered, *arguments)
             self._entered[node] = entered
             self._changed.add(entered)
             self._turned.add(entered)
         return entered
 
-    def _restore(self, node: Node, user: Node) -> Node:
+    def _restore(self, node: Node, user: Node, op: Any = autograd_ops.reordered) -> Node:
         if node not in self._restored:
             # Past a barrier, gradients might be off.
             place = node.next if self._memory.has_barrier(node, user) else user
             arguments = node, known(node).order, self._order_now(node)
-            restored = self._program.call(place, known(node), operations.reordered, *arguments)
+            restored = self._program.call(place, known(node), op, *arguments)
             restored.meta["example_value"] = node.meta.get("example_value")
             self._restored[node] = restored
         return self._restored[node]
@@ -170,7 +183,9 @@ class _Layouts:
 
     def _pin(self, node: Node) -> None:
         users = readers(node)
-        restored = self._restore(node, node.next)
+        restored = self._restore(node, node.next, autograd_ops.handed_out)
+        if known(node).requires_grad:
+            self._exposed_gradients.add(restored)
         for user in users:
             user.replace_input_with(node, restored)
 
@@ -196,15 +211,36 @@ class _Layouts:
             source = input_of(node)
             dense = self._program.call(node, known(source), "contiguous", source)
             node.replace_input_with(source, dense)
-        elif name in CONVOLUTIONS and is_distributed():
-            self._keep_gradient_strides(node)
 
-    def _keep_gradient_strides(self, conv: Node) -> None:
-        """DDP warns if a gradient's strides differ, even in dimensions of size 1."""
-        weight: Any = arguments_of(conv, name_of(conv)).get("weight")
-        value = value_of(weight)
-        if not (value and value.requires_grad and value.order == tuple(range(value.rank))):
+    def _shield_gradients(self, node: Node) -> None:
+        """Has a node that runs in another layout give stock's to the gradients that can show."""
+        is_convolution = name_of(node) in CONVOLUTIONS
+        if not known(node).requires_grad:
             return
-        if value.shape[1] == 1 or set(value.shape[2:]) == {1}:
-            flat = self._program.call(conv, None, "flatten", weight)
-            set_argument(conv, "weight", self._program.call(conv, value, "view_as", flat, weight))
+        for input in node.all_input_nodes:
+            if (
+                input in self._changed
+                or input not in self._exposed_gradients
+                or not value_of(input)
+            ):
+                continue
+            value, order = known(input), _gradient_order(input, node)
+            contiguous = tuple(range(value.rank))
+            if value.rank < 2 or (value.is_per_channel(known(node)) and not is_convolution):
+                continue
+            if node in self._turned and order == channels_last(value.rank):
+                continue
+            if is_convolution and order == value.order == contiguous:
+                # The backward of two views copies a weight's gradient, with no Python in it.
+                flat = self._program.call(node, value, "flatten", input)
+                shielded = self._program.call(node, value, "view_as", flat, input)
+            else:
+                arguments = autograd_ops.with_gradient_in, input, order
+                shielded = self._program.call(node, value, *arguments)
+            node.replace_input_with(input, shielded)
+
+
+def _gradient_order(input: Node, user: Node) -> Order:
+    """In the stock model, where an op's gradients have the layout of its result."""
+    rank, result = known(input).rank, known(user)
+    return result.order if result.order and result.rank == rank else tuple(range(rank))

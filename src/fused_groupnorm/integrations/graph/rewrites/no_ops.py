@@ -19,6 +19,7 @@ from ..calls import (
     name_of,
     operands_of,
 )
+from ..gradient_flow import ends_of_gradients
 from ..program import Program, only_reader, readers
 from ..values import known, value_of
 
@@ -67,10 +68,12 @@ def share_repeats(program: Program) -> None:
     And each block of a UNet activates the same time embedding.
     """
     earlier: dict[str, Node] = {}
+    ends = ends_of_gradients(program.graph)
     for node in program.nodes("getitem", "interpolate", "cat", "silu"):
         if not _may_be_shared(program, node):
             continue
-        key = repr((node.target, node.args, node.kwargs))
+        # Backward frees what an op has saved, so both must be in the same backward passes.
+        key = repr((node.target, node.args, node.kwargs, ends[node]))
         first = earlier.setdefault(key, node)
         reads = first, *node.all_input_nodes
         if first is not node and program.memory.can_move_read(reads, first, node):

@@ -27,6 +27,7 @@ def use_our_kernel(program: Program) -> None:
         value, own = known(node), node.args[0] if name_of(node) == "getitem" else None
         norm = program.call(own or node, value, operations.norm, **arguments, out_dtype=value.dtype)
         program.add_norm(norm, node)
+        program.saved_in_stock.update(_saved_in_stock(node, arguments))
         program.replace(node, norm)
         if isinstance(own, Node):
             for unused in list(own.users):
@@ -34,15 +35,18 @@ def use_our_kernel(program: Program) -> None:
             program.remove(own)
 
 
-def copy_what_backward_would_lose(program: Program) -> None:
-    """Our norm saves tensors for backward that stock may not, and the model may overwrite those."""
-    for norm in program.norms():
-        for name in NAMES if known(norm).requires_grad else ():
-            operand = norm.kwargs.get(name)
-            if isinstance(operand, Node) and program.memory.is_written_after(operand, norm):
-                copy = program.call(norm, known(operand), "clone", operand)
-                program.restrided.add(copy)
-                norm.update_kwarg(name, copy)
+def _saved_in_stock(norm: Node, arguments: dict[str, Any]) -> list[Node]:
+    """PyTorch's GroupNorm saves its input and weight, unless it makes a copy of them first."""
+    if name_of(norm) not in ("group_norm", "instance_norm"):
+        return [arguments[name] for name in NAMES if arguments.get(name)]
+    names = ["input", "weight"] if name_of(norm) == "group_norm" else ["input"]
+    given = [arguments[name] for name in names if arguments[name]]
+    return [
+        operand
+        for operand in given
+        if known(operand).dtype == known(norm).dtype
+        and known(operand).is_dense_in(tuple(range(known(operand).rank)))
+    ]
 
 
 def why_skipped(node: Node) -> str:

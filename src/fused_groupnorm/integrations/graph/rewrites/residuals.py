@@ -9,7 +9,8 @@ from typing import Any
 
 from torch.fx import Node
 
-from ..calls import CASTS, input_of, name_of
+from ..calls import CASTS, CONVOLUTIONS, input_of, name_of
+from ..gradient_flow import ends_of_gradients
 from ..program import Program
 from ..values import known, value_of
 from .sums import TERM, embedding_of, full_side, sides_of
@@ -19,6 +20,7 @@ _SUM = "the residual sum"
 
 def choose_sums(program: Program) -> None:
     taken: set[Node] = set()
+    ends = ends_of_gradients(program.graph)
     for norm in program.norms():
         total: Any = norm.kwargs["input"]
         if total in taken or norm.kwargs.get("add") or not _is_residual_sum(total):
@@ -26,6 +28,8 @@ def choose_sums(program: Program) -> None:
         is_only_input = sum(operand is total for operand in norm.kwargs.values()) == 1
         if not (is_only_input and known(total).order and program.memory.is_private(total)):
             program.leave(norm, _SUM, "it leaves the graph, or is changed in place")
+        elif ends[total] != ends[norm] and not _frees_in_stock(total):
+            program.leave(norm, _SUM, "a backward pass may reach the sum without the norm")
         elif not program.move_norm(norm, min(total.users)):
             program.leave(norm, _SUM, "another op needs it first")
         elif _may_wait(program, total, norm):
@@ -64,6 +68,13 @@ def _is_residual_sum(node: Node) -> bool:
     return bool(sides) and not embedding_of(node) and len({known(s).device for s in sides}) == 1
 
 
+def _frees_in_stock(total: Node) -> bool:
+    """Backward frees what our norm has saved. That only shows if stock allows a second pass."""
+    return any(
+        name_of(side) in CONVOLUTIONS and known(side).requires_grad for side in sides_of(total)
+    )
+
+
 def _may_wait(program: Program, total: Node, norm: Node) -> bool:
     return program.memory.can_move_read(sides_of(total), total, norm)
 
@@ -73,7 +84,8 @@ def _before_cast(program: Program, term: Node, norm: Node) -> Node:
     source: Any = input_of(term) if name_of(term) in CASTS else None
     value = value_of(source)
     is_wider = value and value.is_float and value.dtype.itemsize == 4
-    if is_wider and known(source).device == known(term).device and known(term).dtype.itemsize == 2:
+    is_as_sum = known(term).dtype == known(norm.kwargs["input"]).dtype  # or the model means it
+    if is_wider and is_as_sum and known(source).device == known(term).device:
         return source if program.memory.can_move_read([source, term], term, norm) else term
     return term
 

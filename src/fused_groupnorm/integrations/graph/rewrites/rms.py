@@ -13,7 +13,7 @@ from ..calls import CASTS, arguments_of, input_of, is_number, name_of, operands_
 from ..program import Program, only_reader
 from ..targets import is_target
 from ..values import known, value_of
-from .casts import HALF_DTYPES, unwidened
+from .casts import HALF_DTYPES, narrows, undoes_rounding, unwidened
 
 
 @dataclass
@@ -24,6 +24,7 @@ class _Spelling:
     order: tuple[int, ...]
     parts: list[Node]
     options: dict[str, Any]  # of operations.norm
+    is_narrowed: bool = False  # by a cast among the parts
 
     @property
     def is_in_order(self) -> bool:
@@ -53,11 +54,22 @@ def use_rms_kernel(program: Program) -> None:
             end, value, operations.norm, input=found.input, **options, out_dtype=value.dtype
         )
         program.add_norm(norm, node)
+        if found.is_narrowed:
+            program.narrowed.add(norm)
+        program.saved_in_stock.update(_saved_in_stock(found))
         if not found.is_in_order:
             result = program.call(end, stock, "permute", norm, found.order)
         program.replace(end, result)
         for part in sorted(found.parts, reverse=True):
             program.remove(part)
+
+
+def _saved_in_stock(found: _Spelling) -> list[Node]:
+    """Its products save their factors, but of a tensor that is widened first, only the copy."""
+    source = known(found.input)
+    is_widened = any(known(part).dtype.itemsize > source.dtype.itemsize for part in found.parts)
+    factors = [found.options.get("weight"), None if is_widened else found.input]
+    return [factor for factor in factors if factor and source.requires_grad]
 
 
 def _spelling_at(node: Node) -> _Spelling | None:
@@ -124,6 +136,10 @@ def _quotients(node: Node) -> list[tuple[Any, Any, str]]:
 def _mean_square(divisor: Any, root: str, input: Any) -> tuple[list[Node], Any, Any] | None:
     """The nodes of ``root(mean(input², dim, keepdim=True) + eps)``, then ``dim`` and ``eps``."""
     parts = [divisor, input_of(divisor)] if name_of(divisor) in CASTS else [divisor]
+    if not (value_of(divisor) and value_of(input)):
+        return None
+    if narrows(known(unwidened(input)).dtype, known(divisor).dtype):  # which the model means
+        return None
     if name_of(parts[-1]) != root or not (terms := operands_of(input_of(parts[-1]), "add")):
         return None
     mean, eps = terms if name_of(terms[0]) == "mean" else terms[::-1]
@@ -144,16 +160,17 @@ def _take(found: _Spelling, user: Node) -> bool:
     last, options = found.parts[-1], found.options
     if not value_of(user) or known(user).device != known(last).device or not known(user).is_float:
         return False
+    before, after = known(last).dtype, known(user).dtype
+    if undoes_rounding(found.is_narrowed, before, after):
+        return False
     if order := permutation_of(user):
         if found.is_in_order:
             return False
         found.order = tuple(found.order[dim] for dim in order)
         return True
     if name_of(user) in CASTS:
-        return input_of(user) is last and torch.float64 not in (
-            known(user).dtype,
-            known(last).dtype,
-        )
+        found.is_narrowed |= input_of(user) is last and narrows(before, after)
+        return input_of(user) is last
     factor, term = other_operand(user, "mul", last), other_operand(user, "add", last)
     if "bias" in options or known(user).shape != known(last).shape:
         return False

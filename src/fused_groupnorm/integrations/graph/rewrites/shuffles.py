@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from .. import copies, operations
+from .. import autograd_ops, copies, operations
 from ..axes import permutation_of
 from ..calls import CONVOLUTIONS, arguments_of, input_of, name_of, set_argument
 from ..program import Program
@@ -35,7 +35,7 @@ def _views_into_region(program: Program, permute: Node) -> list[Node]:
     chain = [permute]
     while len(chain[-1].users) == 1 and program.memory.is_private(chain[-1]):
         (user,) = chain[-1].users
-        is_entry = user.target is operations.reordered and user in program.channels_last
+        is_entry = user.target is autograd_ops.reordered and user in program.channels_last
         if is_entry or user.target is copies.joined:
             return chain[1:]
         value, tensors = value_of(user), [n for n in user.all_input_nodes if value_of(n)]
