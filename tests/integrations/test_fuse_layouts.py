@@ -1,6 +1,7 @@
 """The layouts that a fused model hands to other code, and `channels_last=True`."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -16,6 +17,7 @@ from fusing import (
     DEVICE,
     as_on_cuda,
     assert_same_training,
+    error,
     fused_copy,
     norm_calls,
     output_and_gradients,
@@ -23,6 +25,7 @@ from fusing import (
     randn,
     sandwich,
     with_kernels,  # noqa: F401
+    without_tf32,
 )
 from slices import without_kernels
 
@@ -139,3 +142,36 @@ def test_result_can_be_viewed_as_stocks():
     with torch.no_grad(), norm_calls() as calls:
         assert model(input).stride() == as_on_cuda(stock)(input).stride()
     assert len(calls) == 1
+
+
+def train(model, run, optimizer):
+    optimizer.zero_grad()
+    with without_tf32():
+        (run(model) - 1).square().mean().backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("kind", ["Adam", "AdamW", "SGD"])
+def test_fused_optimizer_follows_its_weights_into_each_layout(kind):
+    stock, run = sandwich()
+    model = copy.deepcopy(stock)
+
+    def optimizer_of(model):
+        options = {"momentum": 0.9} if kind == "SGD" else {"eps": 1e-4}
+        return getattr(torch.optim, kind)(model.parameters(), 1e-2, fused=True, **options)
+
+    def reload():
+        optimizers[0] = optimizer_of(model)
+        optimizers[0].load_state_dict(copy.deepcopy(optimizers[1].state_dict()))
+
+    def check_saved_layout():
+        states = optimizers[0].state_dict()["state"].values()
+        assert all(value.is_contiguous() for state in states for value in state.values())
+
+    optimizers = [optimizer_of(model), optimizer_of(stock)]
+    convert = functools.partial(fuse, model, channels_last=True)
+    for change in (int, convert, reload, check_saved_layout, functools.partial(unfuse, model)):
+        change()
+        for each, optimizer in zip((model, stock), optimizers, strict=True):
+            train(each, run, optimizer)
+        assert error(model[0].weight, stock[0].weight) < 1e-4

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import STOCK_NORM_KEEPS_LAYOUT
+from . import optimizer_state
 
 _MARK = "_keeps_channels_last"
 
@@ -20,6 +21,7 @@ class ChannelsLastChoice:
     """Marks a norm. Unpickling it prepares that process too. Pickles name this class."""
 
     def __init__(self) -> None:
+        optimizer_state.watch_steps()
         if not STOCK_NORM_KEEPS_LAYOUT:
             _repair_pooling("CUDA")
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
+from . import optimizer_state
 
 _MARK = "_was_contiguous_before_fuse"
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -28,6 +29,7 @@ def to_channels_last(module: nn.Module) -> str | None:
         _restride(weight, _FORMATS[weight.dim()])
     if weight.stride() != strides:
         vars(module)[_MARK] = True
+        optimizer_state.mark(weight, True)
     return None
 
 
@@ -44,6 +46,7 @@ def restore(module: nn.Module) -> None:
     weight = compat.own_parameters(module).get("weight")
     if vars(module).pop(_MARK, False) and weight is not None and not _is_shared(weight):
         _restride(weight, torch.contiguous_format)
+        optimizer_state.mark(weight, False)
 
 
 def _is_shared(weight: nn.Parameter) -> bool:
