@@ -16,7 +16,7 @@ from fused_groupnorm.spec.form import GROUP
 
 from architectures import ARCHITECTURES
 from fusing import error, without_tf32
-from graphs import StridesAsTraced, any_kernel, fresh_dynamo, fused_calls  # noqa: F401
+from graphs import any_kernel, fresh_dynamo, fused_calls  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("any_kernel")
 UNFUSED_PAIRS = {"transformers/EncodecModel": 14}  # the kernel has no ELU
@@ -59,7 +59,7 @@ def count(name):
     report = fuse(model, graph=True)
     with torch.no_grad(), without_tf32():
         torch.manual_seed(1)
-        with StridesAsTraced(), Census() as census:  # randn_like fills in the order of memory
+        with Census() as census:
             expected = tensors_in(run(stock))
         torch.manual_seed(1)
         with fused_calls() as calls:

@@ -7,7 +7,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fused_groupnorm import fuse, unfuse
-from fused_groupnorm.integrations.graph import backend, frame_caches, ledger
+from fused_groupnorm.integrations.graph import backend, frame_caches, tracing
 
 from architectures import ARCHITECTURES, VIDEO_VAES
 from fusing import DEVICE, error, without_tf32
@@ -73,16 +73,12 @@ def decode_chunk(vae, chunk, caches):
 def graphs(monkeypatch):
     found = []
     monkeypatch.setattr(
-        ledger, "for_python", lambda *a: found.append(a[0]) or backend.for_python(*a)
+        tracing, "for_python", lambda *a: found.append(a[0]) or backend.for_python(*a)
     )
     return found
 
 
-def test_wan_makes_one_graph_per_chunk_and_frees_only_its_own_caches(graphs, monkeypatch):
-    freed, release = [], frame_caches.release
-    monkeypatch.setattr(
-        frame_caches, "release", lambda cache: release(cache) or freed.append(cache.numel())
-    )
+def test_wan_makes_one_graph_per_chunk_and_leaves_its_callers_caches_whole(graphs):
     model, stock, report = pair("Wan")
     chunks = torch.randn(4, 1, 4, 1, 4, 4).to(DEVICE)
     ours, theirs = [None] * 40, [None] * 40
@@ -98,8 +94,6 @@ def test_wan_makes_one_graph_per_chunk_and_frees_only_its_own_caches(graphs, mon
     assert all("channels-last" in description for description in report.fused.values())
     if DEVICE == "cuda":  # the CPU's convolution of small volumes is always contiguous
         assert all(norm.is_channels_last for norm in norms)
-    assert len(freed) > len(held)
-    assert not any(freed)
     assert any(not cache.is_contiguous() for cache, _ in held)
 
     unfuse(model)  # stock code goes on from our caches
@@ -121,6 +115,50 @@ def test_wan_returns_an_old_cache_to_the_allocator_at_once(monkeypatch):
     with torch.no_grad():
         model.decode(torch.randn(1, 4, 2, 4, 4).to(DEVICE))
     assert set(alive) == {False}
+
+
+@torch.library.custom_op("tests::may_run_out", mutates_args=())
+def may_run_out(x: torch.Tensor) -> torch.Tensor:
+    if FAILURES and FAILURES[0](x):
+        raise torch.OutOfMemoryError
+    return x.clone()
+
+
+may_run_out.register_fake(torch.empty_like)
+FAILURES = []
+
+
+def with_failing_end(*vaes):
+    for vae in vaes:
+        vae.decoder.conv_out.register_forward_pre_hook(lambda _, a: (may_run_out(a[0]), *a[1:]))
+
+
+def test_wan_chunk_can_be_tried_again(monkeypatch):
+    model, stock, _ = pair("Wan")
+    with_failing_end(model, stock)
+    chunks, results = torch.randn(3, 1, 4, 1, 4, 4).to(DEVICE), []
+    for vae in (stock, model):
+        caches = [None] * 40
+        for chunk in chunks[:2]:
+            decode_chunk(vae, chunk, caches)
+        with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):  # noqa: PT012
+            patch.setitem(globals(), "FAILURES", [lambda _: True])
+            decode_chunk(vae, chunks[2], caches)
+        with fused_calls() as norms:
+            results.append(decode_chunk(vae, chunks[2], caches))
+    assert norms
+    assert error(*results) < 1e-4
+
+
+def test_wan_decodes_again_after_a_failure_in_a_later_chunk(monkeypatch):
+    model, stock, _ = pair("Wan")
+    with_failing_end(model, stock)
+    latent = torch.randn(1, 4, 2, 4, 4).to(DEVICE)
+    with torch.no_grad(), without_tf32():
+        with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):  # noqa: PT012
+            patch.setitem(globals(), "FAILURES", [lambda x: x.shape[2] > 1])
+            model.decode(latent)
+        assert error(model.decode(latent).sample, stock.decode(latent).sample) < 1e-4
 
 
 def test_wan_trains():

@@ -9,7 +9,7 @@ from torch import nn
 from .. import modules
 from ..sharding.distributed import check_stored_process_group
 from . import layouts, weight_layout
-from .graph import attach
+from .graph import attach, binding
 from .graph.ledger import norm_modules
 from .guards import trust_pytorch
 from .models import named_modules, roots_of
@@ -61,7 +61,7 @@ def unfuse(model: object) -> None:
                 f"to {type(module).__name__}. Undo that first"
             )
     for module in named.values():
-        attach.detach(module)
+        binding.unbind(module)
         weight_layout.restore(module)
         layouts.forget_choice(module)
         if is_swapped(module):
@@ -75,7 +75,7 @@ def _fuse_graphs(
 ) -> Report:
     if group is not None:
         raise ValueError("graph=True does not support process_group. Leave one of the two out")
-    report = attach.attach(roots, named, channels_last)
+    report = attach.attach(roots, named)
     if channels_last:
         _apply_channels_last(roots, norm_modules(named.values()), report)
     return report

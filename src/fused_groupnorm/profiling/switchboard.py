@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..integrations import weight_layout, wrappers
+from ..integrations import optimizer_state, weight_layout, wrappers
+from ..integrations.graph import binding
 
 
 class _Setting(NamedTuple):
@@ -16,6 +17,7 @@ class _Setting(NamedTuple):
     cls: type[nn.Module]
     attributes: list[tuple[dict[str, Any], dict[str, Any]]]  # each holder, and a copy of it
     strides: tuple[int, ...] | None  # of a convolution's weight
+    is_moved: bool  # likewise
 
 
 class Switchboard:
@@ -31,13 +33,15 @@ class Switchboard:
         for module, setting in zip(self._parts, self._saved[key], strict=True):
             if type(module) is not setting.cls:
                 module.__class__ = setting.cls
+            binding.set_attributes(module, setting.attributes[0][0])
             for holder, attributes in setting.attributes:
                 holder.update(attributes)
-                for name in holder.keys() - attributes.keys():
+                for name in dict.keys(holder) - attributes.keys():
                     del holder[name]
             weight = weight_layout.movable_weight(module)
             if weight is not None and setting.strides is not None:
                 self.restride(weight, setting.strides)
+                optimizer_state.mark(weight, setting.is_moved)
 
     def restride(self, weight: nn.Parameter, strides: tuple[int, ...]) -> None:
         """The weight ends at its own address, which a user's CUDA graph may hold."""
@@ -60,8 +64,10 @@ class Switchboard:
 
 def _setting_of(module: nn.Module) -> _Setting:
     weight = weight_layout.movable_weight(module)
-    attributes = [(holder, holder.copy()) for holder in wrappers.holders(module)]
-    return _Setting(type(module), attributes, None if weight is None else weight.stride())
+    attributes = [(holder, dict(dict.items(holder))) for holder in wrappers.holders(module)]
+    if weight is None:
+        return _Setting(type(module), attributes, None, False)
+    return _Setting(type(module), attributes, weight.stride(), optimizer_state.is_moved(weight))
 
 
 def _describe(tensor: Tensor) -> tuple[object, ...]:

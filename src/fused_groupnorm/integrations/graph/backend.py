@@ -56,7 +56,7 @@ def for_python(module: GraphModule, permissions: Permissions) -> tuple[Compiled,
     for graph in _graph_modules(module):
         repairs.restore_checkpoints(graph)
         graph.recompile()
-    return module.forward, results
+    return repairs.python_of(module), results
 
 
 def _rewrite(module: GraphModule, permissions: Permissions) -> list[Outcome]:

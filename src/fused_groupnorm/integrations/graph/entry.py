@@ -1,74 +1,161 @@
-"""One compiled method of a model, and the choice in each call between it and stock code."""
+"""The choice, in each call of a module, between its graphs and its stock code."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+import inspect
+import itertools
+import weakref
+from collections.abc import Iterator
+from contextvars import ContextVar
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from ... import compat
 from ...execution import context
-from . import frame_caches
+from .. import wrappers
+from ..recomputation import settled
+from . import untraceable
+from .binding import Function, Method, Router
 from .ledger import Ledger
 from .targets import is_target
+from .tracing import Rerun, Tracer
 
 _ACCELERATE_HOOK = "_hf_hook"
 _IGNORES_METADATA = "torch.nn.", "monai.networks."  # the packages of such modules
 
+# Set while a call runs as stock code from top to bottom, so that the entries below stay out.
+_is_all_stock = ContextVar("is_all_stock", default=False)
 
-class Entry:
-    """The copies of a module share it."""
 
-    def __init__(self, function: Any, ledger: Ledger, prefix: str, is_own: bool) -> None:
-        self.function, self.ledger, self.prefix = function, ledger, prefix
-        self.is_own = is_own  # whether the module had no such attribute before
-        self.traced = frame_caches.traceable(function)
-        self._has_caches = frame_caches.has_caches(function)
-        self._compiled: Callable[..., Any] | None = None
+class Entry(Router):
+    """Runs one module's functions through their graphs, where that does what stock code would."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return bool, ()  # accelerate copies a function's attributes onto wrappers that it pickles
+    def __init__(self, module: nn.Module, ledger: Ledger, name: str, takes_calls: bool) -> None:
+        super().__init__(module)
+        self.ledger, self._name, self._takes_calls = ledger, name, takes_calls
 
-    def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if context.sees_every_op():
-            return self.function(module, *args, **kwargs)
-        tensors = compat.tensors_in((args, kwargs))
+    def for_copy(self, twin: nn.Module) -> "Entry":
+        return Entry(twin, self.ledger, self._name, self._takes_calls)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Hooks, and the wrappers that offloading puts around ``forward``, stay outside graphs."""
+        module = self.module()
+        if torch.compiler.is_compiling() or compat.is_dynamo_watching() or not self._takes_calls:
+            return compat.call_with_hooks(module, args, kwargs)
+        with _routing_forward(module):
+            return compat.call_with_hooks(module, args, kwargs)
+
+    def run(self, module: nn.Module, function: Function, args: Any, kwargs: Any) -> Any:
+        if settled(module, _is_all_stock.get() or _is_watched()):
+            return function(module, *args, **kwargs)
+        tensors: list[Any] = [
+            x for x in compat.leaves_of((args, kwargs)) if isinstance(x, Tensor | Proxy)
+        ]
+        if any(isinstance(tensor, Proxy) for tensor in tensors):  # torch.fx is tracing
+            return function(module, *args, **kwargs)
         wrapped = [tensor for tensor in tensors if type(tensor) not in context.PLAIN_TYPES]
-        reason = _why_stock(module, tensors, wrapped)
+        is_on_gpu = _reaches_gpu(module, tensors)
+        reason = self._why_stock(module, function, wrapped)
+        shapes = tuple(tensor.shape for tensor in tensors)
         del tensors  # or no cached frames could be freed during the call
-        if reason:
-            self.ledger.skip_waiting(self.prefix, reason)
-            return self.function(module, *args, **kwargs)
+        if not is_on_gpu:
+            self.ledger.skip_waiting(self._name, "it is not on an NVIDIA GPU")
+            return _run_all_stock(function, (module, *args), kwargs)
+        if settled(module, bool(reason)):
+            self.ledger.note_stock(self._name, reason)
+            return function(module, *args, **kwargs)
         if not wrapped:
-            return self._run_compiled(module, args, kwargs)
+            return self._run_traced(function, (module, *args), kwargs, shapes)
         args, kwargs = compat.map_tensors(lambda x: x.as_subclass(Tensor), (args, kwargs))
-        output = self._run_compiled(module, args, kwargs)
+        output = self._run_traced(function, (module, *args), kwargs, shapes)
         return compat.map_tensors(lambda x: _with_metadata_of(wrapped[0], x), output)
 
-    def _run_compiled(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if self._compiled is None:
-            # PyTorch's own classes share their code, so that a common backend shares graphs too.
-            prefix = "" if is_pytorchs(self.function) else self.prefix
-            backend = self.ledger.backend(prefix, self._has_caches)
-            self._compiled = torch.compile(self.traced, backend=backend)
-        with compat.dynamo_settings(), frame_caches.lend(kwargs if self._has_caches else {}):
-            return self._compiled(module, *args, **kwargs)
+    def _run_traced(self, function: Function, args: Any, kwargs: Any, shapes: object) -> Any:
+        key = function.__code__, self._structure
+        tracer = self.ledger.tracers.get(key) or self.ledger.tracers.setdefault(key, Tracer())
+        with untraceable.standing_in(self._untraceable):
+            result = tracer.run(self.ledger, self._name, function, args, kwargs, shapes)
+        if not isinstance(result, Rerun):
+            return result
+        output = _run_all_stock(function, args, kwargs)
+        result.on_success()
+        return output
+
+    def _why_stock(self, module: nn.Module, function: Function, wrapped: list[Tensor]) -> str:
+        if not inspect.isfunction(function):
+            return "its method is not a Python function"
+        # Dynamo can fail inside its hooks. If any module has one, the outermost ones have.
+        if any(_ACCELERATE_HOOK in vars(child) for child in module.children()):
+            return "accelerate has wrapped the modules in it"
+        # Dynamo can confuse one op of a subclass with another, whatever the backend.
+        if wrapped and not (len(wrapped) == 1 and _only_carries_metadata(wrapped[0], module)):
+            return f"an input is a {type(wrapped[0]).__name__}. Pass a plain tensor"
+        if any(map(_is_lazy, self._lazy)):
+            return "its first call makes the weights of a lazy module"
+        return ""
+
+    @functools.cached_property
+    def _structure(self) -> int:
+        """Modules that are built alike share graphs. Dynamo's guards keep that safe."""
+        module = self.module()
+        return hash((*map(type, module.modules()), *(p.shape for p in module.parameters())))
+
+    @functools.cached_property
+    def _lazy(self) -> weakref.WeakSet[nn.Module]:
+        return weakref.WeakSet(filter(_is_lazy, self.module().modules()))
+
+    @functools.cached_property
+    def _untraceable(self) -> weakref.WeakSet[nn.Module]:
+        return weakref.WeakSet(filter(untraceable.stand_ins, self.module().modules()))
 
 
-def is_pytorchs(method: Callable[..., Any]) -> bool:
-    return method.__module__.startswith("torch.nn.")
+@contextlib.contextmanager
+def _routing_forward(module: nn.Module) -> Iterator[None]:
+    """Has the module's own ``forward`` go to its entry, for the length of one call."""
+    present = vars(module).get("forward")
+    if present is None or (isinstance(present, MethodType) and present.__self__ is module):
+        slots = [(vars(module), "forward")]
+    elif not isinstance(present, Method) and wrappers.follows_class(module):
+        slots = wrappers.saved_forwards(module)
+    else:
+        slots = []
+    swaps = []
+    for holder, name in slots:
+        own = holder.get(name)
+        if own is None or isinstance(own, MethodType):
+            holder[name] = ours = Method(module, "forward", own and own.__func__)
+            swaps.append((holder, name, own, ours))
+    try:
+        yield
+    finally:
+        for holder, name, own, ours in swaps:
+            if own is None and isinstance(holder.get(name), Method):
+                holder.pop(name, None)
+            elif holder.get(name) is ours:
+                holder[name] = own
 
 
-def _why_stock(module: nn.Module, tensors: list[Tensor], wrapped: list[Tensor]) -> str:
-    if not _reaches_gpu(module, tensors):
-        return "it is not on an NVIDIA GPU"
-    # Dynamo can fail inside its hooks. If any module has one, the outermost ones have.
-    if any(_ACCELERATE_HOOK in vars(child) for child in module.children()):
-        return "accelerate has wrapped the modules around it"
-    # Dynamo can confuse one op of a subclass with another, whatever the backend.
-    if wrapped and not (len(wrapped) == 1 and _only_carries_metadata(wrapped[0], module)):
-        return f"an input is a {type(wrapped[0]).__name__}. Pass a plain tensor"
-    return ""
+def _run_all_stock(function: Function, args: Any, kwargs: Any) -> Any:
+    token = _is_all_stock.set(True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _is_all_stock.reset(token)
+
+
+def _is_watched() -> bool:
+    """Whether another tool traces, transforms or hooks this call. It gets the stock model."""
+    is_traced = context.sees_every_op() or compat.is_dynamo_watching()
+    return is_traced or context.needs_stock_ops() or compat.has_global_hooks()
+
+
+def _is_lazy(module: nn.Module) -> bool:
+    own = itertools.chain(module.parameters(recurse=False), module.buffers(recurse=False))
+    return any(map(nn.parameter.is_lazy, own))
 
 
 def _reaches_gpu(module: nn.Module, inputs: list[Tensor]) -> bool:

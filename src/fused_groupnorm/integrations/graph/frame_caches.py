@@ -11,10 +11,10 @@ an entry, which allows two things:
 """
 
 import ast
-import contextlib
 import functools
+import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -58,23 +58,42 @@ def new_caches(graph: Graph) -> set[Node]:
     return {node for node in outputs if is_copy_of_frames(node) or ends_with_frames(node)}
 
 
-@contextlib.contextmanager
-def lend(keywords: dict[str, Any]) -> Iterator[None]:
-    caches = keywords.get(_ARGUMENT)
-    if type(caches) is not list or torch.is_grad_enabled():
-        yield
-        return
-    for place in range(len(caches)):
-        if _may_be_emptied(caches[place]):
-            caches[place] = caches[place].detach()
-            setattr(caches[place], _LENT, True)
-    yield
-    for cache in caches:
-        if isinstance(cache, Tensor) and vars(cache).pop(_LENT, False) and not cache.numel():
+class Loan:
+    """Puts aliases that a graph may empty into the list of caches, for the length of a call.
+
+    Only if the VAE's own loop over chunks made the call, since that starts afresh after an error.
+    Any other caller may try again with the same list.
+    """
+
+    def __init__(self, function: Any, keywords: dict[str, Any]) -> None:
+        caches = keywords.get(_ARGUMENT)
+        may_lend = type(caches) is list and not torch.is_grad_enabled() and _is_own_loop(function)
+        self._caches: Any = caches if may_lend else []
+        self.is_spent = False  # whether an entry was emptied, and not replaced
+
+    def __enter__(self) -> None:
+        for place, cache in enumerate(self._caches):
+            if _may_be_emptied(cache):
+                self._caches[place] = cache.detach()
+                setattr(self._caches[place], _LENT, True)
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        for place, cache in enumerate(self._caches):
+            if isinstance(cache, Tensor) and vars(cache).pop(_LENT, False) and not cache.numel():
+                self._caches[place], self.is_spent = None, True
+        if self.is_spent and error is None:
             raise RuntimeError(
                 f"fused_groupnorm freed an entry of {_ARGUMENT} that the model did not replace. "
                 "Call unfuse() on it, and please report this"
             )
+
+
+def _is_own_loop(function: Any) -> bool:
+    """Whether the nearest caller from the function's own file is one that makes the list."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals is not function.__globals__:
+        frame = frame.f_back
+    return frame is not None and _ARGUMENT not in frame.f_code.co_varnames
 
 
 def release(cache: Tensor) -> None:

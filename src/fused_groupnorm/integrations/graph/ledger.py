@@ -1,27 +1,21 @@
 """Keeps a model's report up to date as its graphs are compiled and run."""
 
-import functools
 import re
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import nn
-from torch.fx import GraphModule
 
 from ... import compat
 from ..report import Report
 from ..subclasses import calls_group_norm
-from .backend import Compiled, for_python
 from .outcomes import Outcome
-from .program import Permissions
 
 _NORMS = nn.GroupNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
 _CONVOLUTIONS = nn.Conv2d, nn.Conv3d
 _RMS_NAME = re.compile("rms_?norm|pixel_?norm", re.IGNORECASE)
 _SECTIONS = "fused", "norm_only", "skipped"
-_WEIGHTS_REMEMBERED = 1024  # offloading makes new ones for each call
-_WAITING = "Not run in a graph so far"
 
 
 def norm_modules(modules: Iterable[nn.Module]) -> set[nn.Module]:
@@ -40,37 +34,25 @@ def norm_modules(modules: Iterable[nn.Module]) -> set[nn.Module]:
 class Ledger:
     def __init__(self, named: dict[str, nn.Module]) -> None:
         self.report = Report()
-        self.may_change_dropout = False
+        self.tracers: dict[object, Any] = {}  # the model's entries share them
+        self._notes: dict[object, str] = {}
+        self._stock: dict[object, tuple[str, set[str]]] = {}  # the first module, and all, by cause
         self._named = weakref.WeakValueDictionary(named)
         norms = norm_modules(named.values())
         self._norms = [name for name, module in named.items() if module in norms]
-        self.backend = functools.cache(self._backend)
         self._note_waiting()
 
     def is_for(self, named: dict[str, nn.Module]) -> bool:
         return dict(self._named) == named
 
-    def _backend(self, prefix: str, owns_caches: bool) -> Compiled:
-        """For the methods of the module of this name."""
-
-        def fused_groupnorm(module: GraphModule, inputs: Sequence[object]) -> Compiled:
-            forward, outcomes = for_python(
-                module, Permissions(self.may_change_dropout, owns_caches)
-            )
-            places = [outcome.weight for outcome in outcomes if outcome.weight is not None][:1]
-            seen: set[tuple[int, ...]] = set()
-
-            # After a graph break, one graph may serve many blocks. Its inputs tell which one runs.
-            def run(*arguments: Any) -> Any:
-                weights = tuple(id(arguments[place]) for place in places)
-                if weights not in seen and len(seen) < _WEIGHTS_REMEMBERED:
-                    seen.add(weights)
-                    self._record(outcomes, arguments, prefix)
-                return forward(*arguments)
-
-            return run if outcomes else forward
-
-        return fused_groupnorm
+    def note_stock(self, name: str, reason: str, scope: str = "") -> None:
+        """Says that a module's own code, or a part of it, runs outside graphs."""
+        where = name or "the model"
+        first, names = self._stock.setdefault((scope, reason), (where, set()))
+        if where not in names:
+            names.add(where)
+            more = f" and {len(names) - 1} more" * (len(names) > 1)
+            self._write_note((scope, reason), f"Stock code runs in {scope}{first}{more}: {reason}.")
 
     def skip_waiting(self, prefix: str, reason: str) -> None:
         for name in self._waiting():
@@ -78,7 +60,7 @@ class Ledger:
                 self.report.skipped[name] = reason
         self._note_waiting()
 
-    def _record(self, outcomes: list[Outcome], arguments: Sequence[object], prefix: str) -> None:
+    def record(self, outcomes: list[Outcome], arguments: Sequence[object], prefix: str) -> None:
         owners = {
             id(parameter): name
             for name, module in self._named.items()
@@ -107,11 +89,31 @@ class Ledger:
         return [name for name in self._norms if not any(name in known for known in sections)]
 
     def _note_waiting(self) -> None:
-        notes = self.report.notes
-        notes[:] = [note for note in notes if not note.startswith(_WAITING)]
-        if waiting := self._waiting():
-            first = waiting[0] or "the model"
-            notes.append(f"{_WAITING}: {len(waiting)} norm(s), such as {first}.")
+        waiting = self._waiting()
+        first = next(iter(waiting), "") or "the model"
+        note = f"Not run in a graph so far: {len(waiting)} norm(s), such as {first}."
+        self._write_note("waiting", note if waiting else None)
+
+    def _write_note(self, subject: object, note: str | None) -> None:
+        """In place of the last one on this subject."""
+        old = self._notes.pop(subject, None)
+        self.report.notes[:] = [other for other in self.report.notes if other != old]
+        if note is not None:
+            self._notes[subject] = note
+            self.report.notes.append(note)
+
+
+class Recorder:
+    """Tells a ledger what one graph's norms got, the first time that it runs for each module."""
+
+    def __init__(self, outcomes: list[Outcome]) -> None:
+        self._outcomes = outcomes
+        self._seen: set[str] = set()
+
+    def record(self, ledger: Ledger, name: str, arguments: Sequence[object]) -> None:
+        if name not in self._seen:
+            self._seen.add(name)
+            ledger.record(self._outcomes, arguments, name)
 
 
 def _is_within(name: str, prefix: str) -> bool:

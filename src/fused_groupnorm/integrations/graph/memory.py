@@ -7,6 +7,7 @@ do anything.
 
 import bisect
 import collections
+import inspect
 from collections.abc import Iterable
 
 import torch
@@ -26,6 +27,7 @@ from .calls import (
     SMALL_OP,
     SNAPSHOT,
     SUM,
+    arguments_of,
     input_of,
     is_size_query,
     name_of,
@@ -147,8 +149,10 @@ class Memory:
                 value.is_float or value.rank
             )
             self._add_write(node, self.roots(node), may_alias=not is_counter)
-        elif name in _UPDATES_STATE:
+        elif name in _UPDATES_STATE and not _only_reads_state(node):
             state = [other for other in node.all_input_nodes if other is not input_of(node)]
+            if name.endswith("_norm"):  # its weight and bias stay as they are
+                state = [other for other in state if not _is_parameter(other)]
             self._add_write(node, self._roots_of(state), may_alias=False)
 
     def _add_write(self, node: Node, roots: frozenset[Node], may_alias: bool) -> None:
@@ -198,6 +202,11 @@ def is_size(node: Node) -> bool:
     return is_integer and not any(map(value_of, node.all_input_nodes)) and bool(name_of(node))
 
 
+def _only_reads_state(node: Node) -> bool:
+    given = arguments_of(node, "batch_norm", "embedding") if inspect.isfunction(node.target) else {}
+    return given.get("training") is False or given.get("max_norm", 0) is None
+
+
 def _is_number(node: Node) -> bool:
     """Sizes, and the arithmetic on them."""
     example = node.meta.get("example_value")
@@ -206,6 +215,10 @@ def _is_number(node: Node) -> bool:
     if not isinstance(example, _NUMBERS):
         return False
     return bool(name_of(node)) or all(map(_has_number, node.all_input_nodes))
+
+
+def _is_parameter(node: Node) -> bool:
+    return bool((value := value_of(node)) and value.requires_grad)
 
 
 def _has_number(node: Node) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from .calls import CASTS, NORM, arguments_of, input_of, name_of
+from .calls import CASTS, NORM, SNAPSHOT, arguments_of, input_of, name_of
 from .program import Program
 from .rewrites.norms import is_norm, why_skipped
 
@@ -45,7 +45,7 @@ def _verdict(program: Program, norm: Node) -> tuple[str, str]:
 
 def _weight(norm: Node) -> Any:
     weight = arguments_of(norm, NORM, "group_norm", "instance_norm").get("weight")
-    while name_of(weight) in CASTS:
+    while name_of(weight) in (*CASTS, SNAPSHOT):
         weight = input_of(weight)  # type: ignore[arg-type]
     return weight
 
@@ -53,5 +53,7 @@ def _weight(norm: Node) -> Any:
 def _path(norm: Node) -> tuple[str, ...]:
     """Dynamo writes it as Python, such as ``L['self'].blocks[0].norm``."""
     stack = list((norm.meta.get("nn_module_stack") or {}).values())
-    source = re.sub(r"getattr|\b[LG]\['\w+'\]", "", stack[-1][0]) if stack else ""
+    source = (
+        re.sub(r"getattr|\b[LG]\['args'\]\[0\]|\b[LG]\['\w+'\]", "", stack[-1][0]) if stack else ""
+    )
     return tuple(word for word in re.findall(r"\w+", source) if not word.startswith("_"))

@@ -11,6 +11,9 @@ from .gradient_flow import shared_gradients
 from .memory import Memory, is_opaque
 from .values import Value, known, set_value, value_of
 
+# In a node's ``meta``: whether the model calls it inside a ``try`` or a ``with``.
+HAS_HANDLER = "fused_groupnorm_has_handler"
+
 
 class Permissions(NamedTuple):
     """What the caller lets the rewrites change, beyond what nobody could tell."""
@@ -18,6 +21,7 @@ class Permissions(NamedTuple):
     # Dropout draws its mask in the order of memory, so another layout gets another mask.
     may_change_dropout: bool = False
     owns_caches: bool = False  # see frame_caches.py
+    frees_caches: bool = False
 
 
 class Program:
@@ -58,6 +62,7 @@ class Program:
             kind = "call_method" if isinstance(op, str) else "call_function"
             node = self.graph.create_node(kind, op, args, kw)
         set_value(node, value)
+        node.meta[HAS_HANDLER] = place.meta.get(HAS_HANDLER)
         return node
 
     def add_norm(self, norm: Node, stock: Node) -> None:

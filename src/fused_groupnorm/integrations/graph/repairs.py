@@ -1,6 +1,7 @@
 """Corrects a graph whose Python code would not do what the model does, norms or no norms."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from torch.fx import GraphModule, Node
@@ -14,6 +15,13 @@ def bracket_powers(module: GraphModule) -> None:
     for node in module.graph.find_nodes(op="call_function", target=operator.pow):
         if isinstance(node.args[0], int | float) and node.args[0] < 0:
             node.target = operations.power
+
+
+def python_of(module: GraphModule) -> Callable[..., Any]:
+    """The graph as a plain function. The module's own call would print each error that passes."""
+    module.recompile()
+    assert module.code  # Dynamo's kind of module makes its ``forward`` only when asked for this
+    return module.forward
 
 
 def checkpoints(module: GraphModule) -> list[tuple[Node, GraphModule]]:

@@ -64,7 +64,7 @@ def value_of(node: object) -> Value | None:
     if not isinstance(node, Node):
         return None
     if _KEY not in node.meta:
-        node.meta[_KEY] = _from_example(node.meta.get("example_value"))
+        node.meta[_KEY] = value_of_example(node.meta.get("example_value"))
     value: Value | None = node.meta[_KEY]
     return value
 
@@ -91,7 +91,7 @@ def strides_in(order: Order, shape: Any) -> tuple[int, ...]:
     return tuple(strides)
 
 
-def _from_example(example: object) -> Value | None:
+def value_of_example(example: object) -> Value | None:
     if not isinstance(example, Tensor) or type(example) not in (compat.FakeTensor, Tensor):
         return None
     if example.layout != torch.strided or example.is_nested or compat.is_wrapped(example):

@@ -68,7 +68,7 @@ def separate_gradients(program: Program) -> None:
     Two biases that are now added to each other get one gradient, for example. Both ``.grad`` would
     be that memory, and each later backward pass would add to it twice.
     """
-    separated = set()
+    separated: set[object] = set()
     for input, shares in shared_gradients(program.graph).items():
         new = {share.other for share in shares - program.shared_in_stock[input]}
         users = [user for user in readers(input) if user.op != "output"]

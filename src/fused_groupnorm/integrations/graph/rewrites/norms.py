@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from ....execution import ops
@@ -44,7 +45,7 @@ def _saved_in_stock(norm: Node, arguments: dict[str, Any]) -> list[Node]:
     return [
         operand
         for operand in given
-        if known(operand).dtype == known(norm).dtype
+        if known(operand).dtype in (known(norm).dtype, torch.float32)  # or autocast widens it
         and known(operand).is_dense_in(tuple(range(known(operand).rank)))
     ]
 

@@ -4,13 +4,13 @@ Each private name has a fallback that uses public ones, or that gives the cautio
 release of PyTorch that drops a name can make us slower, but not wrong, and cannot break the import.
 """
 
-import contextlib
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.fx.node import map_aggregate
@@ -184,10 +184,14 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return _tree_map(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(lambda tensor: found.append(tensor) or tensor, tree)  # type: ignore[func-returns-value]
+def leaves_of(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    _tree_map(found.append, tree)
     return found
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Tensor)]
 
 
 _TensorGuards = _private("torch._C:_dynamo.guards.TensorGuards", None)
@@ -246,6 +250,15 @@ _KNOWS_MODULES = all(
 )
 
 
+def has_global_hooks() -> bool:
+    return not _KNOWS_MODULES or bool(
+        _globals._global_forward_hooks
+        or _globals._global_forward_pre_hooks
+        or _globals._global_backward_hooks
+        or _globals._global_backward_pre_hooks
+    )
+
+
 def may_have_hooks(module: nn.Module) -> bool:
     """``Module.compile``, and a replacement of one of the module's private methods, count too."""
     own = module.__dict__
@@ -254,10 +267,7 @@ def may_have_hooks(module: nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or _globals._global_forward_hooks
-        or _globals._global_forward_pre_hooks
-        or _globals._global_backward_hooks
-        or _globals._global_backward_pre_hooks
+        or has_global_hooks()
         or CONVOLUTION_METHOD in own
         or CALL_METHOD in own
         or module._compiled_call_impl is not None
@@ -283,10 +293,11 @@ def convolve(conv: Any, input: Tensor, bias: Tensor | None) -> Tensor:
 
 # ---- torch.compile. Dynamo takes seconds to import, so these look their names up when called.
 
-REPLICATE_METHOD = "_replicate_for_data_parallel"
+# If a module has this attribute, a call of the module calls it. Dynamo looks past it.
+CALL_OVERRIDE = "_compiled_call_impl"
 TELEMETRY_FUNCTION = "_log_api_usage_once"
 POOLS_MODULE = "torch._jit_internal"  # it makes F.max_pool2d and its like
-_FEWEST_RECOMPILES = 64
+_frame_callback = _private("torch._C:_dynamo.eval_frame.get_eval_frame_callback", lambda: None)
 
 
 def is_checkpoint(target: object) -> bool:
@@ -303,22 +314,28 @@ def checkpoint_context(body: torch.fx.GraphModule) -> Any:
     return body.meta.get("_checkpoint_context_fn")
 
 
-def dynamo_settings() -> contextlib.AbstractContextManager[object]:
-    """For the length of one call of a model that ``fuse`` has compiled.
+def is_custom_function(target: object) -> bool:
+    """Whether a graph's node stands for a user's ``autograd.Function``."""
+    return getattr(target, "__name__", "") == "autograd_function_apply"
 
-    After a graph break, each width and size of a block needs a graph, and at Dynamo's limit of 8
-    the rest would run unfused. DDP need not cut up a graph that runs op by op. And by default
-    Dynamo ignores a hook that is added or removed later.
-    """
-    config = getattr(sys.modules.get("torch._dynamo"), "config", None)
-    names = "patch", "recompile_limit", "optimize_ddp", "skip_nnmodule_hook_guards"
-    if not all(hasattr(config, name) for name in names):
-        return contextlib.nullcontext()
-    limit = max(config.recompile_limit, _FEWEST_RECOMPILES)  # type: ignore[union-attr]
-    settings: contextlib.AbstractContextManager[object] = config.patch(  # type: ignore[union-attr]
-        recompile_limit=limit, optimize_ddp=False, skip_nnmodule_hook_guards=False
-    )
-    return settings
+
+def is_dynamo_watching() -> bool:
+    """Whether this runs inside a ``torch.compile``, in a frame that it has not traced."""
+    return _frame_callback() is not None
+
+
+def ends_recomputation(error: BaseException) -> bool:
+    """A checkpoint raises this through the model, once it has all that backward needs."""
+    return isinstance(error, torch.utils.checkpoint._StopRecomputationError)
+
+
+def was_written(example: Tensor) -> bool:
+    """Takes Dynamo's example of a graph's input."""
+    return not example.is_inference() and example._version > 0
+
+
+def call_with_hooks(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
 
 
 def compile_with_inductor(

@@ -1,0 +1,192 @@
+"""The private parts of Dynamo through which ``fuse`` decides what is traced, and how.
+
+Importing this takes seconds, so it waits for the first call of a traced model.
+"""
+
+import contextlib
+import random
+import threading
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch._dynamo import config, convert_frame, exc, symbolic_convert, trace_rules, utils
+from torch._dynamo.source import LocalSource
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.variables import user_defined
+from torch._dynamo.variables.base import AttributeMutationNew
+from torch.fx import Node
+
+# What Dynamo answers for a frame that it has not traced, or could not.
+RUN_AS_STOCK = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), False)
+_LOOK_INSIDE = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT), True)
+
+# By default Dynamo trades these for speed, or for what a compiler needs.
+_SETTINGS = {
+    "optimize_ddp": False,  # DDP need not cut up a graph that runs op by op
+    "skip_nnmodule_hook_guards": False,  # or a hook that is added later is ignored
+    "skip_tensor_guards_with_matching_dict_tags": False,  # or a weight that is unfrozen later is
+    "skip_no_tensor_aliasing_guards_on_parameters": False,  # or weights that are tied later are
+    "assume_dunder_attributes_remain_unchanged": False,
+    "rewrite_assert_with_torch_assert": False,  # a failed assert on a GPU would end the process
+    "use_numpy_random_stream": True,
+    "invalidate_compile_context_weakrefs": True,  # or ``to`` fails on quantised weights
+    "suppress_errors": False,
+}
+_FEWEST_RECOMPILES = 64  # each size, mode and LoRA may need a graph, and Dynamo stops at 8
+# Newer releases rewind Python's generator from C++, once their callback has returned.
+_REWINDS_AFTER_CALLBACK = (
+    "setstate" not in convert_frame.preserve_global_state(id).__code__.co_names
+)
+
+Frame = Any  # has ``f_code``
+Convert = Callable[[], Any]  # traces the frame
+OnOp = Callable[[Node, Any, Any, Any], Any]  # from a node, its arguments and its example
+
+
+class TraceError(Exception):
+    def __init__(self, error: Exception) -> None:
+        cause = getattr(error, "inner_exception", error)
+        super().__init__(f"{type(cause).__name__}: {_first_line(cause)}")
+        self.is_in_backend = isinstance(error, exc.BackendCompilerFailed)
+        self.is_the_models = isinstance(error, exc.TorchRuntimeError)  # an op refused its input
+
+
+class SideEffects(NamedTuple):
+    """What a frame does to Python objects. Dynamo does all of it after the graph has run."""
+
+    exist: bool
+    are_on_arguments: bool  # all of them, and not on anything that an argument holds
+
+
+def intercepting(backend: Callable[..., Any], on_frame: Callable[[Frame, Convert], Any]) -> Any:
+    """A function that calls its first argument with the others, under Dynamo.
+
+    ``on_frame`` gets each frame that has no graph yet, and returns ``RUN_AS_STOCK`` or the result
+    of ``trace``.
+    """
+    context = torch._dynamo.optimize(backend)
+    convert: Any = getattr(context, "callback", None)  # absent if the user has disabled Dynamo
+
+    def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    def callback(frame: Frame, *rest: Any) -> Any:
+        if frame.f_code is call.__code__:
+            return _LOOK_INSIDE
+        try:
+            return on_frame(frame, lambda: convert(frame, *rest))
+        finally:
+            if _REWINDS_AFTER_CALLBACK:
+                _skip_next_rewind()
+
+    context.callback = callback
+    return context(call)
+
+
+def trace(convert: Convert, on_op: OnOp) -> tuple[Any, str]:
+    """The result for ``on_frame``, or None if Dynamo gave up. And why the graph broke, if so."""
+    run_node = utils.run_node
+
+    def run_and_report(output: Any, node: Node, args: Any, kwargs: Any, module: Any) -> Any:
+        return on_op(node, args, kwargs, run_node(output, node, args, kwargs, module))
+
+    settings: dict[str, Any] = {k: v for k, v in _SETTINGS.items() if hasattr(config, k)}
+    settings["recompile_limit"] = max(config.recompile_limit, _FEWEST_RECOMPILES)
+    # No other thread traces while the lock is held, so none meets these patches.
+    with (
+        convert_frame.compile_lock,
+        config.patch(settings),
+        mock.patch.object(utils, "run_node", run_and_report),
+        mock.patch.object(user_defined, "call_random_fn", _refuse_random),
+        _leaving_random_state(),
+    ):
+        before = utils.counters["graph_break"].copy()
+        try:
+            result = convert()
+        except Exception as error:
+            raise TraceError(error) from error
+        breaks = utils.counters["graph_break"] - before
+    return result if result.guarded_code else None, _first_line(next(iter(breaks), ""))
+
+
+def is_resumed(code: CodeType) -> bool:
+    """Whether this is the rest of a function, after a graph break."""
+    return code.co_name.startswith("torch_dynamo_resume_in")
+
+
+def starts_in(function: Callable[..., Any]) -> bool:
+    """Dynamo follows calls into PyTorch's own code, but never starts there."""
+    return not trace_rules.check(function.__code__)
+
+
+def has_handler() -> bool:
+    """Whether the op that is being traced is inside a ``try`` or ``with``, in any caller."""
+    frame = _output().current_tx
+    while frame is not None:
+        if frame.block_stack or getattr(frame.current_instruction, "exn_tab_entry", None):
+            return True
+        frame = frame.parent
+    return False
+
+
+def side_effects() -> SideEffects:
+    effects = _output().side_effects
+    changed = [
+        variable
+        for variable in effects.id_to_variable.values()
+        if effects.is_modified(variable)
+        and not isinstance(variable.mutation_type, AttributeMutationNew)
+    ]
+    are_on_arguments = all(isinstance(variable.source, LocalSource) for variable in changed)
+    return SideEffects(bool(changed or effects.tensor_hooks), are_on_arguments)
+
+
+def classes_met() -> set[type]:
+    """Those of the modules and other objects that the frame has used so far."""
+    return set(map(type, _output().side_effects.keepalive))
+
+
+def _output() -> Any:
+    return symbolic_convert.InstructionTranslator.current_tx().output
+
+
+def _refuse_random(*_: object) -> None:
+    raise exc.Unsupported("a call of Python's random")  # Dynamo would draw a number to trace it
+
+
+@contextlib.contextmanager
+def _leaving_random_state() -> Iterator[None]:
+    """Dynamo rewinds the generators after a trace, so other threads would draw numbers twice."""
+    thread = threading.get_ident()
+
+    def for_other_threads(owner: Any, name: str) -> Any:
+        set_state = getattr(owner, name)
+        return mock.patch.object(
+            owner, name, lambda *a, **k: threading.get_ident() == thread or set_state(*a, **k)
+        )
+
+    with (
+        for_other_threads(random, "setstate"),
+        for_other_threads(torch.random, "set_rng_state"),
+        for_other_threads(torch.cuda, "set_rng_state"),
+    ):
+        yield
+
+
+def _skip_next_rewind() -> None:
+    threads, set_state = {threading.get_ident()}, random.setstate
+
+    def skip_once(state: Any) -> None:
+        if threading.get_ident() not in threads:
+            return set_state(state)
+        threads.clear()
+        random.setstate = set_state
+
+    random.setstate = skip_once
+
+
+def _first_line(message: object) -> str:
+    return next(iter(str(message).strip().splitlines()), "")
