@@ -194,14 +194,36 @@ def test_gradients_have_stock_strides(name, rank):
     def program(model):
         input = sample(*(3, 6, 4)[-rank:]).requires_grad_()
         (by_input,) = torch.autograd.grad(loss_of(model(input)), input, create_graph=True)
-        loss = loss_of(model(input)) + by_input.square().sum() / 100
-        gradients = torch.autograd.grad(loss, [input, *model.parameters()], allow_unused=True)
-        return [by_input, *(gradient for gradient in gradients if gradient is not None)]
+        wanted = [input, *model.parameters()]
+        first = torch.autograd.grad(loss_of(model(input)), wanted, allow_unused=True)
+        # On a GPU, stock's second derivatives of weights are transposed.
+        second = torch.autograd.grad(by_input.square().sum() / 100, wanted, allow_unused=True)
+        dense = [gradient.contiguous() for gradient in second if gradient is not None]
+        return [by_input, *(gradient for gradient in first if gradient is not None), *dense]
 
     function = LAYOUTS[name]
     if rank == 3 and name == "scaled input":
         function = lambda m, x: blocks(m, F.pad(x * 2, (1, 0) * 3, mode="replicate"))  # noqa: E731
     assert_same(program, function, 1e-3, rank)
+
+
+def test_contiguous_summand_of_a_channels_last_tensor():
+    def program(model):
+        other = sample().requires_grad_()
+        output = model(sample().contiguous(memory_format=torch.channels_last), other)
+        return torch.autograd.grad(output, other, sample())
+
+    assert_same(program, lambda m, x, other: blocks(m, x) + other)
+
+
+@pytest.mark.parametrize("activation", [F.relu, F.relu6, F.leaky_relu])
+def test_penalty_gives_zeros_to_the_bias_before_a_straight_activation(activation):
+    def program(model):
+        input = sample().requires_grad_()
+        (by_input,) = torch.autograd.grad(loss_of(model(input)), input, create_graph=True)
+        return torch.autograd.grad(by_input.square().sum(), [model.weight, model.bias])
+
+    assert_same(program, lambda m, x: activation(m.norm(x)), 1e-3)
 
 
 def seen_cast(m, x):

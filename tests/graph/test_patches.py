@@ -4,8 +4,10 @@ import copy
 import functools
 import gc
 import inspect
+import os
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -152,6 +154,47 @@ def test_patch_that_calls_the_method_that_it_found(pair, monkeypatch):
     assert activations(*pair) == 2
 
 
+@pytest.mark.parametrize("is_patched_first", [False, True])
+def test_wrapper_keeps_the_function_that_it_found(pair, monkeypatch, is_patched_first):
+    steps = [
+        lambda: monkeypatch.setattr(Net, "forward", doubled(Net.forward)),
+        lambda: [CHANGES["forward"](each) for each in pair],
+    ]
+    for step in steps if is_patched_first else reversed(steps):
+        step()
+    assert activations(*pair) == 2
+
+
+@pytest.mark.parametrize("forward", [staticmethod(torch.neg), mock.Mock(side_effect=torch.neg)])
+def test_forward_that_is_no_method(pair, monkeypatch, forward):
+    monkeypatch.setattr(Net, "forward", forward)
+    for _ in range(2):
+        assert activations(*pair) == 0
+
+
+class Gains:
+    @classmethod
+    def of(cls, x):
+        return x * int(os.environ.get("GAIN", "1"))
+
+
+def test_class_method_and_environment(monkeypatch):
+    stock = Parts(lambda m, x: Gains.of(F.silu(m.norm(x))))
+    pair = fused_copy(stock, graph=True), stock
+    activations(*pair)
+    monkeypatch.setenv("GAIN", "2")
+    assert activations(*pair) == 1
+    monkeypatch.setattr(Gains, "of", classmethod(lambda cls, x: -x))
+    assert activations(*pair) == 1
+
+
+def test_block_that_the_user_has_compiled_keeps_its_backend(pair):
+    graphs = []
+    pair[0].first.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    assert activations(*pair) == 1
+    assert len(graphs) == 1
+
+
 def test_patch_that_comes_and_goes_is_traced_once(pair, monkeypatch):
     frames, patched = torch._dynamo.utils.counters["frames"], doubled(Block.finish)
     for step in range(6):
@@ -214,6 +257,14 @@ def test_copy_runs_with_its_own_attributes(pair, name):
     assert activations(*pair) == 2
 
 
+def test_copy_of_a_wrapper_that_forwards_attributes(pair):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["conv"])
+    twins = [copy.deepcopy(peft.get_peft_model(each, config)) for each in pair]
+    assert isinstance(twins[0], peft.PeftModel)
+    assert activations(*twins) == 2
+
+
 def test_pickle_is_stock(pair):
     activations(*pair)
     assert b"fused_groupnorm" not in pickle.dumps(pair[0])
@@ -256,9 +307,31 @@ def test_method_passes_for_a_bound_one(pair):
     wrapper = functools.wraps(model.forward)(lambda *args: None)
     assert inspect.signature(wrapper) == inspect.signature(stock.forward)
     assert (model.forward.__self__, model.forward.__name__) == (model, "forward")
+    assert inspect.getsource(model.forward) == inspect.getsource(stock.forward)
     forward = model.forward
     unfuse(model)
     assert activations(forward, stock) == 0
+
+
+def test_method_outlives_an_unfused_model():
+    stock = prepared(Net())
+    model = fused_copy(stock, graph=True)
+    forward = model.forward
+    unfuse(model)
+    del model
+    assert activations(forward, stock) == 0
+
+
+def test_graphs_are_freed_with_their_model():
+    model = prepared(Net())
+    nn.utils.parametrizations.weight_norm(model.first.conv)
+    fuse(model, graph=True)
+    model(sample())
+    weights = list(map(weakref.ref, model.parameters()))
+    del model
+    gc.collect()
+    gc.collect()  # a parametrized module's class is a cycle, which the graph held until now
+    assert not any(weight() is not None for weight in weights)
 
 
 def test_symbolic_trace(pair):

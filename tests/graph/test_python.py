@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import random
 import threading
 
@@ -203,6 +204,20 @@ def test_random_numbers_of_python_and_numpy(draw):
         assert_same_outcome(model, stock, sample())
 
 
+def test_cached_tensor_is_made_once():
+    noise = functools.lru_cache(lambda width: torch.randn(width, device=DEVICE))
+    model, stock, _ = pair_of(lambda m, x: block(m, x) + noise(4))
+    noise(4)
+    assert assert_same_outcome(model, stock, sample()) == 1
+
+
+def test_numpy_keeps_its_dtypes():
+    def function(m, x):
+        return block(m, x) * torch.tensor(np.arange(4) / 3, device=DEVICE)
+
+    assert assert_same_outcome(*pair_of(function)[:2], sample()) == 1
+
+
 def test_numpy_flag_stays_numpys():
     model, stock, _ = pair_of(lambda m, x: block(m, x) * (2 if ~m.flag else 3))
     model.flag = stock.flag = np.True_
@@ -290,6 +305,23 @@ def test_checkpoint_gives_gradients_where_stock_does(reentrant, needs_gradient):
     for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
         assert (ours.grad is None) == (theirs.grad is None)
         assert ours.grad is None or error(ours.grad, theirs.grad) < 1e-3
+
+
+def test_checkpoint_saves_no_weight_or_buffer():
+    def function(m, x):
+        return checkpoint(lambda h: F.dropout(m.statistics(block(m, h))), x, use_reentrant=False)
+
+    model, stock, _ = pair_of(function)
+    x = sample()
+    with fused_calls() as norms, without_tf32():
+        for each in (model, stock):
+            torch.manual_seed(1)
+            output = each(x)
+            with torch.no_grad():
+                each.first.weight.mul_(2)
+            (output * x).sum().backward()
+    assert [norm.activation for norm in norms] == ["silu"] * 2
+    assert error(model.first.weight.grad, stock.first.weight.grad) < 1e-3
 
 
 def test_checkpoint_around_a_model_with_side_effects():

@@ -181,12 +181,13 @@ def compare(function, *inputs, trains=True, limit=1e-4, dtype=None, **options):
     except AssertionError as error:
         raise AssertionError("\n".join([str(error), *(graph.code for graph in graphs)])) from error
     nodes = [node for graph in graphs for node in graph.graph.nodes]
-    names = [calls.name_of(node) for node in nodes if node.op.startswith("call_")]
+    # Less those that only prepare a parameter for backward.
+    hidden = {node for node in nodes if calls.name_of(node) in (calls.SNAPSHOT, calls.PREPARED)}
+    hidden |= {n for n in nodes if calls.name_of(n) == "getitem" and calls.input_of(n) in hidden}
     return SimpleNamespace(
         norms=norms,
         nodes=nodes,
-        ops=[name for name in names if name != calls.SNAPSHOT],
-        snapshots=names.count(calls.SNAPSHOT),
+        ops=[calls.name_of(n) for n in nodes if n.op.startswith("call_") and n not in hidden],
         activations=[norm.activation for norm in norms],
         terms=[norm.terms for norm in norms],
         biased=sum(bool(calls.arguments_of(n, *calls.CONVOLUTIONS).get("bias")) for n in nodes),

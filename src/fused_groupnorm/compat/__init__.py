@@ -186,7 +186,12 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
 
 def leaves_of(tree: Any) -> list[Any]:
     found: list[Any] = []
-    _tree_map(found.append, tree)
+    if type(tree) not in (list, tuple):
+        _tree_map(found.append, tree)
+        return found
+    for branch in tree:  # each call of a traced model asks, and this is ten times as fast
+        is_leaf = branch is None or isinstance(branch, (Tensor, int, float, str))
+        found += [branch] if is_leaf else leaves_of(branch)
     return found
 
 
@@ -295,6 +300,7 @@ def convolve(conv: Any, input: Tensor, bias: Tensor | None) -> Tensor:
 
 # If a module has this attribute, a call of the module calls it. Dynamo looks past it.
 CALL_OVERRIDE = "_compiled_call_impl"
+FIRST_READ_BY_SETATTR = "_parameters"  # with ``self.__dict__.get``
 TELEMETRY_FUNCTION = "_log_api_usage_once"
 POOLS_MODULE = "torch._jit_internal"  # it makes F.max_pool2d and its like
 _frame_callback = _private("torch._C:_dynamo.eval_frame.get_eval_frame_callback", lambda: None)
@@ -317,6 +323,11 @@ def checkpoint_context(body: torch.fx.GraphModule) -> Any:
 def is_custom_function(target: object) -> bool:
     """Whether a graph's node stands for a user's ``autograd.Function``."""
     return getattr(target, "__name__", "") == "autograd_function_apply"
+
+
+def is_users_compile(module: nn.Module) -> bool:
+    """Whether it came from ``torch.compile`` or has had ``Module.compile`` called."""
+    return type(module).__name__ == "OptimizedModule" or bool(vars(module).get(CALL_OVERRIDE))
 
 
 def is_dynamo_watching() -> bool:

@@ -4,9 +4,10 @@ Importing this takes seconds, so it waits for the first call of a traced model.
 """
 
 import contextlib
+import itertools
 import random
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 from unittest import mock
@@ -17,7 +18,8 @@ from torch._dynamo.source import LocalSource
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables import user_defined
 from torch._dynamo.variables.base import AttributeMutationNew
-from torch.fx import Node
+from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+from torch.fx import Graph, Node
 
 # What Dynamo answers for a frame that it has not traced, or could not.
 RUN_AS_STOCK = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), False)
@@ -27,11 +29,8 @@ _LOOK_INSIDE = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameActio
 _SETTINGS = {
     "optimize_ddp": False,  # DDP need not cut up a graph that runs op by op
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later is ignored
-    "skip_tensor_guards_with_matching_dict_tags": False,  # or a weight that is unfrozen later is
-    "skip_no_tensor_aliasing_guards_on_parameters": False,  # or weights that are tied later are
-    "assume_dunder_attributes_remain_unchanged": False,
     "rewrite_assert_with_torch_assert": False,  # a failed assert on a GPU would end the process
-    "use_numpy_random_stream": True,
+    "trace_numpy": False,  # Dynamo has its own NumPy, with other dtypes and random numbers
     "invalidate_compile_context_weakrefs": True,  # or ``to`` fails on quantised weights
     "suppress_errors": False,
 }
@@ -43,6 +42,7 @@ _REWINDS_AFTER_CALLBACK = (
 
 Frame = Any  # has ``f_code``
 Convert = Callable[[], Any]  # traces the frame
+OnCode = Callable[[CodeType, dict[str, Any]], None]  # each traced function, with its globals
 OnOp = Callable[[Node, Any, Any, Any], Any]  # from a node, its arguments and its example
 
 
@@ -86,20 +86,40 @@ def intercepting(backend: Callable[..., Any], on_frame: Callable[[Frame, Convert
     return context(call)
 
 
-def trace(convert: Convert, on_op: OnOp) -> tuple[Any, str]:
-    """The result for ``on_frame``, or None if Dynamo gave up. And why the graph broke, if so."""
-    run_node = utils.run_node
+def trace(convert: Convert, on_op: OnOp, on_code: OnCode, guards_weights: bool) -> tuple[Any, str]:
+    """The result for ``on_frame``, or None if Dynamo gave up. And why the graph broke, if so.
+
+    Unless it ``guards_weights``, Dynamo may check a parameter only when that is replaced.
+    """
+    run_node, frames = utils.run_node, symbolic_convert.InstructionTranslatorBase
+    start_frame, call_wrapped = frames.__init__, WrapperUserFunctionVariable.call_function
+
+    def start_and_report(frame: Any, *args: Any, **kwargs: Any) -> None:
+        start_frame(frame, *args, **kwargs)
+        on_code(frame.f_code, frame.f_globals)
+
+    def call_unless_cached(function: Any, frame: Any, *args: Any) -> Any:
+        """Dynamo looks past ``lru_cache``, and would make a cached tensor anew in each call."""
+        graph = frame.output.graph
+        last = next(iter(reversed(graph.nodes)), None)
+        result = call_wrapped(function, frame, *args)
+        if hasattr(function.wrapper_obj, "cache_info") and _has_calls_after(graph, last):
+            raise exc.Unsupported("a cached function that makes tensors")
+        return result
 
     def run_and_report(output: Any, node: Node, args: Any, kwargs: Any, module: Any) -> Any:
         return on_op(node, args, kwargs, run_node(output, node, args, kwargs, module))
 
     settings: dict[str, Any] = {k: v for k, v in _SETTINGS.items() if hasattr(config, k)}
+    settings["skip_tensor_guards_with_matching_dict_tags"] = not guards_weights
     settings["recompile_limit"] = max(config.recompile_limit, _FEWEST_RECOMPILES)
     # No other thread traces while the lock is held, so none meets these patches.
     with (
         convert_frame.compile_lock,
         config.patch(settings),
         mock.patch.object(utils, "run_node", run_and_report),
+        mock.patch.object(frames, "__init__", start_and_report),
+        mock.patch.object(WrapperUserFunctionVariable, "call_function", call_unless_cached),
         mock.patch.object(user_defined, "call_random_fn", _refuse_random),
         _leaving_random_state(),
     ):
@@ -110,6 +130,12 @@ def trace(convert: Convert, on_op: OnOp) -> tuple[Any, str]:
             raise TraceError(error) from error
         breaks = utils.counters["graph_break"] - before
     return result if result.guarded_code else None, _first_line(next(iter(breaks), ""))
+
+
+def forget(codes: Iterable[CodeType]) -> None:
+    """Frees their graphs. Dynamo's own tables would keep both alive for good."""
+    for code in codes:
+        torch._C._dynamo.eval_frame.reset_code(code)
 
 
 def is_resumed(code: CodeType) -> bool:
@@ -151,6 +177,11 @@ def classes_met() -> set[type]:
 
 def _output() -> Any:
     return symbolic_convert.InstructionTranslator.current_tx().output
+
+
+def _has_calls_after(graph: Graph, last: Node | None) -> bool:
+    newer = itertools.takewhile(lambda node: node is not last, reversed(graph.nodes))
+    return any(node.op.startswith("call_") for node in newer)
 
 
 def _refuse_random(*_: object) -> None:

@@ -31,7 +31,8 @@ def _silu_slope(z: Tensor) -> Tensor:
 
 
 def _leaky_relu_slope(z: Tensor, negative_slope: float) -> Tensor:
-    return torch.where(z > 0, 1, z.new_full((), negative_slope))
+    # Not a plain 1: through the sign, second derivatives are zeros, as PyTorch's are, and not None.
+    return torch.where(z > 0, z.sign(), z.new_full((), negative_slope))
 
 
 def _gelu_slope(z: Tensor) -> Tensor:
@@ -53,8 +54,8 @@ def _mish_slope(z: Tensor) -> Tensor:
 DEFINITIONS: dict[str | None, Definition] = {
     None: Definition("Identity", "", lambda z: 1.0),
     "silu": Definition("SiLU", "silu", _silu_slope),
-    "relu": Definition("ReLU", "relu", lambda z: (z > 0).to(z.dtype)),
-    "relu6": Definition("ReLU6", "relu6", lambda z: ((z > 0) & (z < 6)).to(z.dtype)),
+    "relu": Definition("ReLU", "relu", lambda z: _leaky_relu_slope(z, 0)),
+    "relu6": Definition("ReLU6", "relu6", lambda z: _leaky_relu_slope(z, 0) * (z < 6)),
     "leaky_relu": Definition("LeakyReLU", "leaky_relu", _leaky_relu_slope, has_negative_slope=True),
     "gelu": Definition("GELU", "gelu", _gelu_slope),
     "gelu_tanh": Definition("GELUTanh", "gelu", _gelu_tanh_slope, {"approximate": "tanh"}),

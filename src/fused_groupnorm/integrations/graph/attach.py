@@ -4,11 +4,9 @@ The outermost entry that a call reaches traces all below it. The others take ove
 """
 
 import contextlib
-import copy
 import inspect
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 from torch import nn
 
@@ -39,7 +37,7 @@ def attach(roots: dict[str, nn.Module], named: dict[str, nn.Module]) -> Report:
         if root_name and norms.isdisjoint(root.modules()):
             continue  # such as a pipeline's text encoder
         for module, takes_calls, methods in _entry_points(root, norms):
-            _bind(module, Entry(module, ledger, names[module], takes_calls), methods)
+            binding.bind(module, Entry(module, ledger, names[module], takes_calls), methods)
     return ledger.report
 
 
@@ -64,31 +62,6 @@ def attached(root: nn.Module) -> Iterator[None]:
                 vars(module)[lent.attribute] = lent
                 undo.callback(vars(module).pop, lent.attribute, None)
         yield
-
-
-def _bind(module: nn.Module, entry: Entry, methods: list[str]) -> None:
-    free = [name for name in methods if name not in vars(module)]
-    bindings = [entry, _DeepCopy(module, free), *(Method(module, name) for name in free)]
-    binding.bind(module, bindings)
-
-
-class _DeepCopy(Binding):
-    """The module's ``__deepcopy__``. Its copy is fused too, and shares its graphs."""
-
-    def __init__(self, module: nn.Module, methods: list[str]) -> None:
-        super().__init__(module, "__deepcopy__")
-        self._methods = methods
-
-    def __call__(self, memo: dict[int, Any]) -> nn.Module:
-        module: nn.Module = self.module()
-        twin: nn.Module
-        if own := getattr(type(module), self.attribute, None):
-            twin = own(module, memo)
-        else:  # what ``copy.deepcopy`` does without this method
-            twin = copy._reconstruct(module, memo, *module.__reduce_ex__(4))  # type: ignore[attr-defined]
-        if isinstance(entry := binding.router_of(module), Entry) and twin is not module:
-            _bind(twin, entry.for_copy(twin), self._methods)
-        return twin
 
 
 def _entry_points(

@@ -1,24 +1,19 @@
 """What a rewritten graph calls where PyTorch's own op would have the wrong backward."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import compat
-from ...execution.context import is_plain_eager, is_plain_gradient, is_transforming, needs_graph
+from ...execution.context import is_transforming, needs_graph
 from .values import Order, strides_in
 
 
 def seen(tensor: Tensor) -> Tensor:
     """Stands in the graph, during rewriting, for a tensor that code outside the graph gets too."""
     return tensor
-
-
-def snapshot(tensor: Tensor) -> Tensor:
-    """What a norm saves for backward, in place of a tensor that may change before then."""
-    return tensor.clone()
 
 
 def reordered(tensor: Tensor, order: Order, gradient_order: Order | None = None) -> Tensor:
@@ -104,44 +99,5 @@ class _Fork(torch.autograd.Function):
         return total, None, None
 
 
-def with_own_gradient(tensor: Tensor) -> Tensor:
-    """The same values. Their gradient shares memory with no other."""
-    return tensor * 1 if is_transforming() else _copy_gradient(tensor)
-
-
-class _CopyGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return tensor.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
-        return None if gradient is None else gradient.clone()
-
-
-def joined_parameters(parameters: Sequence[Tensor]) -> Tensor:
-    """``torch.cat``, whose own backward would give them all slices of one gradient."""
-    if is_transforming() or not needs_graph(tuple(parameters)):  # type: ignore[arg-type]
-        return torch.cat(tuple(parameters))
-    return _join(*parameters)
-
-
-class _Join(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
-        ctx.sizes = [parameter.shape[0] for parameter in parameters]
-        return torch.cat(parameters)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        slices = gradient.split_with_sizes(ctx.sizes)
-        if is_plain_eager() and is_plain_gradient(gradient):
-            return tuple(compat.copies_of(slices))
-        return tuple(part.clone() for part in slices)
-
-
 _reorder: Callable[..., Tensor] = compat.direct_apply(_Reorder)
 _fork: Callable[..., tuple[Tensor, ...]] = compat.direct_apply(_Fork)
-_copy_gradient: Callable[..., Tensor] = compat.direct_apply(_CopyGradient)
-_join: Callable[..., Tensor] = compat.direct_apply(_Join)

@@ -6,11 +6,12 @@ ours hold their module weakly, look the class's function up when called, and are
 whatever lists or copies the ``__dict__``.
 """
 
+import abc
 import copy
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import MethodType
 from typing import Any
 
@@ -32,7 +33,7 @@ class Binding:
         self.attribute = attribute
 
 
-class Router(Binding):
+class Router(Binding, abc.ABC):
     """Takes the calls of its module, and decides how each of the module's functions runs."""
 
     __slots__ = ()
@@ -43,8 +44,11 @@ class Router(Binding):
     def __bool__(self) -> bool:
         return False  # or PEFT would take the module for a compiled one, and warn
 
-    def run(self, module: nn.Module, function: Function, args: Any, kwargs: Any) -> Any:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def run(self, module: nn.Module, function: Function, args: Any, kwargs: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def for_copy(self, twin: nn.Module) -> "Router": ...
 
 
 class Method(Binding):
@@ -55,7 +59,7 @@ class Method(Binding):
     def __init__(self, module: nn.Module, name: str, function: Function | None = None) -> None:
         super().__init__(module, name)
         self.follows_class, self.module_class = function is None, type(module)
-        self.function = function or getattr(type(module), name)
+        self.function = function or _function_of(type(module), name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module, function = self.module(), self.function
@@ -65,7 +69,10 @@ class Method(Binding):
             return function(module, *args, **kwargs)
         if function is not self.function:
             # The patch may call this method, which it got earlier, and expect the old function.
-            vars(module)[self.attribute] = Method(module, self.attribute)
+            successor = vars(module)[self.attribute] = Method(module, self.attribute)
+            if isinstance(attributes := vars(module), _Attributes):
+                attributes.methods.append(weakref.ref(successor))
+            function = successor.function
         return _route(module, function, args, kwargs)
 
     @property
@@ -75,16 +82,17 @@ class Method(Binding):
 
     @property
     def __func__(self) -> Function:
-        return routed(self._function_now())
+        return routed(self.function_now())
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(MethodType(self._function_now(), self.__self__))
+        return inspect.signature(MethodType(self.function_now(), self.__self__))
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("__wrapped__", "__dict__"):  # through which a wrapper would get past us
+        if name == "__dict__":  # ``functools.wraps`` would copy the function's into a wrapper
             raise AttributeError(name)
-        return getattr(self._function_now(), name)
+        function = self.function_now()
+        return function if name == "__wrapped__" else getattr(function, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self.__self__, self.attribute)
@@ -92,12 +100,26 @@ class Method(Binding):
     def __deepcopy__(self, memo: dict[int, Any]) -> MethodType:
         return MethodType(self.__func__, copy.deepcopy(self.__self__, memo))
 
-    def _function_now(self) -> Function:
-        module = self.__self__
+    def function_now(self) -> Function:
+        module = self.module()
         if self.follows_class and getattr(module, self.attribute) is self:
-            self.function, self.module_class = getattr(type(module), self.attribute), type(module)
+            self.module_class = type(module)
+            self.function = _function_of(type(module), self.attribute)
         function: Function = self.function
         return function
+
+
+def _function_of(cls: type, name: str) -> Function:
+    """The class's attribute as a function of the module, even if it is static, or a mock."""
+    attribute: Any = next(vars(base)[name] for base in cls.__mro__ if name in vars(base))
+    if inspect.isfunction(attribute):
+        return attribute
+    return functools.partial(_call_attribute, attribute)
+
+
+def _call_attribute(attribute: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    binds = hasattr(type(attribute), "__get__") and not isinstance(attribute, MethodType)
+    return (attribute.__get__(module, type(module)) if binds else attribute)(*args, **kwargs)
 
 
 def routed(function: Function) -> Function:
@@ -126,15 +148,18 @@ def router_of(module: nn.Module) -> Router | None:
     return router if isinstance(router, Router) else None
 
 
-def bind(module: nn.Module, bindings: list[Binding]) -> None:
-    if not isinstance(vars(module), _Attributes):
-        set_attributes(module, _Attributes(vars(module)))
-    vars(module).update({binding.attribute: binding for binding in bindings})
+def bind(module: nn.Module, router: Router, method_names: Iterable[str]) -> None:
+    """Takes a module that is not bound yet."""
+    attributes = _Attributes(vars(module))
+    methods = [Method(module, name) for name in method_names if name not in attributes]
+    attributes.methods = list(map(weakref.ref, methods))
+    attributes.update({binding.attribute: binding for binding in (router, *methods)})
+    set_attributes(module, attributes)
 
 
 def unbind(module: nn.Module) -> None:
-    if isinstance(vars(module), _Attributes):
-        set_attributes(module, vars(module).copy())
+    if isinstance(attributes := vars(module), _Attributes):
+        set_attributes(module, dict(attributes.items()))
 
 
 def set_attributes(module: nn.Module, attributes: dict[str, Any]) -> None:
@@ -144,41 +169,83 @@ def set_attributes(module: nn.Module, attributes: dict[str, Any]) -> None:
 class _Attributes(dict[str, Any]):
     """A module's ``__dict__``. Our bindings can be looked up in it, but are never listed."""
 
-    __slots__ = ()
-
-    def copy(self) -> dict[str, Any]:
-        return {name: value for name, value in super().items() if not _is_bound(name, value)}
+    __slots__ = ("methods",)
+    methods: list[weakref.ref[Method]]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.copy())
+        return iter(self._stock())
 
     def keys(self) -> Any:
-        return self.copy().keys()
+        return self._stock().keys()
 
     def values(self) -> Any:
-        return self.copy().values()
+        return self._stock().values()
 
     def items(self) -> Any:
-        return self.copy().items()
+        return self._stock().items()
+
+    def copy(self) -> dict[str, Any]:
+        """What ``Module.__getstate__`` returns."""
+        state = _State(self._stock())
+        state.router = super().get(compat.CALL_OVERRIDE)
+        state.method_names = list({method.attribute for method in self._living_methods()})
+        return state
+
+    def get(self, name: str, default: Any = None) -> Any:
+        # ``Module.__setattr__`` starts so. A method that it displaces keeps the present function.
+        if name == compat.FIRST_READ_BY_SETATTR and not torch.compiler.is_compiling():
+            for method in self._living_methods():
+                method.function_now()
+        return super().get(name, default)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return dict, (), None, None, iter(self.items())
+        return _reduce_to_dict(self)
 
     def __del__(self) -> None:
-        """A method that outlives its module, as in ``load().decode``, gets a twin of it."""
-        methods = [weakref.ref(value) for value in super().values() if isinstance(value, Method)]
-        attributes = self.copy()
-        for name in [name for name, value in super().items() if _is_bound(name, value)]:
+        """A method that outlives this, as ``load().decode`` does, must now hold a module itself."""
+        attributes = self._stock()
+        for name in super().keys() - attributes.keys():
             del self[name]
-        for method in filter(None, (reference() for reference in methods)):
-            if method.module() is None:
-                heir = object.__new__(method.module_class)
-                set_attributes(heir, attributes)
-                method.module = functools.partial(_identity, heir)
+        for method in self._living_methods():
+            module = method.module()
+            if module is None:
+                module = object.__new__(method.module_class)
+                set_attributes(module, attributes)
+            method.module = functools.partial(_identity, module)
+
+    def _stock(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in super().items()
+            if not (isinstance(value, Binding) and value.attribute == name)
+        }
+
+    def _living_methods(self) -> list[Method]:
+        self.methods = [each for each in self.methods if each() is not None]
+        return [method for each in self.methods if (method := each()) is not None]
 
 
-def _is_bound(name: str, value: object) -> bool:
-    return isinstance(value, Binding) and value.attribute == name
+class _State(dict[str, Any]):
+    """A bound module's state. A deep copy of the module is bound too, and shares its graphs."""
+
+    router: object
+    method_names: list[str]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        state = copy.deepcopy(dict(self), memo)
+        if isinstance(self.router, Router):
+            twin = memo.get(id(self.router.module()))  # still without attributes
+            if isinstance(twin, nn.Module) and not vars(twin):
+                names = [name for name in self.method_names if name not in state]
+                bind(twin, self.router.for_copy(twin), names)
+        return state
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _reduce_to_dict(self)
+
+
+def _reduce_to_dict(attributes: dict[str, Any]) -> tuple[Any, ...]:
+    return dict, (), None, None, iter(attributes.items())
 
 
 def _identity(module: nn.Module) -> nn.Module:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ... import compat
-from . import autograd_ops, copies, operations
+from . import autograd_ops, copies, operations, parameter_ops
 from .values import value_of
 
 
@@ -26,6 +26,7 @@ COPY = "our_copy"
 SUM = "our_sum"
 SEEN = "our_seen"
 SNAPSHOT = "our_snapshot"
+PREPARED = "our_prepared"  # a parameter, with other rules for its gradient
 SMALL_OP = "our_small_op"  # on weights and terms
 CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 CASTS = _names("to type type_as float half bfloat16 double")
@@ -61,14 +62,18 @@ _OPERATORS: dict[Any, str] = {
     autograd_ops.handed_out: REORDER,
     autograd_ops.with_gradient_in: REORDER,
     autograd_ops.seen: SEEN,
-    autograd_ops.snapshot: SNAPSHOT,
+    parameter_ops.snapshot: SNAPSHOT,
+    parameter_ops.snapshots: SNAPSHOT,
+    parameter_ops.channels_last_weight: PREPARED,
+    parameter_ops.channels_last_weights: PREPARED,
+    parameter_ops.with_own_gradients: PREPARED,
     operations.contiguous_above: REORDER,
     operations.pointwise_convolution: "our_convolution",
     operations.frame_convolution: "our_convolution",
     operations.summed: SUM,
     autograd_ops.forked: "our_fork",
     operations.expanded_bias: "our_view",
-    autograd_ops.with_own_gradient: "our_view",
+    parameter_ops.with_own_gradient: PREPARED,
     **dict.fromkeys(
         (operations.convolved_term, operations.upsampling_weight, operations.projections), SMALL_OP
     ),

@@ -26,6 +26,7 @@ from .tracing import Rerun, Tracer
 
 _ACCELERATE_HOOK = "_hf_hook"
 _IGNORES_METADATA = "torch.nn.", "monai.networks."  # the packages of such modules
+_AS_IT_IS = contextlib.nullcontext()
 
 # Set while a call runs as stock code from top to bottom, so that the entries below stay out.
 _is_all_stock = ContextVar("is_all_stock", default=False)
@@ -46,6 +47,8 @@ class Entry(Router):
         module = self.module()
         if torch.compiler.is_compiling() or compat.is_dynamo_watching() or not self._takes_calls:
             return compat.call_with_hooks(module, args, kwargs)
+        if isinstance(vars(module).get("forward"), Method):
+            return compat.call_with_hooks(module, args, kwargs)
         with _routing_forward(module):
             return compat.call_with_hooks(module, args, kwargs)
 
@@ -53,7 +56,7 @@ class Entry(Router):
         if settled(module, _is_all_stock.get() or _is_watched()):
             return function(module, *args, **kwargs)
         tensors: list[Any] = [
-            x for x in compat.leaves_of((args, kwargs)) if isinstance(x, Tensor | Proxy)
+            x for x in compat.leaves_of([*args, *kwargs.values()]) if isinstance(x, Tensor | Proxy)
         ]
         if any(isinstance(tensor, Proxy) for tensor in tensors):  # torch.fx is tracing
             return function(module, *args, **kwargs)
@@ -77,7 +80,7 @@ class Entry(Router):
     def _run_traced(self, function: Function, args: Any, kwargs: Any, shapes: object) -> Any:
         key = function.__code__, self._structure
         tracer = self.ledger.tracers.get(key) or self.ledger.tracers.setdefault(key, Tracer())
-        with untraceable.standing_in(self._untraceable):
+        with untraceable.standing_in(self._untraceable) if self._untraceable else _AS_IT_IS:
             result = tracer.run(self.ledger, self._name, function, args, kwargs, shapes)
         if not isinstance(result, Rerun):
             return result
@@ -94,7 +97,7 @@ class Entry(Router):
         # Dynamo can confuse one op of a subclass with another, whatever the backend.
         if wrapped and not (len(wrapped) == 1 and _only_carries_metadata(wrapped[0], module)):
             return f"an input is a {type(wrapped[0]).__name__}. Pass a plain tensor"
-        if any(map(_is_lazy, self._lazy)):
+        if self._lazy and any(map(_is_lazy, self._lazy)):
             return "its first call makes the weights of a lazy module"
         return ""
 
@@ -119,7 +122,7 @@ def _routing_forward(module: nn.Module) -> Iterator[None]:
     present = vars(module).get("forward")
     if present is None or (isinstance(present, MethodType) and present.__self__ is module):
         slots = [(vars(module), "forward")]
-    elif not isinstance(present, Method) and wrappers.follows_class(module):
+    elif wrappers.follows_class(module):
         slots = wrappers.saved_forwards(module)
     else:
         slots = []

@@ -2,25 +2,17 @@
 
 import sys
 
-import torch
 import torch.nn.functional as F
 from torch.fx import GraphModule
 
 from ... import compat
 from . import rollback
-from .patches import is_patched
-
-# A rewrite may call these where the model does not.
-_CALLED_BY_REWRITES = {
-    torch: "cat stack add sub mul div addcmul sigmoid relu empty conv_transpose2d conv_transpose3d",
-    F: "linear conv2d pad interpolate silu mish relu6 hardtanh leaky_relu",
-    torch.Tensor: "to clone contiguous view view_as reshape flatten permute movedim narrow copy_",
-}
+from .patches import CALLED_BY_REWRITES, is_patched
 
 
 def why_unfaithful(module: GraphModule, needs_rerun: bool, is_first_frame: bool) -> str:
     """Empty if the graph may run."""
-    for owner, names in _CALLED_BY_REWRITES.items():
+    for owner, names in CALLED_BY_REWRITES.items():
         if patched := [name for name in names.split() if is_patched(owner, name)]:
             return f"PyTorch's {patched[0]} is patched"
     for graph in filter(lambda child: isinstance(child, GraphModule), module.modules()):

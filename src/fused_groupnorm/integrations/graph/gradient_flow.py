@@ -15,6 +15,7 @@ from .calls import (
     RESHAPES,
     SEEN,
     SMALL_OP,
+    SNAPSHOT,
     input_of,
     is_size_query,
     name_of,
@@ -23,7 +24,7 @@ from .memory import is_opaque
 from .values import Value, value_of
 
 # Their backward passes on the very tensor that it gets, or may do so.
-_PASSES_GRADIENT = CASTS | {"add", "add_", "sub", "sub_", "clone", "contiguous", REORDER}
+_PASSES_GRADIENT = CASTS | {"add", "add_", "sub", "sub_", "clone", "contiguous", REORDER, SNAPSHOT}
 # Theirs passes on a view of it.
 _VIEWS_GRADIENT = (RESHAPES - {"contiguous"}) | {"cat", "stack", "expand", "expand_as", COPY}
 # Their gradients have the same strides, whatever those of the gradient that they get.

@@ -18,7 +18,7 @@ from ...spec.activations import DEFAULT_NEGATIVE_SLOPE
 from ...spec.dtypes import real_dtype, sum_dtype
 from ...spec.form import GROUP, NO_NORM, PLAIN, UNSET, Form
 from ...spec.operands import Operands
-from .autograd_ops import joined_parameters
+from .parameter_ops import joined
 
 _ONLY_SUM = Form(norm=NO_NORM)
 
@@ -150,10 +150,10 @@ def projections(
     other_biases: list[Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
     """Each ``F.linear(input, weight, bias) + other_bias``, as a term for a tensor of this rank."""
-    joined = F.linear(input, joined_parameters(weights), joined_parameters(biases))
+    product = F.linear(input, joined(weights), joined(biases))
     if other_biases:
-        joined = joined + joined_parameters(other_biases)
-    terms = joined.view(*joined.shape, *[1] * (rank - 2))
+        product = product + joined(other_biases)
+    terms = product.view(*product.shape, *[1] * (rank - 2))
     return terms.split_with_sizes([weight.shape[0] for weight in weights], 1)
 
 
@@ -161,11 +161,27 @@ def contiguous_above(tensor: Tensor, elements: int) -> Tensor:
     return tensor.contiguous() if tensor.numel() > elements else tensor
 
 
-def checkpoint(body: GraphModule, *arguments: Any, **options: Any) -> Any:
+def checkpoint(body: GraphModule, owned: tuple[bool, ...], *arguments: Any, **options: Any) -> Any:
+    """Dynamo makes arguments of the tensors that modules own, and those would be saved."""
     if context_fn := compat.checkpoint_context(body):
         options["context_fn"] = context_fn
+    kept = {
+        place: argument
+        for place, argument in enumerate(arguments)
+        if owned[place] or (isinstance(argument, Tensor) and argument.is_inference())
+    }
+    # One of them stays as an alias that nothing changes, from which to tell the GPU's generator.
+    aliases = [
+        t.data for t in kept.values() if type(t) is torch.nn.Parameter and not t.is_inference()
+    ]
+    given = [None if place in kept else argument for place, argument in enumerate(arguments)]
+    count = len(given)
+
+    def run(*inputs: Any) -> Any:
+        return body.forward(*(kept.get(place, input) for place, input in enumerate(inputs[:count])))
+
     return torch.utils.checkpoint.checkpoint(
-        body.forward, *arguments, **options, use_reentrant=False
+        run, *given, *aliases[:1], **options, use_reentrant=False
     )
 
 

@@ -1,65 +1,128 @@
 """Notices when a function that a graph stands for has been patched, or a patch removed.
 
-Dynamo takes it for granted that the methods of a class, and PyTorch's own functions, never change.
+Dynamo takes it for granted that the methods of a class, PyTorch's own functions and the
+environment never change.
 """
 
 import operator
+import os
+import sys
 import types
-from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-_ALWAYS = torch, F, torch.Tensor, torch.nn.Module
+# A rewrite may call these where the model does not.
+CALLED_BY_REWRITES: dict[Any, str] = {
+    torch: "cat stack add sub mul div addcmul sigmoid relu empty conv_transpose2d conv_transpose3d",
+    F: "linear conv2d pad interpolate silu mish relu6 hardtanh leaky_relu",
+    torch.Tensor: "to clone contiguous view view_as reshape flatten permute movedim narrow copy_",
+}
+_OPS_OF_REWRITES = " ".join(CALLED_BY_REWRITES.values()).split()
+_NOT_PYTHON_FUNCTIONS = types.BuiltinFunctionType, types.MethodDescriptorType, type
 _IS_PATCHABLE = 1 << 9  # the flag of a class that is written in Python
+
+_Functions = dict[Any, dict[str, Any]]  # by their class or Python module, and their name
 
 
 def is_patched(owner: object, name: str) -> bool:
     """Whether this function of PyTorch's is someone else's now, even one that ``wraps`` it."""
-    function = getattr(owner, name, None)
+    function = vars(owner).get(name)
     if isinstance(function, types.FunctionType):
         return str(function.__globals__.get("__name__")).partition(".")[0] != "torch"
-    is_builtin = isinstance(function, types.BuiltinFunctionType | types.MethodDescriptorType)
-    return callable(function) and not (is_builtin or isinstance(function, type))
+    return callable(function) and not isinstance(function, _NOT_PYTHON_FUNCTIONS)
+
+
+@dataclass
+class Used:
+    """What one trace has met."""
+
+    classes: set[type] = field(default_factory=set)
+    ops: set[str] = field(default_factory=set)
+    reads_environment: bool = False
+
+    def add_op(self, target: object) -> None:
+        name = getattr(target, "__name__", str(target))
+        self.ops |= {name, f"{name}_"}  # F.relu may call torch.relu_
+
+    def add_code(self, code: types.CodeType, scope: dict[str, Any]) -> None:
+        """For the classes that it names, whose class methods need no instance."""
+        self.reads_environment |= not {"environ", "getenv"}.isdisjoint(code.co_names)
+        named = [scope.get(name) for name in code.co_names]
+        modules = [vars(each) for each in named if isinstance(each, types.ModuleType)]
+        named += [module.get(name) for module in modules for name in code.co_names]
+        self.classes.update(each for each in named if isinstance(each, type) and _is_users(each))
+
+
+def _is_users(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] not in ("torch", *sys.stdlib_module_names)
 
 
 class Watch:
-    def __init__(self) -> None:
-        self._namespaces: dict[object, _Namespace] = {}
+    """Each call of a model asks whether it ``holds``, so it looks only at what the graphs use."""
 
-    def add(self, classes: Iterable[type]) -> None:
-        bases = {base for cls in classes for base in cls.__mro__ if base.__flags__ & _IS_PATCHABLE}
-        new = {owner: _Namespace(owner) for owner in {*_ALWAYS, *bases} - self._namespaces.keys()}
-        self._namespaces = self._namespaces | new  # another thread may be going through the old
+    def __init__(self) -> None:
+        self._used = Used(ops=set(_OPS_OF_REWRITES))
+        self._environment: dict[str, str] | None = None
+        self._state = _State.of({})
+
+    def add(self, used: Used) -> None:
+        self._used.classes |= {base for cls in used.classes for base in cls.__mro__}
+        self._used.ops |= used.ops
+        for owner in CALLED_BY_REWRITES:
+            self._used.ops |= {name for name in vars(owner).copy() if is_patched(owner, name)}
+        if used.reads_environment:
+            self._environment = dict(os.environ)
+        self._state = _State.of(self._functions())
 
     def holds(self) -> bool:
-        return all(map(_Namespace.is_unchanged, self._namespaces.values()))
-
-
-class _Namespace:
-    """The functions of one class or Python module. Each call asks, so it must be quick."""
-
-    def __init__(self, owner: object) -> None:
-        self._attributes = vars(owner)
-        self._is_class, self._size = isinstance(owner, type), len(self._attributes)
-        self._names = self._function_names()
-        # With fewer than two names, it would not return a tuple.
-        self._look_up = operator.itemgetter("__doc__", "__doc__", *self._names)
-        self._functions = self._look_up(self._attributes)
-
-    def is_unchanged(self) -> bool:
-        if self._is_class and len(self._attributes) != self._size:
-            if self._function_names() != self._names:  # such as an override of an inherited one
+        state = self._state
+        if self._environment is not None and self._environment != os.environ:
+            return False
+        if list(map(len, state.namespaces)) != state.sizes:
+            # Perhaps by an override of an inherited method, but perhaps only by data.
+            functions = self._functions()
+            if functions != state.functions:
                 return False
-            self._size = len(self._attributes)
+            self._state = _State.of(functions)
         try:
-            return bool(self._look_up(self._attributes) == self._functions)
+            return list(map(operator.getitem, state.holders, state.names)) == state.values
         except KeyError:
             return False
 
-    def _function_names(self) -> set[str]:
-        return {name for name, value in self._attributes.copy().items() if _is_function(value)}
+    def _functions(self) -> _Functions:
+        classes = [cls for cls in self._used.classes if cls.__flags__ & _IS_PATCHABLE]
+        return {
+            owner: {
+                name: value
+                for name, value in vars(owner).copy().items()
+                if _is_function(value)
+                and (owner not in CALLED_BY_REWRITES or name in self._used.ops)
+            }
+            for owner in (*classes, *CALLED_BY_REWRITES)
+        }
+
+
+class _State(NamedTuple):
+    """The functions, and flat lists of them that can be checked without a loop in Python."""
+
+    functions: _Functions
+    namespaces: list[Any]
+    sizes: list[int]
+    holders: list[Any]
+    names: list[str]
+    values: list[Any]
+
+    @staticmethod
+    def of(functions: _Functions) -> "_State":
+        namespaces = list(map(vars, functions))
+        pairs = zip(namespaces, functions.values(), strict=True)
+        holders = [namespace for namespace, named in pairs for _ in named]
+        names = [name for named in functions.values() for name in named]
+        values = [value for named in functions.values() for value in named.values()]
+        return _State(functions, namespaces, list(map(len, namespaces)), holders, names, values)
 
 
 def _is_function(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """Corrects a graph whose Python code would not do what the model does, norms or no norms."""
 
 import operator
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,10 @@ from torch.fx import GraphModule, Node
 
 from ... import compat
 from . import operations
+
+_OF_A_MODULE = re.compile(
+    r"^l_self_|_(parameters|buffers|modules)_"
+)  # in Dynamo's name for an input
 
 
 def bracket_powers(module: GraphModule) -> None:
@@ -34,4 +39,6 @@ def restore_checkpoints(module: GraphModule) -> None:
     """Dynamo's own op only leaves marks for a compiler. Run as it is, it saves no memory."""
     for call, _ in checkpoints(module):
         options = {name: value for name, value in call.kwargs.items() if name != "use_reentrant"}
+        owned = [bool(_OF_A_MODULE.search(getattr(given, "name", ""))) for given in call.args[1:]]
         call.target, call.kwargs = operations.checkpoint, options
+        call.insert_arg(1, tuple(owned))

@@ -7,6 +7,7 @@ runs, and the modules that it calls try on their own.
 import collections
 import functools
 import gc
+import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -25,8 +26,9 @@ from .backend import Compiled, for_python
 from .binding import Function, router_of
 from .fidelity import why_unfaithful
 from .ledger import Ledger, Recorder
-from .patches import Watch
+from .patches import Used, Watch
 from .program import HAS_HANDLER, Permissions
+from .values import value_of
 
 _MOST_VERSIONS = 16  # a program that makes new patches for each step would trace forever
 _MOST_FAILURES = 2  # in a row, of a graph whose stock code then worked
@@ -44,10 +46,17 @@ class _Version:
     """A function's graphs, for one state of the classes and functions that they stand for."""
 
     code: CodeType  # Dynamo keeps the graphs on it
+    # Dynamo's check of each weight would add a tenth to a UNet's step. So a graph makes a quicker
+    # one, which can only tell that a weight was converted or unfrozen, until that happens.
+    guards_weights: bool
     # Its own, since Dynamo tells by this whose graphs those of a helper function are.
     run: Function = field(default_factory=lambda: _dynamo().intercepting(_backend, _on_frame))
     watch: Watch = field(default_factory=Watch)
     given_up: set[tuple[CodeType, bool]] = field(default_factory=set)  # by frame and grad mode
+    private_codes: set[CodeType] = field(default_factory=set)  # that have graphs
+
+    def __post_init__(self) -> None:
+        weakref.finalize(self, _dynamo().forget, self.private_codes).atexit = False
 
 
 @dataclass
@@ -61,11 +70,15 @@ class _Call:
     has_caches: bool
     is_first_frame: bool = True  # of the frame being traced. The others follow a graph break
     refusal: str = ""
-    classes: set[type] = field(default_factory=set)
+    used: Used = field(default_factory=Used)
     given_up: list[tuple[CodeType, bool]] = field(default_factory=list)
     has_traced: bool = False
     has_broken_graph: bool = False
     undone: rollback.Failure | None = None  # set if the call failed, and has left no trace
+
+    @property
+    def guards_weights(self) -> bool:
+        return self.version.guards_weights or not self.is_first_frame
 
 
 @dataclass
@@ -79,7 +92,17 @@ class _Refusal(Exception):
     pass
 
 
+class _WeightsChanged(Exception):
+    """Raised before anything of a call has run."""
+
+
 _call: ContextVar[_Call | None] = ContextVar("call", default=None)
+
+
+def _current() -> _Call:
+    call = _call.get()
+    assert call is not None
+    return call
 
 
 class Tracer:
@@ -87,6 +110,7 @@ class Tracer:
 
     def __init__(self) -> None:
         self._versions: list[_Version] = []
+        self._have_weights_changed = False
         self._failures = collections.Counter[object]()  # by the shapes of the inputs
 
     def run(
@@ -109,12 +133,17 @@ class Tracer:
         token = _call.set(call)
         try:
             result = self._attempt(call, function, args, kwargs)
+        except _WeightsChanged:
+            self._versions, self._have_weights_changed = [], True
+            result = _WeightsChanged
         finally:
             _call.reset(token)
             if call.has_traced and outer is not None:
                 outer.has_traced = True
             elif call.has_traced:
                 gc.collect()  # a trace leaves cycles behind, which hold the model and its inputs
+        if result is _WeightsChanged:
+            return self.run(ledger, name, function, args, kwargs, shapes)
         if call.undone is None:
             self._failures.pop(shapes, None)
             return result
@@ -138,7 +167,7 @@ class Tracer:
                 return version
         if len(self._versions) >= _MOST_VERSIONS:
             return None
-        self._versions.insert(0, _Version(_private_code(function)))
+        self._versions.insert(0, _Version(_private_code(function), self._have_weights_changed))
         return self._versions[0]
 
     def _forget_trace(self, call: _Call) -> None:
@@ -166,7 +195,7 @@ def _private_code(function: Function) -> CodeType:
 
 def _private_call(code: CodeType, function: Any, args: Any) -> tuple[Function, Any]:
     """A function with this code that does what ``function`` does, and its arguments."""
-    if code.co_filename != function.__code__.co_filename:
+    if code.co_filename == _through.__code__.co_filename:
         return FunctionType(code, globals()), (function, *args)
     twin = FunctionType(
         code, function.__globals__, None, function.__defaults__, function.__closure__
@@ -176,8 +205,7 @@ def _private_call(code: CodeType, function: Any, args: Any) -> tuple[Function, A
 
 
 def _on_frame(frame: Any, convert: Callable[[], Any]) -> Any:
-    call, dynamo = _call.get(), _dynamo()
-    assert call is not None
+    call, dynamo = _current(), _dynamo()
     key = frame.f_code, torch.is_grad_enabled()
     call.is_first_frame = frame.f_code is call.version.code
     is_ours = call.is_first_frame or dynamo.is_resumed(frame.f_code) or _is_helper(frame)
@@ -185,7 +213,11 @@ def _on_frame(frame: Any, convert: Callable[[], Any]) -> Any:
         return dynamo.RUN_AS_STOCK
     call.has_traced, call.refusal = True, ""
     try:
-        result, reason = dynamo.trace(convert, _on_op)
+        if any(map(compat.is_users_compile, call.module.modules())):
+            raise _Refusal("it holds a module that torch.compile has compiled")
+        result, reason = dynamo.trace(convert, _on_op, call.used.add_code, call.guards_weights)
+    except _Refusal as refusal:
+        result, reason = None, str(refusal)
     except dynamo.TraceError as error:
         if error.is_in_backend and not call.refusal and is_strict():
             raise
@@ -193,7 +225,8 @@ def _on_frame(frame: Any, convert: Callable[[], Any]) -> Any:
             call.undone = rollback.Failure(str(error), is_suspect=False)
             raise
         result, reason = None, call.refusal or str(error)
-    call.version.watch.add(call.classes.union(map(type, call.module.modules())))
+    call.used.classes.update(map(type, call.module.modules()))
+    call.version.watch.add(call.used)
     if reason:
         scope = "" if result is None else "a part of "
         call.ledger.note_stock(call.name, reason, scope)
@@ -202,6 +235,8 @@ def _on_frame(frame: Any, convert: Callable[[], Any]) -> Any:
         call.given_up.append(key)
         return dynamo.RUN_AS_STOCK
     call.has_broken_graph |= bool(reason)
+    if call.is_first_frame or dynamo.is_resumed(frame.f_code):
+        call.version.private_codes.add(frame.f_code)
     return result
 
 
@@ -214,14 +249,14 @@ def _is_helper(frame: Any) -> bool:
 
 
 def _on_op(node: Node, args: Any, kwargs: Any, example: Any) -> Any:
+    _current().used.add_op(node.target)
     node.meta[HAS_HANDLER] = _dynamo().has_handler()
     return true_strides.corrected(node, args, kwargs, example)
 
 
 def _backend(module: GraphModule, inputs: Sequence[object]) -> Compiled:
-    call, dynamo = _call.get(), _dynamo()
-    assert call is not None
-    call.classes |= dynamo.classes_met()
+    call, dynamo = _current(), _dynamo()
+    call.used.classes |= dynamo.classes_met()
     effects = dynamo.side_effects()
     # If such a graph fails, the only way to do as Python would is to start again in Python.
     needs_rerun = effects.exist or rollback.has_handlers(module)
@@ -229,20 +264,28 @@ def _backend(module: GraphModule, inputs: Sequence[object]) -> Compiled:
         call.refusal = refusal
         raise _Refusal(refusal)
     frees_caches = call.has_caches and call.is_first_frame and effects.are_on_arguments
+    values = map(value_of, module.graph.find_nodes(op="placeholder"))
+    static_inputs = [place for place, value in enumerate(values) if value and value.is_static]
     plan = rollback.Plan(module) if needs_rerun else None
     forward, outcomes = for_python(module, Permissions(False, call.has_caches, frees_caches))
-    return _Graph(plan.guarded(module) if plan else forward, Recorder(outcomes))
+    unguarded = [] if call.guards_weights else static_inputs
+    return _Graph(plan.guarded(module) if plan else forward, Recorder(outcomes), unguarded)
 
 
 class _Graph:
     """What Dynamo calls. It must not hold the model's ledger, since Dynamo holds it globally."""
 
-    def __init__(self, forward: Compiled, recorder: Recorder) -> None:
+    def __init__(self, forward: Compiled, recorder: Recorder, unguarded: list[int]) -> None:
         self._forward, self._recorder = forward, recorder
+        self._unguarded = unguarded
+        self._matches: Callable[..., bool] | None = None
 
     def __call__(self, *arguments: Any) -> Any:
-        call = _call.get()
-        assert call is not None
+        call = _current()
+        if tensors := [arguments[place] for place in self._unguarded]:
+            self._matches = self._matches or compat.matcher(tensors)
+            if not self._matches(*tensors):
+                raise _WeightsChanged
         self._recorder.record(call.ledger, call.name, arguments)
         try:
             return self._forward(*arguments)

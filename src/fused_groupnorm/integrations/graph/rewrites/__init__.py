@@ -57,5 +57,6 @@ REWRITES = (
     gradients.copy_what_may_change,
     gradients.unmark_seen_tensors,
     gradients.separate_gradients,
+    gradients.batch_parameter_ops,
     caches.release_old_caches,
 )

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from .. import autograd_ops, copies, operations
+from .. import autograd_ops, copies, operations, parameter_ops
 from ..axes import only_dimension
 from ..calls import (
     CONVOLUTIONS,
@@ -230,10 +230,12 @@ class _Layouts:
                 continue
             if node in self._turned and order == channels_last(value.rank):
                 continue
-            if is_convolution and order == value.order == contiguous:
-                # The backward of two views copies a weight's gradient, with no Python in it.
-                flat = self._program.call(node, value, "flatten", input)
-                shielded = self._program.call(node, value, "view_as", flat, input)
+            is_weight = is_convolution and input is not input_of(node)
+            if is_weight and order == value.order == contiguous and value.rank in (4, 5):
+                dtype, op = known(node).dtype, parameter_ops.channels_last_weight
+                shielded = self._program.call(
+                    node, value._replace(dtype=dtype), op, input, dtype=dtype
+                )
             else:
                 arguments = autograd_ops.with_gradient_in, input, order
                 shielded = self._program.call(node, value, *arguments)
@@ -241,6 +243,9 @@ class _Layouts:
 
 
 def _gradient_order(input: Node, user: Node) -> Order:
-    """In the stock model, where an op's gradients have the layout of its result."""
+    """In the stock model, where those of a convolution or norm have the layout of its result."""
     rank, result = known(input).rank, known(user)
-    return result.order if result.order and result.rank == rank else tuple(range(rank))
+    contiguous = tuple(range(rank))
+    if known(input).order == contiguous and name_of(user) not in (NORM, *CONVOLUTIONS):
+        return contiguous  # the other ops pass on whichever layout they get
+    return result.order if result.order and result.rank == rank else contiguous
