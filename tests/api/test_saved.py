@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fused_groupnorm import unfuse
+from fused_groupnorm import fuse, unfuse
 from fused_groupnorm.cli.bench import report
 
 from checks import scripted_if_possible
@@ -55,6 +55,29 @@ def test_adapted_layer_of_version_0_2(device, launches):
     assert_runs_a_kernel(launches, *load("timm-layer-0.2.pt", device))
 
 
-def test_bench_results_of_version_0_2():
-    path = SAVED / "bench-0.2.json"
+@pytest.mark.parametrize(
+    "name", ["GroupNorm", "GroupNormSiLU", "swapped", "swapped, channels-last"]
+)
+def test_modules_of_version_0_3(device, launches, name):
+    assert_runs_a_kernel(launches, *load("modules-0.3.pt", device)[name])
+
+
+@pytest.mark.parametrize("name", ["traced", "traced, channels-last"])
+def test_traced_model_of_version_0_3(device, launches, name):
+    model, input, expected = load("modules-0.3.pt", device)[name]
+    with without_tf32():
+        torch.testing.assert_close(model(input), expected, rtol=1e-5, atol=1e-5)
+    assert not launches  # it loads as a stock model
+    assert model[0].weight.is_contiguous() == (name == "traced")
+    report = fuse(model, graph=True)
+    with without_tf32():
+        torch.testing.assert_close(model(input), expected, rtol=1e-5, atol=1e-5)
+    assert list(report.fused) == ["1"]
+    unfuse(model)
+    assert model[0].weight.is_contiguous()
+
+
+@pytest.mark.parametrize("version", ["0.2", "0.3"])
+def test_bench_results(version):
+    path = SAVED / f"bench-{version}.json"
     assert json.loads(report.as_json(*report.load(path))) == json.loads(path.read_bytes())

@@ -123,7 +123,7 @@ class Tracer:
         shapes: object,
     ) -> Any:
         """The function's result, or a ``Rerun``. The first of ``args`` is the module."""
-        version = self._version(function)
+        version = self._matching_version(function)
         if version is None:
             ledger.note_stock(name, "its classes or PyTorch's functions are patched anew too often")
         if version is None or self._failures.get(shapes, 0) >= _MOST_FAILURES:
@@ -161,7 +161,7 @@ class Tracer:
                 self._forget_trace(call)
             raise
 
-    def _version(self, function: Function) -> _Version | None:
+    def _matching_version(self, function: Function) -> _Version | None:
         for version in self._versions:
             if version.watch.holds():
                 return version
