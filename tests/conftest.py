@@ -8,11 +8,12 @@ import random
 import pytest
 import torch
 
-from fused_groupnorm.execution import dispatch
-from fused_groupnorm.planner import ranking, search
-from fused_groupnorm.planner.plan import Strategy
-from fused_groupnorm.planner.problem import Norm
-from fused_groupnorm.runtime import devices, launch, tuned_plans
+from fused_groupnorm.jit import devices
+from fused_groupnorm.norm.execution import dispatch
+from fused_groupnorm.norm.launching import launcher, tuned_plans
+from fused_groupnorm.norm.planner import ranking, search
+from fused_groupnorm.norm.planner.plan import Strategy
+from fused_groupnorm.norm.planner.problem import Norm
 
 from hardware import HAS_GPU, SMALL, TINY
 from simt import Simulator
@@ -55,7 +56,7 @@ def _fresh_state(request, monkeypatch):
         monkeypatch.setattr(tuned_plans, "_ranks", dict)
     if request.config.getoption("--no-clusters"):
         monkeypatch.setattr(
-            launch,
+            launcher,
             "candidates",
             lambda problem, limits: ranking.candidates(problem, limits._replace(cluster_size=1)),
         )
@@ -69,13 +70,13 @@ def simulator():
 @pytest.fixture
 def launches(monkeypatch):
     """The plans that have run so far."""
-    plans, run = [], launch.Launcher.run
+    plans, run = [], launcher.Launcher.run
 
     def recording_run(self, *tensors):
         plans.append(self.plan)
         run(self, *tensors)
 
-    monkeypatch.setattr(launch.Launcher, "run", recording_run)
+    monkeypatch.setattr(launcher.Launcher, "run", recording_run)
     return plans
 
 
@@ -110,7 +111,7 @@ def force(request, monkeypatch):
             assert plans, f"no such {way} plan for {problem}"
             return [ranking.with_hints(rng.choice(plans), limits)]
 
-        monkeypatch.setattr(launch, "candidates", candidates)
+        monkeypatch.setattr(launcher, "candidates", candidates)
         dispatch.forget_calls()
 
     return force

@@ -1,13 +1,13 @@
-"""Only compat.py uses PyTorch's private names, and the package works without any of them."""
+"""Only `compat` uses PyTorch's private names, or asks for its version."""
 
 import ast
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+import torch
 from torch import nn
+
+from fused_groupnorm import compat
 
 TESTS = Path(__file__).parent
 SOURCE = TESTS.parent / "src" / "fused_groupnorm"
@@ -100,100 +100,20 @@ def test_private_names_and_version_tests_are_all_in_compat():
         for path in SOURCE.rglob("*.py")
     }
     files = {file for file, lines in found.items() if lines}
-    in_compat = {file for file in files if file.split("/")[0] in ("compat.py", "compat")}
+    in_compat = {file for file in files if file.split("/")[0] == "compat"}
     assert in_compat
     assert {file: found[file] for file in files - in_compat} == {}
 
 
-WITHOUT_PRIVATE_NAMES = """
-import copy
-from unittest import mock
-
-import torch
-from torch import nn
-from torch.autograd import forward_ad
-
-with mock.patch("pkgutil.resolve_name", side_effect=AttributeError) as resolve_name:
-    from fused_groupnorm import compat, fuse, group_norm_silu
-assert resolve_name.called and compat.empty_strided_cuda is None
-
-from fused_groupnorm.runtime import devices, launch
-
-from checks import check, make, unfused
-from hardware import HAS_GPU, SMALL, TINY
-from simt import Simulator
-
-torch.manual_seed(0)
-torch.set_num_threads(1)
-device = "cuda" if HAS_GPU else "cpu"
-if not HAS_GPU:
-    simulator = Simulator(TINY, capacity=SMALL)
-    devices.KERNEL_DEVICE_TYPES, devices.open_device = ("cpu",), lambda _: simulator
-
-passes, run = [], launch.Launcher.run
-
-
-def recording_run(self, *fields):
-    passes.append("backward" if self.plan.problem.backward else "forward")
-    run(self, *fields)
-
-
-launch.Launcher.run = recording_run
-input, weight, bias = make((2, 8, 4, 4), device)
-for _ in range(2):  # the second call is looked up
-    check(input, 2, weight, bias)
-assert passes == ["forward", "backward"] * 2, passes
-
-stack = torch.randn(3, *input.shape, device=device)
-
-
-def grad(f):
-    return torch.func.grad(lambda x: (f(x) * stack[0]).sum())(input)
-
-
-def vmap(f):
-    return torch.func.vmap(f)(stack)
-
-
-def forward_mode(f):
-    with forward_ad.dual_level():
-        return tuple(forward_ad.unpack_dual(f(forward_ad.make_dual(input, stack[0]))))
-
-
-def batched_gradients(f):
-    x = input.clone().requires_grad_()
-    return torch.autograd.grad(f(x), x, stack, is_grads_batched=True)
-
-
-for transform in (grad, vmap, forward_mode, batched_gradients):
-    torch.testing.assert_close(
-        transform(lambda x: group_norm_silu(x, 2, weight, bias)),
-        transform(lambda x: unfused(x, 2, weight, bias)),
-        rtol=1e-4,
-        atol=1e-4,
-        msg=lambda message: f"{transform.__name__}: {message}",
-    )
-
-torch.backends.cudnn.allow_tf32 = False
-stock = nn.Sequential(nn.Conv2d(8, 8, 1), nn.GroupNorm(2, 8), nn.SiLU()).to(device)
-model = copy.deepcopy(stock)
-fuse(model)
-assert type(model) is not nn.Sequential
-torch.testing.assert_close(model(input), stock(input))
-for place, layer in enumerate(model):
-    seen = []
-    with layer.register_forward_hook(lambda _, inputs, output: seen.append(output)):
-        torch.testing.assert_close(model(input), stock(input))
-    torch.testing.assert_close(seen, [stock[: place + 1](input)])
-"""
-
-
-def test_all_works_where_pytorch_has_none_of_the_private_names():
-    path = os.pathsep.join(filter(None, [str(TESTS / "support"), os.environ.get("PYTHONPATH")]))
-    result = subprocess.run(
-        [sys.executable, "-c", WITHOUT_PRIVATE_NAMES],
-        env=os.environ | {"PYTHONPATH": path},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
+@pytest.mark.parametrize(
+    ("version", "is_before"),
+    [
+        ("2.14.1+cu130", True),
+        ("2.15.0.dev20261201+cu130", False),
+        ("2.15.0a0", False),
+        ("2.15.0", False),
+    ],
+)
+def test_nightly_counts_as_its_release(monkeypatch, version, is_before):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    assert compat._is_before("2.15") == is_before

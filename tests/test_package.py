@@ -47,7 +47,7 @@ assert fused_groupnorm.GroupNorm(2, 4)(torch.ones(2, 4, 3)).shape == (2, 4, 3)
 assert not torch.cuda.is_initialized()
 assert "torch._dynamo" not in sys.modules
 assert "torch.distributed.tensor" not in sys.modules
-assert fused_groupnorm.runtime.devices.open_device.cache_info().misses == 0
+assert fused_groupnorm.jit.devices.open_device.cache_info().misses == 0
 """
     subprocess.run([sys.executable, "-c", program], check=True)
 

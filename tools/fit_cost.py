@@ -11,9 +11,9 @@ import math
 
 import torch
 
-from fused_groupnorm.planner import rates, search
-from fused_groupnorm.planner.cost import Load, cycles, load_of, rates_of
-from fused_groupnorm.planner.rates import Rates
+from fused_groupnorm.norm.planner import rates, search
+from fused_groupnorm.norm.planner.cost import Load, cycles, load_of, rates_of
+from fused_groupnorm.norm.planner.rates import Rates
 
 import sweep_data
 

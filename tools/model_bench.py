@@ -23,11 +23,11 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
+from fused_groupnorm.jit import devices
 from fused_groupnorm.profiling import gpu
 from fused_groupnorm.profiling.comparison import compare
 from fused_groupnorm.profiling.difference import difference, results_of
 from fused_groupnorm.profiling.sides import SIDES, STOCK, Side, only_channels_last
-from fused_groupnorm.runtime import devices
 
 import comfy_models
 import workloads

@@ -3,7 +3,7 @@
 set -uo pipefail
 cd "$(dirname "$0")/.."
 
-tests=(python -m pytest -q -p no:cacheprovider -m stress tests/kernels/test_sanitized.py)
+tests=(python -m pytest -q -p no:cacheprovider -m stress tests/norm/kernels/test_sanitized.py)
 "${tests[@]}" -n 8 || exit 1 # compiles the kernels once
 
 # PyTorch's allocator would hide an overrun inside one of its large blocks.

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from fused_groupnorm.cli.bench.cases import Case, scorecard
 from fused_groupnorm.cli.bench.timing import device_microseconds
-from fused_groupnorm.sharding.shard import ShardCall
-from fused_groupnorm.spec.activations import Activation
-from fused_groupnorm.spec.operands import Operands
+from fused_groupnorm.norm.sharding.shard import ShardCall
+from fused_groupnorm.norm.spec.activations import Activation
+from fused_groupnorm.norm.spec.operands import Operands
 
 CASES = ("vae-top", "video-vae")
 COPIES = 2  # each is several times the largest L2

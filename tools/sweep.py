@@ -16,13 +16,14 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from fused_groupnorm import autotune, group_norm_silu
-from fused_groupnorm.planner.plan import Strategy, chunk_steps, wave_teams
-from fused_groupnorm.planner.problem import ABSENT, round_up
-from fused_groupnorm.planner.ranking import candidates
-from fused_groupnorm.runtime import compiler, devices, tuned_plans
-from fused_groupnorm.runtime.arguments import packer
-from fused_groupnorm.runtime.launch import Launcher, is_runnable, kernel_launches
-from fused_groupnorm.runtime.streams import SCALARS
+from fused_groupnorm.jit import compiler, devices
+from fused_groupnorm.norm.launching import tuned_plans
+from fused_groupnorm.norm.launching.arguments import packer
+from fused_groupnorm.norm.launching.launcher import Launcher, is_runnable, kernel_launches
+from fused_groupnorm.norm.launching.streams import SCALARS
+from fused_groupnorm.norm.planner.plan import Strategy, chunk_steps, wave_teams
+from fused_groupnorm.norm.planner.problem import ABSENT, round_up
+from fused_groupnorm.norm.planner.ranking import candidates
 
 import sweep_data
 

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from fused_groupnorm.cli.bench.cases import Case, scorecard
 from fused_groupnorm.cli.bench.sweep import draw_sweep
-from fused_groupnorm.planner.problem import FLOAT, DeviceLimits, Gradient, Streams
-from fused_groupnorm.runtime.problems import padding_of
-from fused_groupnorm.spec.form import Form, kernels_can_pad
+from fused_groupnorm.jit.limits import DeviceLimits
+from fused_groupnorm.norm.launching.problems import padding_of
+from fused_groupnorm.norm.planner.problem import FLOAT, Gradient, Streams
+from fused_groupnorm.norm.spec.form import Form, kernels_can_pad
 
 OPTIONS = "add", "residual", "shift", "scale and shift", "autocast"
 PADDING = "padding"  # also an option, but only of forward

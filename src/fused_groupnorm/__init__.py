@@ -2,13 +2,13 @@
 
 from .explanation import explain
 from .functional import add_group_norm, group_norm, group_norm_silu
-from .integrations import fuse, unfuse
+from .fusing import fuse, unfuse
 from .modules import GroupNorm, GroupNormSiLU
 from .profiling import profile
 from .rms_norm import channel_rms_norm
-from .spec.version import VERSION
 from .tiles import merge_moments, normalize_tile, tile_moments
 from .tuning import autotune
+from .version import VERSION
 
 __all__ = [
     "GroupNorm",

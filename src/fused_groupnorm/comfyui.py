@@ -14,8 +14,8 @@ from typing import Any
 
 from torch import nn
 
-from .integrations.graph.attach import attached
-from .integrations.graph.ledger import norm_modules
+from .fusing.traced.attach import attached
+from .quirks import norm_modules
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"]
 

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Literal
 import torch
 from torch import Tensor
 
-from .execution import context
-from .execution.dispatch import is_for_kernels, look_up_part
-from .planner.plan import Plan, Strategy
-from .planner.problem import Stage
-from .runtime import devices
-from .runtime.call import KernelCall
-from .runtime.errors import KernelError
-from .runtime.launch import kernel_launches
-from .sharding import distributed
-from .spec.activations import DEFAULT_NEGATIVE_SLOPE, checked_activation
-from .spec.form import Form, checked_form
-from .spec.layout import spatial_terms
-from .spec.operands import BEFORE_NORM, TERMS, Needs, Operands, given
-from .spec.validation import checked_out_dtype, plain_numbers
+from . import context
+from .jit import devices
+from .jit.errors import KernelError
+from .norm.execution.dispatch import is_for_kernels, look_up_part
+from .norm.launching.call import KernelCall
+from .norm.launching.launcher import kernel_launches
+from .norm.planner.plan import Plan, Strategy
+from .norm.planner.problem import Stage
+from .norm.sharding import distributed
+from .norm.spec.activations import DEFAULT_NEGATIVE_SLOPE, checked_activation
+from .norm.spec.form import Form, checked_form
+from .norm.spec.layout import spatial_terms
+from .norm.spec.operands import BEFORE_NORM, TERMS, Needs, Operands, given
+from .norm.spec.validation import checked_out_dtype, plain_numbers
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -78,12 +78,12 @@ def explain(
     if is_sharded:
         distributed.refuse_padding(form)
     if distributed.has_dtensor(operands):
-        from .sharding import dtensor
+        from .norm.sharding import dtensor
 
         operands, process_groups = dtensor.local_stand_ins(operands)
         input = operands.input
 
-    if not devices.has_kernels(input.device):
+    if not devices.is_nvidia(input.device):
         return _pytorch(f"the input is on {input.device}, which is not an NVIDIA GPU")
     if input.numel() == 0:
         return _pytorch("the input is empty")

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from . import reference
 from .compat import is_exporting, may_autocast
-from .execution import autograd
-from .execution.context import (
+from .context import (
     PLAIN_TYPES,
     are_plain,
     is_autocast,
@@ -19,18 +17,20 @@ from .execution.context import (
     is_plain_eager,
     is_transforming,
 )
-from .execution.dispatch import is_for_kernels, look_up
-from .execution.forms import Results, run_form
-from .execution.ops import ForwardArguments
-from .execution.spatial_terms import run_with_any_terms
-from .sharding import distributed
-from .spec.activations import DEFAULT_NEGATIVE_SLOPE, checked_activation
-from .spec.dtypes import default_out_dtype
-from .spec.form import PLAIN, checked_form
-from .spec.layout import output_format, spatial_terms
-from .spec.operands import NAMES, InOrder, Operands, given
-from .spec.sizes import is_surely
-from .spec.validation import checked_out_dtype, plain_numbers
+from .norm import reference
+from .norm.execution import autograd
+from .norm.execution.dispatch import is_for_kernels, look_up
+from .norm.execution.forms import Results, run_form
+from .norm.execution.ops import ForwardArguments
+from .norm.execution.spatial_terms import run_with_any_terms
+from .norm.sharding import distributed
+from .norm.spec.activations import DEFAULT_NEGATIVE_SLOPE, checked_activation
+from .norm.spec.dtypes import default_out_dtype
+from .norm.spec.form import PLAIN, checked_form
+from .norm.spec.layout import output_format, spatial_terms
+from .norm.spec.operands import INPUT, NAMES, InOrder, Operands, given
+from .norm.spec.sizes import is_surely
+from .norm.spec.validation import checked_out_dtype, plain_numbers
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -157,12 +157,12 @@ def run(
     out_dtype: torch.dtype | None,
 ) -> Tensor:
     """Each line here shows in the host time of a call, which can outlast a small kernel."""
-    if not (is_plain_eager() and type(operands[0]) in PLAIN_TYPES):
+    if not (is_plain_eager() and type(operands[INPUT]) in PLAIN_TYPES):
         return _run_observed(Operands(*operands), num_groups, eps, activation, out_dtype)
 
     if type(num_groups) is not int or type(eps) is not float:
         num_groups, eps = plain_numbers(num_groups, eps)
-    autocast = may_autocast() and is_autocast(operands[0])
+    autocast = may_autocast() and is_autocast(operands[INPUT])
     call = look_up(operands, num_groups, activation, out_dtype, autocast)
     if call is None:
         return _run_observed(Operands(*operands), num_groups, eps, activation, out_dtype)
@@ -298,7 +298,7 @@ def _run_across_ranks(
         return run(local, *options)
 
     if process_group is None:
-        from .sharding import dtensor
+        from .norm.sharding import dtensor
 
         return dtensor.run_on_local(run_locally, operands), None
     return run_locally(operands, [process_group]), None

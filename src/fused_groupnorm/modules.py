@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .functional import group_norm
-from .sharding.distributed import check_stored_process_group
-from .spec.activations import DEFAULT_NEGATIVE_SLOPE, DEFINITIONS, checked_activation
+from .norm.sharding.distributed import check_stored_process_group
+from .norm.spec.activations import DEFAULT_NEGATIVE_SLOPE, DEFINITIONS, checked_activation
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

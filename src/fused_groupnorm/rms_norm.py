@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .execution.context import are_plain
-from .execution.forms import run_form
+from .context import are_plain
 from .functional import recorded, run
-from .reference import positions
-from .sharding import distributed
-from .spec.activations import DEFAULT_NEGATIVE_SLOPE
-from .spec.form import CLAMPED_RMS, RMS, checked_form
-from .spec.operands import Operands
+from .norm.execution.forms import run_form
+from .norm.reference import positions
+from .norm.sharding import distributed
+from .norm.spec.activations import DEFAULT_NEGATIVE_SLOPE
+from .norm.spec.form import CLAMPED_RMS, RMS, checked_form
+from .norm.spec.operands import Operands
 
 
 def channel_rms_norm(

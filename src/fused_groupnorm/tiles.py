@@ -5,14 +5,14 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .execution import context
-from .execution.spatial_terms import run_with_any_terms, with_per_channel_add
-from .reference import shards
-from .sharding.shard import ShardCall
-from .spec.activations import DEFAULT_NEGATIVE_SLOPE, Activation, checked_activation
-from .spec.dtypes import real_dtype
-from .spec.operands import Operands
-from .spec.validation import checked_out_dtype, plain_numbers
+from . import context
+from .norm.execution.spatial_terms import run_with_any_terms, with_per_channel_add
+from .norm.reference import shards
+from .norm.sharding.shard import ShardCall
+from .norm.spec.activations import DEFAULT_NEGATIVE_SLOPE, Activation, checked_activation
+from .norm.spec.dtypes import real_dtype
+from .norm.spec.operands import Operands
+from .norm.spec.validation import checked_out_dtype, plain_numbers
 
 
 def tile_moments(tile: Tensor, num_groups: int, *, add: Tensor | None = None) -> Tensor:

@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
-from .execution import dispatch
-from .runtime import trials
+from .norm.execution import dispatch
+from .norm.launching import trials
 
 
 @contextlib.contextmanager

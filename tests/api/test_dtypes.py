@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from fused_groupnorm import group_norm_silu
-from fused_groupnorm.execution import context
+from fused_groupnorm import context, group_norm_silu
 
 from checks import check, make
 from hardware import HAS_GPU

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from fused_groupnorm import explain, group_norm_silu
-from fused_groupnorm.runtime import devices
-from fused_groupnorm.runtime.errors import KernelError
+from fused_groupnorm.jit import devices
+from fused_groupnorm.jit.errors import KernelError
 
 from checks import check, make, trainable, unfused
 

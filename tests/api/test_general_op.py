@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from fused_groupnorm import GroupNorm, explain, group_norm
-from fused_groupnorm.spec.activations import DEFINITIONS
+from fused_groupnorm.norm.spec.activations import DEFINITIONS
 
 from checks import (
     ACTIVATIONS,

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from fused_groupnorm import add_group_norm, explain, group_norm
-from fused_groupnorm.planner.problem import ABSENT
+from fused_groupnorm.norm.planner.problem import ABSENT
 
 from checks import (
     FULL,

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from fused_groupnorm import channel_rms_norm
-from fused_groupnorm.planner.plan import Kernel
+from fused_groupnorm.norm.planner.plan import Kernel
 
 from checks import (
     FULL,

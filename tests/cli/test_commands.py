@@ -17,8 +17,9 @@ from fused_groupnorm.__main__ import main
 from fused_groupnorm.cli import accuracy
 from fused_groupnorm.cli.bench import command, precompile
 from fused_groupnorm.cli.bench.cases import Case, scorecard
-from fused_groupnorm.integrations.graph import backend
-from fused_groupnorm.runtime import compiler, devices, launch
+from fused_groupnorm.graph import backend
+from fused_groupnorm.jit import compiler, devices
+from fused_groupnorm.norm.launching import launcher
 
 from hardware import HAS_GPU
 
@@ -177,9 +178,9 @@ def test_large_tensors_are_checked_in_pieces_that_miss_nothing(monkeypatch, wron
 
 def test_no_clusters_is_planned_for_recorded_and_undone(device, monkeypatch, tmp_path):
     limits, sizes = devices.open_device(device).limits, []
-    candidates = launch.candidates
+    candidates = launcher.candidates
     monkeypatch.setattr(
-        launch, "candidates", lambda p, d: sizes.append(d.cluster_size) or candidates(p, d)
+        launcher, "candidates", lambda p, d: sizes.append(d.cluster_size) or candidates(p, d)
     )
     path = tmp_path / "results.json"
     assert main([*SMALL, "--baselines", "--no-clusters", "--json", str(path)]) == 0
@@ -199,7 +200,7 @@ def test_precompiled_kernels_are_those_that_a_case_runs(device, launches, monkey
     monkeypatch.setattr(compiler, "nvrtc_version", lambda: (13, 0))
     monkeypatch.setattr(compiler, "binary_for", lambda variant, _: compiled.append(variant))
     precompile.kernels([(case, "forward"), (case, "train")], limits, 90)
-    ran = {kernel.variant for plan in launches for kernel in launch.kernel_launches(plan)}
+    ran = {kernel.variant for plan in launches for kernel in launcher.kernel_launches(plan)}
     assert sorted(map(repr, compiled)) == sorted(map(repr, ran))
 
 

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fused_groupnorm.integrations.graph import autograd_ops, operations
-from fused_groupnorm.integrations.graph.rewrites import embeddings
+from fused_groupnorm.graph.lower import embeddings
+from fused_groupnorm.graph.ops import autograd_ops, parameter_ops
 
 from fusing import DEVICE
 from graphs import any_kernel, autocast, compare, fresh_dynamo, sample, targets  # noqa: F401
@@ -43,7 +43,7 @@ class Blocks(nn.Module):
 def linears_left(model, **options):
     """And how many projections were joined."""
     result = compare(model, sample(), torch.randn(2, 5).to(DEVICE), **options)
-    joined = [len(n.args[2]) for n in result.nodes if n.target is operations.projections]
+    joined = [len(n.args[2]) for n in result.nodes if n.target is parameter_ops.projections]
     return result.ops.count("linear"), joined
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fused_groupnorm.integrations.graph import operations
-from fused_groupnorm.integrations.graph.rewrites import leftover_sums
-from fused_groupnorm.planner.problem import Norm
+from fused_groupnorm.graph.lower import leftover_sums
+from fused_groupnorm.graph.ops import norm_ops
+from fused_groupnorm.norm.planner.problem import Norm
 
 from checks import in_layout, poisoned_memory
 from graphs import any_kernel, autocast, compare, fresh_dynamo  # noqa: F401
@@ -18,7 +18,7 @@ def test_kernel_rounds_once(device, launches, layout, dtype, has_residual):
         input, residual = (in_layout(torch.randn(shape).to(device, dtype), layout) for _ in "ab")
         add = torch.randn(*shape[:2], *[1] * (len(shape) - 2)).to(device, dtype)
         with poisoned_memory():
-            ours = operations.summed(input, add, residual if has_residual else None)
+            ours = norm_ops.summed(input, add, residual if has_residual else None)
         wide = input.to(torch.promote_types(dtype, torch.float32))
         assert torch.equal(ours, (wide + residual * has_residual + add).to(dtype))
         assert ours.stride() == input.stride()

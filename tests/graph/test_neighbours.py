@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fused_groupnorm.execution import dispatch
-from fused_groupnorm.integrations.graph import copies, operations
+from fused_groupnorm.graph.ops import conv_ops, copies
+from fused_groupnorm.norm.execution import dispatch
 
 from fusing import DEVICE, with_kernels  # noqa: F401
 from graphs import autocast, compare, fresh_dynamo, sample, split_and_upsampled, targets  # noqa: F401
@@ -245,7 +245,7 @@ def test_bias_passes_a_pointwise_shortcut():
 
     result = compare(function, trains=False)
     assert (result.terms, result.biased) == ([{"add"}, {"add", "residual"}], 0)
-    assert operations.convolved_term in targets(result)
+    assert conv_ops.convolved_term in targets(result)
 
 
 def test_pointwise_convolution_adds_its_bias_as_it_writes():
@@ -253,7 +253,7 @@ def test_pointwise_convolution_adds_its_bias_as_it_writes():
         return m.second(m.shortcut(activated(m, x)))
 
     result = compare(function, trains=False, dtype=torch.bfloat16, limit=3e-2)
-    assert operations.pointwise_convolution in targets(result)
+    assert conv_ops.pointwise_convolution in targets(result)
 
 
 def test_latent_is_upsampled_once_for_all_norms():
@@ -294,7 +294,7 @@ def test_one_frame_meets_only_the_last_tap(frames, amounts, options, is_skipped,
         return F.conv3d(F.pad(activated(m, x), amounts), m.second.weight, m.second.bias, **options)
 
     result = compare(function, sample(frames, 4, 6), trains=trains)
-    assert (operations.frame_convolution in targets(result)) == is_skipped
+    assert (conv_ops.frame_convolution in targets(result)) == is_skipped
 
 
 @both_modes

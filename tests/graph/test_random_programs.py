@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fused_groupnorm.integrations.graph.rewrites import leftover_sums, upsampling
+from fused_groupnorm.graph.absorb import upsampling
+from fused_groupnorm.graph.lower import leftover_sums
 
 from checks import in_layout
 from graphs import Parts, any_kernel, compare, observed, sample  # noqa: F401

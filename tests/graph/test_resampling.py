@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fused_groupnorm.integrations.graph import copies
-from fused_groupnorm.integrations.graph.rewrites import upsampling
+from fused_groupnorm.graph.absorb import upsampling
+from fused_groupnorm.graph.ops import copies
 
 from fusing import DEVICE
 from graphs import any_kernel, compare, fresh_dynamo, sample, split_and_upsampled, targets  # noqa: F401

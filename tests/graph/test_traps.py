@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from fused_groupnorm import compat
-from fused_groupnorm.integrations.graph import backend, calls
+from fused_groupnorm.graph import backend, phases
+from fused_groupnorm.graph.analysis import calls
 
 from checks import in_layout
 from fusing import DEVICE, error
@@ -16,6 +17,7 @@ from graphs import Parts, any_kernel, autocast, compare, fresh_dynamo, fused_cal
 
 pytestmark = pytest.mark.usefixtures("any_kernel")
 TRAPS = {}
+FAILING_PHASE = phases.Phase("fail", [lambda _: 1 / 0], [])
 
 
 def trap(function):
@@ -474,14 +476,14 @@ def test_checkpoint_still_recomputes(reentrant):
 
 def test_failure_of_the_pass_leaves_the_graph(monkeypatch):
     monkeypatch.delenv("FUSED_GROUPNORM_STRICT")
-    monkeypatch.setattr(backend, "REWRITES", (*backend.REWRITES, lambda _: 1 / 0))
+    monkeypatch.setattr(phases, "PHASES", (*phases.PHASES, FAILING_PHASE))
     with pytest.warns(RuntimeWarning, match="left a graph as it was.*ZeroDivisionError"):
         assert not compare(block).norms
 
 
 def test_failure_of_the_pass_leaves_a_graph_that_inductor_takes(monkeypatch):
     monkeypatch.delenv("FUSED_GROUPNORM_STRICT")
-    monkeypatch.setattr(backend, "REWRITES", (*backend.REWRITES, lambda _: 1 / 0))
+    monkeypatch.setattr(phases, "PHASES", (*phases.PHASES, FAILING_PHASE))
     traced = torch._dynamo.lookup_backend("aot_eager")  # what Inductor does first
     monkeypatch.setattr(compat, "compile_with_inductor", lambda *given: traced(*given[:2]))
     model, input = Parts(block), sample()

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fused_groupnorm import fuse, unfuse
-from fused_groupnorm.integrations import layouts
+from fused_groupnorm.channels_last import choice
 
 from checks import in_layout
 from fusing import (
@@ -70,8 +70,8 @@ def test_repaired_pooling(layout, shape, padding):
 
     input = in_layout(torch.randn(shape), layout)
     expected = gradient(input)
-    library = layouts._repair_pooling.__wrapped__("CPU") if DEVICE == "cpu" else None
-    layouts._repair_pooling("CUDA")
+    library = choice._repair_pooling.__wrapped__("CPU") if DEVICE == "cpu" else None
+    choice._repair_pooling("CUDA")
     try:
         actual = gradient(input.detach().to(DEVICE))
     finally:

@@ -13,9 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fused_groupnorm
-from fused_groupnorm.integrations import recomputation, sequential
-from fused_groupnorm.runtime import compiler, devices
-from fused_groupnorm.runtime.errors import KernelError
+from fused_groupnorm import recomputation
+from fused_groupnorm.integrations import sequential
+from fused_groupnorm.jit import compiler, devices
+from fused_groupnorm.jit.errors import KernelError
 
 from fusing import (
     assert_same_output,

@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fused_groupnorm import fuse, profile, unfuse
-from fused_groupnorm.integrations.graph import operations
+from fused_groupnorm import functional, fuse, profile, unfuse
 from fused_groupnorm.profiling import gpu
 from fused_groupnorm.profiling.difference import difference, results_of
 from fused_groupnorm.profiling.result import Profile, Row
@@ -123,7 +122,7 @@ def test_makes_no_second_copy_of_the_weights():
 
 @timed
 def test_side_that_fails_is_a_row_and_a_wrong_one_is_not_recommended(monkeypatch):
-    monkeypatch.setattr(operations.functional, "run", lambda operands, *_: operands[0] * 0)
+    monkeypatch.setattr(functional, "run", lambda operands, *_: operands[0] * 0)
 
     def run(model):
         is_stock, is_last = "forward" not in vars(model), not model.first.weight.is_contiguous()

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from fused_groupnorm import add_group_norm, channel_rms_norm, group_norm, group_norm_silu
-from fused_groupnorm.execution.forms import run_form
 from fused_groupnorm.functional import run
-from fused_groupnorm.spec.form import CLAMPED_RMS, RMS, Form
-from fused_groupnorm.spec.operands import Operands
+from fused_groupnorm.norm.execution.forms import run_form
+from fused_groupnorm.norm.spec.form import CLAMPED_RMS, RMS, Form
+from fused_groupnorm.norm.spec.operands import Operands
 
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # PyTorch 2.16 has no script, trace or load
 FULL = "of the input's shape and layout"

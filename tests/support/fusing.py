@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from fused_groupnorm import fuse
-from fused_groupnorm.integrations import layouts, norm
+from fused_groupnorm import compat, fuse
+from fused_groupnorm.integrations import norm
 
 from checks import in_layout
 from hardware import HAS_GPU
@@ -44,7 +44,7 @@ def sandwich(*more, layout="contiguous"):
 
 def as_on_cuda(stock):
     """Has a stock model's norms return the layout that they would on a GPU."""
-    if not (HAS_GPU or layouts.STOCK_NORM_KEEPS_LAYOUT):
+    if not (HAS_GPU or compat.STOCK_NORM_KEEPS_LAYOUT):
         for module in stock.modules():
             if isinstance(module, nn.GroupNorm):
                 module.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())

@@ -15,11 +15,12 @@ from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fused_groupnorm.execution import dispatch
-from fused_groupnorm.integrations.graph import backend, calls
-from fused_groupnorm.runtime import devices
-from fused_groupnorm.spec.operands import Operands, given
+from fused_groupnorm.graph import backend
+from fused_groupnorm.graph.analysis import calls
+from fused_groupnorm.norm.execution import dispatch
+from fused_groupnorm.norm.spec.operands import Operands, given
 
+import cpu_as_gpu
 from fusing import DEVICE, without_tf32
 from hardware import HAS_GPU
 
@@ -32,17 +33,8 @@ def fresh_dynamo():
 @pytest.fixture
 def any_kernel(monkeypatch):
     """The kernels on a GPU. Elsewhere PyTorch's ops stand in, as the simulator compiles slowly."""
-    if HAS_GPU:
-        return
-    initialize = dispatch.Call.__init__
-
-    def without_kernels(call, *arguments):
-        initialize(call, *arguments)
-        call.kernels = None
-
-    monkeypatch.setattr(devices, "KERNEL_DEVICE_TYPES", ("cpu",))
-    monkeypatch.setattr(dispatch.Call, "__init__", without_kernels)
-    monkeypatch.setattr(backend, "compile_kernels", lambda _: None)
+    if not HAS_GPU:
+        cpu_as_gpu.install(monkeypatch.setattr)
 
 
 @contextlib.contextmanager

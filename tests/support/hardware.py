@@ -2,7 +2,7 @@
 
 import torch
 
-from fused_groupnorm.planner.problem import DeviceLimits
+from fused_groupnorm.jit.limits import DeviceLimits
 
 HAS_GPU = torch.cuda.is_available() and not torch.version.hip
 

@@ -84,15 +84,16 @@ def _rank(rank, size, names, folder, kernels, backend):
 
 
 def _device(kernels):
-    from fused_groupnorm.runtime import devices, launch
+    from fused_groupnorm.jit import devices
+    from fused_groupnorm.norm.launching import launcher
 
-    run = launch.Launcher.run
+    run = launcher.Launcher.run
 
     def recording_run(self, *arguments):
         launched.append(self.plan.problem)
         run(self, *arguments)
 
-    launch.Launcher.run = recording_run
+    launcher.Launcher.run = recording_run
     if kernels == "gpu":
         torch.cuda.set_device(0)
         return torch.device("cuda", 0)

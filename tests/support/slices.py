@@ -9,8 +9,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from fused_groupnorm import group_norm
-from fused_groupnorm.execution import dispatch
-from fused_groupnorm.runtime import devices
+from fused_groupnorm.jit import devices
+from fused_groupnorm.norm.execution import dispatch
 
 from checks import check_general, in_layout
 from ranks import launched

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import pytest
 
 from fused_groupnorm import compat
-from fused_groupnorm.runtime import compiler
-from fused_groupnorm.runtime.variant import ENTRY_POINT
+from fused_groupnorm.jit import compiler
+from fused_groupnorm.jit.kernel import ENTRY_POINT
 
 from hardware import GPUS
 
 cuda = pytest.importorskip("cuda.bindings.driver")
-runtime = pytest.importorskip("fused_groupnorm.runtime.driver")
+runtime = pytest.importorskip("fused_groupnorm.jit.driver")
 
 INDEX = 1  # of the GPU; not 0, which a forgotten index would be too
 NO_CONTEXT, PRIMARY, GREEN, NOT_GREEN, OTHER_GPUS, OTHER_GPUS_GREEN = range(0, 600, 100)
@@ -85,7 +85,7 @@ class StandInDriver:
         monkeypatch.setattr(compat, "current_raw_stream", self._current_raw_stream)
         monkeypatch.setattr(compiler, "binary_for", self._binary_for)
         monkeypatch.setattr(compiler, "nvrtc_version", lambda: (12, 6))
-        monkeypatch.setattr(compiler, "target_for", lambda capability: f"sm_{capability}")
+        monkeypatch.setattr(compiler, "target_for", lambda capability, *_: f"sm_{capability}")
 
     def __getattr__(self, name):
         if not name.startswith("CU"):  # no call may reach a real GPU

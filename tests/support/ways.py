@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fused_groupnorm.planner.plan import Strategy
+from fused_groupnorm.norm.planner.plan import Strategy
 
 
 class Way(NamedTuple):

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from .. import __version__
 from ..explanation import explain
-from ..integrations import fuse
-from ..integrations.graph import targets
-from ..runtime import cache, compiler, devices
-from ..runtime.errors import KernelError
+from ..fusing import fuse
+from ..graph import targets
+from ..jit import cache, compiler, devices
+from ..jit.errors import KernelError
 from .accuracy import checked_error
 
 _BACKENDS = frozenset({"fused_groupnorm", "fused_groupnorm_inductor"})

@@ -1,10 +1,9 @@
 """Every private name of PyTorch that this package uses, and every test of PyTorch's version.
 
-Each private name has a fallback that uses public ones, or that gives the cautious answer. So a
-release of PyTorch that drops a name can make us slower, but not wrong, and cannot break the import.
+Each name exists from PyTorch 2.7 on, unless its comment says otherwise. Those of Dynamo's tracer
+are in dynamo.py, which is slow to import.
 """
 
-import pkgutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,37 +11,30 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor as FakeTensor
 from torch.autograd import forward_ad
-from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves, tree_map
 
-
-def _private(name: str, fallback: Any) -> Any:
-    try:
-        return pkgutil.resolve_name(name)
-    except (AttributeError, ImportError):
-        return fallback
-
-
-def _exists(name: str) -> bool:
-    return _private(name, _exists) is not _exists
-
+_C: Any = torch._C
 
 # ---- Versions
 
 
-def _is_before(version: str) -> bool:
-    return torch.__version__ < version  # TorchVersion compares as versions, not as text
+def _is_before(release: str) -> bool:
+    """A nightly build counts as the release that it leads to."""
+    return torch.__version__ < f"{release}.0.dev0"  # TorchVersion compares as versions
 
 
-_IS_BEFORE_2_8 = _is_before("2.8.0.dev0")
-_IS_BEFORE_2_10 = _is_before("2.10.0.dev0")
+_IS_BEFORE_2_8 = _is_before("2.8")
+_IS_BEFORE_2_10 = _is_before("2.10")
 
 # Before 2.15, PyTorch's GroupNorm on CUDA returns a contiguous tensor for any input.
 STOCK_NORM_KEEPS_LAYOUT = not _is_before("2.15")
 
 # Asks a compiler to keep the strides of an op's inputs. PyTorch 2.7 can only keep their order.
 KEEPS_STRIDES_TAG = (
-    getattr(torch.Tag, "needs_exact_strides", None) or torch.Tag.needs_fixed_stride_order
+    torch.Tag.needs_fixed_stride_order if _IS_BEFORE_2_8 else torch.Tag.needs_exact_strides
 )
 
 
@@ -63,72 +55,30 @@ def is_statically_true(condition: Any) -> bool:
 
 # ---- What PyTorch is doing around a call
 
-
-class _RefusesTransforms(torch.autograd.Function):
-    """Under ``torch.func``, PyTorch refuses to run a function that has no ``setup_context``."""
-
-    @staticmethod
-    def forward(ctx: Any) -> None:
-        pass
-
-
-def _raises(function: Callable[..., object], *arguments: object) -> bool:
-    try:
-        function(*arguments)
-    except RuntimeError:
-        return True
-    return False
-
-
-def _can_make_dual() -> bool:
-    return not _raises(forward_ad.make_dual, *torch.zeros(2, device="cpu"))
-
-
-def _has_dual_level() -> bool:
-    return forward_ad._current_level >= 0
-
-
-def _yes(*_: object) -> bool:
-    return True
-
-
-def _no() -> bool:
-    return False
-
-
-def _unknown_modes() -> list[object]:
-    return [object()]
-
-
 _Question = Callable[[], bool]
-is_jit_tracing: _Question = _private("torch._C:_is_tracing", getattr(torch.jit, "is_tracing", _no))
-has_dispatch_mode: _Question = _private("torch._C:_len_torch_dispatch_stack", _yes)
-has_function_mode: _Question = _private("torch._C:_is_torch_function_mode_enabled", _yes)
-may_autocast: _Question = _private("torch._C:_is_any_autocast_enabled", _yes)
-has_func_transform: _Question = _private(
-    "torch._C:_are_functorch_transforms_active", lambda: _raises(_RefusesTransforms.apply)
-)
-has_dual_level: _Question = (
-    _has_dual_level if _exists("torch.autograd.forward_ad:_current_level") else _can_make_dual
-)
-function_modes: Callable[[], list[object]] = _private(
-    "torch.overrides:_get_current_function_mode_stack", _unknown_modes
-)
-dispatch_modes: Callable[[], list[object]] = _private(
-    "torch.utils._python_dispatch:_get_current_dispatch_mode_stack", _unknown_modes
-)
-_saved_tensor_hooks = _private("torch._C:_autograd._top_saved_tensors_default_hooks", None)
+is_jit_tracing: _Question = _C._is_tracing
+has_dispatch_mode: _Question = _C._len_torch_dispatch_stack
+has_function_mode: _Question = _C._is_torch_function_mode_enabled
+may_autocast: _Question = _C._is_any_autocast_enabled
+has_func_transform: _Question = _C._are_functorch_transforms_active
+function_modes: Callable[[], list[object]] = torch.overrides._get_current_function_mode_stack
+dispatch_modes: Callable[[], Sequence[object]] = _get_current_dispatch_mode_stack
+
+
+def has_dual_level() -> bool:
+    """Whether forward-mode differentiation is on."""
+    return forward_ad._current_level >= 0
 
 
 def saved_tensor_pack_hook() -> Callable[..., Any] | None:
     """The innermost one. PyTorch 2.7 has no way to ask."""
-    hooks = _saved_tensor_hooks and _saved_tensor_hooks(True)
+    hooks = None if _IS_BEFORE_2_8 else _C._autograd._top_saved_tensors_default_hooks(True)
     return hooks[0] if hooks else None
 
 
 def is_exporting() -> bool:
     if _IS_BEFORE_2_10 and "torch._dynamo" in sys.modules:  # a strict export may not say so yet
-        translator = _private("torch._dynamo.symbolic_convert:tls.current_tx", None)
+        translator = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
         if translator is not None and translator.export:
             return True
     return torch.compiler.is_exporting()
@@ -141,55 +91,35 @@ is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 # ---- Tensors
 
-FakeTensor: type[Tensor] = _private("torch._subclasses:FakeTensor", type("Unused", (Tensor,), {}))
-
-# Autograd may pass a tensor that stands for zeros, and has no memory.
-may_have_no_memory: Callable[[Tensor], bool] = _private("torch:Tensor._is_zerotensor", _yes)
-
+_Test = Callable[[Tensor], bool]
+is_view: _Test = Tensor._is_view
+may_have_no_memory: _Test = Tensor._is_zerotensor  # autograd may pass one that stands for zeros
+is_wrapped: _Test = _C._functorch.is_functorch_wrapped_tensor  # by ``torch.func``
 # ``is_grads_batched=True`` uses an older vmap, which only the tensor itself reveals.
-is_batched: Callable[[Tensor], bool] = _private(
-    "torch._C:_functorch.is_legacy_batchedtensor", lambda tensor: _raises(tensor.data_ptr)
-)
-
-# Whether ``torch.func`` has wrapped it.
-is_wrapped: Callable[[Tensor], bool] = _private(
-    "torch._C:_functorch.is_functorch_wrapped_tensor", _yes
-)
-
-is_view: Callable[[Tensor], bool] = _private("torch:Tensor._is_view", _yes)
-
-_multiply_all = _private("torch:_foreach_mul", lambda tensors, by: [t * by for t in tensors])
+is_batched: _Test = _C._functorch.is_legacy_batchedtensor
 
 
 def copies_of(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Of dense tensors, in one launch."""
-    copies: Sequence[Tensor] = _multiply_all(tensors, 1)
-    return copies
-
-
-_storage_owners = _private("torch._C:_storage_Use_Count", None)
+    return torch._foreach_mul(tuple(tensors), 1)
 
 
 def is_only_owner(tensor: Tensor) -> bool:
-    """Whether it is sure that no other tensor sees this one's memory."""
+    """Whether no other tensor sees this one's memory."""
     storage = tensor.untyped_storage()  # which counts as an owner too
-    return _storage_owners is not None and bool(_storage_owners(storage._cdata) == 2)
-
-
-_tree_map = _private("torch.utils._pytree:tree_map", lambda f, tree: map_aggregate(tree, f))
+    return bool(_C._storage_Use_Count(storage._cdata) == 2)
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     """Through tuples, lists, dictionaries and the classes that libraries have registered."""
-    return _tree_map(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+    return tree_map(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
 
 
 def leaves_of(tree: Any) -> list[Any]:
-    found: list[Any] = []
     if type(tree) not in (list, tuple):
-        _tree_map(found.append, tree)
-        return found
-    for branch in tree:  # each call of a traced model asks, and this is ten times as fast
+        return tree_leaves(tree)
+    found: list[Any] = []
+    for branch in tree:  # each call of a traced model asks, and PyTorch's own walk is slow
         is_leaf = branch is None or isinstance(branch, (Tensor, int, float, str))
         found += [branch] if is_leaf else leaves_of(branch)
     return found
@@ -199,29 +129,22 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Tensor)]
 
 
-_TensorGuards = _private("torch._C:_dynamo.guards.TensorGuards", None)
-
-
 def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A test that is true only for tensors of the same signature.
 
     That is their shapes, strides, dtypes, devices, kind and ``requires_grad``. The test is
     torch.compile's, and five times as fast as comparing those in Python. It keeps no tensor alive,
-    and may be false for other reasons too.
+    and may be false for other reasons too, such as one tensor that is given twice.
     """
-    try:
-        guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    except TypeError:  # a release that has dropped or changed it
-        return lambda *_: False
-    check: Callable[..., bool] = guards.check
+    unknown = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+    check: Callable[..., bool] = _C._dynamo.guards.TensorGuards(*tensors, **unknown).check
     return check
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """``function.apply`` without the microseconds that it spends on ``torch.func``."""
-    apply: Callable[..., Any] = getattr(
-        super(torch.autograd.Function, function), "apply", function.apply
-    )
+    base: Any = super(torch.autograd.Function, function)
+    apply: Callable[..., Any] = base.apply
     return apply
 
 
@@ -229,34 +152,25 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 # What torch.compile's generated code calls. It skips the dispatcher, so it knows only the current
 # device, and does not fill new memory as deterministic mode asks.
-empty_strided_cuda: Callable[..., Tensor] | None = _private(
-    "torch._C:_dynamo.guards._empty_strided_cuda", None
-)
-current_device: Callable[[], int] = _private("torch._C:_cuda_getDevice", torch.cuda.current_device)
-current_raw_stream: Callable[[int], int] = _private(
-    "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
-)
-is_deterministic: _Question = _private(
-    "torch._C:_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
-)
+empty_strided_cuda: Callable[..., Tensor] = _C._dynamo.guards._empty_strided_cuda
+is_deterministic: _Question = _C._get_deterministic_algorithms
+# A CPU build has neither of these, and never needs them.
+current_device: Callable[[], int] = vars(_C).get("_cuda_getDevice")
+current_raw_stream: Callable[[int], int] = vars(_C).get("_cuda_getCurrentRawStream")
 
 
 # ---- Modules
 
 CALL_METHOD = "_call_impl"
 CONVOLUTION_METHOD = "_conv_forward"
+# If a module has this attribute, a call of the module calls it. Dynamo looks past it.
+CALL_OVERRIDE = "_compiled_call_impl"
+FIRST_READ_BY_SETATTR = "_parameters"  # with ``self.__dict__.get``
 _globals = torch.nn.modules.module
-_HOOK_KINDS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
-_KNOWS_MODULES = all(
-    _exists(f"torch.nn.modules.module:_global_{kind}") for kind in _HOOK_KINDS
-) and all(
-    hasattr(nn.Module(), f"_{name}")
-    for name in (*_HOOK_KINDS, "compiled_call_impl", "call_impl", "parameters", "modules")
-)
 
 
 def has_global_hooks() -> bool:
-    return not _KNOWS_MODULES or bool(
+    return bool(
         _globals._global_forward_hooks
         or _globals._global_forward_pre_hooks
         or _globals._global_backward_hooks
@@ -267,7 +181,7 @@ def has_global_hooks() -> bool:
 def may_have_hooks(module: nn.Module) -> bool:
     """``Module.compile``, and a replacement of one of the module's private methods, count too."""
     own = module.__dict__
-    return not _KNOWS_MODULES or bool(
+    return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
@@ -279,35 +193,48 @@ def may_have_hooks(module: nn.Module) -> bool:
     )
 
 
+def call_with_hooks(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
+
+
 def own_parameters(module: nn.Module) -> Mapping[str, nn.Parameter | None]:
     """Unlike ``getattr``, this never runs a parametrization."""
-    return module._parameters if _KNOWS_MODULES else dict(module.named_parameters(recurse=False))
+    return module._parameters
 
 
 def unshare_children(copy: nn.Module) -> None:
     """Lets a shallow copy of a module get other children than the original has."""
-    if _KNOWS_MODULES:
-        copy._modules = copy._modules.copy()
+    copy._modules = copy._modules.copy()
 
 
 def convolve(conv: Any, input: Tensor, bias: Tensor | None) -> Tensor:
-    """With another bias. If PyTorch drops this method, no convolution counts as plain."""
+    """The module's convolution, with another bias."""
     output: Tensor = conv._conv_forward(input, conv.weight, bias)
     return output
 
 
-# ---- torch.compile. Dynamo takes seconds to import, so these look their names up when called.
+# ---- torch.compile, and the graphs that it makes
 
-# If a module has this attribute, a call of the module calls it. Dynamo looks past it.
-CALL_OVERRIDE = "_compiled_call_impl"
-FIRST_READ_BY_SETATTR = "_parameters"  # with ``self.__dict__.get``
 TELEMETRY_FUNCTION = "_log_api_usage_once"
 POOLS_MODULE = "torch._jit_internal"  # it makes F.max_pool2d and its like
-_frame_callback = _private("torch._C:_dynamo.eval_frame.get_eval_frame_callback", lambda: None)
 
 
 def is_checkpoint(target: object) -> bool:
     return getattr(target, "__name__", "") == "tag_activation_checkpoint"
+
+
+def checkpoint_context(body: torch.fx.GraphModule) -> Any:
+    return body.meta.get("_checkpoint_context_fn")
+
+
+def ends_recomputation(error: BaseException) -> bool:
+    """A checkpoint raises this through the model, once it has all that backward needs."""
+    return isinstance(error, torch.utils.checkpoint._StopRecomputationError)
+
+
+def is_custom_function(target: object) -> bool:
+    """Whether a graph's node stands for a user's ``autograd.Function``."""
+    return getattr(target, "__name__", "") == "autograd_function_apply"
 
 
 def inference_mode_change(target: object) -> int:
@@ -316,13 +243,9 @@ def inference_mode_change(target: object) -> int:
     return changes.get(getattr(target, "__name__", ""), 0)
 
 
-def checkpoint_context(body: torch.fx.GraphModule) -> Any:
-    return body.meta.get("_checkpoint_context_fn")
-
-
-def is_custom_function(target: object) -> bool:
-    """Whether a graph's node stands for a user's ``autograd.Function``."""
-    return getattr(target, "__name__", "") == "autograd_function_apply"
+def was_written(example: Tensor) -> bool:
+    """Takes Dynamo's example of a graph's input."""
+    return not example.is_inference() and example._version > 0
 
 
 def is_users_compile(module: nn.Module) -> bool:
@@ -332,29 +255,13 @@ def is_users_compile(module: nn.Module) -> bool:
 
 def is_dynamo_watching() -> bool:
     """Whether this runs inside a ``torch.compile``, in a frame that it has not traced."""
-    return _frame_callback() is not None
-
-
-def ends_recomputation(error: BaseException) -> bool:
-    """A checkpoint raises this through the model, once it has all that backward needs."""
-    return isinstance(error, torch.utils.checkpoint._StopRecomputationError)
-
-
-def was_written(example: Tensor) -> bool:
-    """Takes Dynamo's example of a graph's input."""
-    return not example.is_inference() and example._version > 0
-
-
-def call_with_hooks(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    return module._call_impl(*args, **kwargs)
+    return _C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
 
 def compile_with_inductor(
     module: torch.fx.GraphModule, inputs: Sequence[object], mode: str | None, options: Any
 ) -> Callable[..., Any]:
     """As ``torch.compile`` does by default, which changes no global configuration."""
-    backend = _private("torch:_TorchCompileInductorWrapper", None)
-    if backend is None:
-        raise RuntimeError("this PyTorch has moved Inductor. Use backend='fused_groupnorm'")
-    compiled: Callable[..., Any] = backend(mode, options, None)(module, inputs)
+    backend = torch._TorchCompileInductorWrapper(mode, options, None)
+    compiled: Callable[..., Any] = backend(module, inputs)
     return compiled

@@ -1,5 +1,8 @@
-"""Rewrites whole models to use the fused kernel."""
+"""Module swapping, which is plain ``fuse``: gives the modules that we know classes of ours.
 
-from .rewrite import fuse, unfuse
+Only ``fusing`` calls it, through these two functions. Pickles name this package.
+"""
 
-__all__ = ["fuse", "unfuse"]
+from .swap_model import swap_modules, unswap_modules
+
+__all__ = ["swap_modules", "unswap_modules"]

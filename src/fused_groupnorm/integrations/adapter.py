@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from .source import fingerprint
+from ..quirks.source import fingerprint
 
 Pairs = list[tuple[nn.Module, nn.Module | None]]
 

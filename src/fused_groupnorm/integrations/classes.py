@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from .. import modules
+from .. import modules, quirks
+from ..recomputation import settled
 from . import diffusers, subclasses, timm
 from .adapter import Adapter
 from .guards import trust
 from .norm import refuse_if_sharded
-from .recomputation import settled
 from .swapping import EqualsStock, Swapped, stock_class
 
 _LIBRARIES: dict[str, Callable[[type], Adapter | None]] = {
@@ -29,7 +29,7 @@ def adapter_for(stock: Any) -> Adapter | None:
     adapter = None if find is None else find(stock)
     if issubclass(stock, nn.GroupNorm):
         return adapter if adapter and adapted_class(stock, adapter) else subclasses.ADAPTER
-    return adapter or (subclasses.ADAPTER if subclasses.calls_group_norm(stock) else None)
+    return adapter or (subclasses.ADAPTER if quirks.calls_group_norm(stock) else None)
 
 
 def adapted_class(stock: Any, adapter: Adapter) -> type[nn.Module] | None:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import convolve
+from ..quirks.source import fingerprint
 from . import final_norm
 from .adapter import Adapter, Pairs, one_of
 from .guards import gets_kernels, is_plain, trust
 from .layouts import keeps_channels_last
-from .source import fingerprint
 from .steps import (
     convolve_apart,
     convolve_for,
@@ -284,11 +284,3 @@ def token_norm(module: nn.Module) -> nn.Module | None:
     cls = type(module)
     is_attention = cls.__name__ == "Attention" and cls.__module__.startswith("diffusers.")
     return getattr(module, "group_norm", None) if is_attention else None
-
-
-def pipeline_models(pipeline: object) -> dict[str, nn.Module] | None:
-    """The models of a pipeline by name, or None for anything else."""
-    pipelines = "DiffusionPipeline", "ModularPipeline"
-    if not any(cls.__name__ in pipelines for cls in type(pipeline).__mro__):
-        return None
-    return {name: part for name, part in vars(pipeline).items() if isinstance(part, nn.Module)}

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..quirks.source import syntax_tree
 from .adapter import Adapter
-from .source import syntax_tree
 from .steps import norm_act
 
 _ENDING = ["conv_norm_out", "conv_act", "conv_out"]

@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import compat
-from ..execution import context
-from ..runtime import devices
-from ..spec.dtypes import FLOAT_DTYPES
-from .recomputation import settled
+from .. import compat, context
+from ..jit import devices
+from ..norm.spec.dtypes import FLOAT_DTYPES
+from ..quirks.monai import is_meta_tensor
+from ..quirks.offloading import is_own_forward
+from ..recomputation import settled
 from .swapping import is_swapped, stock_class
-from .wrappers import is_own_forward
 
 Lookup = tuple[Any, str]  # an owner, and the name of a function that a call finds on it
 
@@ -35,7 +35,7 @@ def trust(
     """Records that we know what the class's present forward computes, with those that it calls."""
     lookups = [*((cls, name) for name in _CALL_METHODS), *calls]
     functions = tuple((owner, name, getattr(owner, name, None)) for owner, name in lookups)
-    if all(name == "forward" or is_pytorchs(name, function) for _, name, function in functions):
+    if all(name == "forward" or is_pytorchs_own(name, function) for _, name, function in functions):
         _functions[cls] = functions
         if activation is not None:
             _activations[cls] = activation
@@ -73,7 +73,7 @@ def has_hooks(module: nn.Module) -> bool:
 def gets_kernels(module: nn.Module, input: object) -> bool:
     """Whether to leave stock code at all, for this input of the module."""
     answer = (
-        is_ordinary(input) and devices.runs_kernels(input.device) and not context.needs_stock_ops()
+        is_ordinary(input) and devices.is_usable(input.device) and not context.needs_stock_ops()
     )
     return settled(module, answer)
 
@@ -83,7 +83,7 @@ def is_ordinary(tensor: object) -> TypeGuard[Tensor]:
     cls = type(tensor)
     return (
         isinstance(tensor, Tensor)
-        and (cls in _ORDINARY_TENSORS or cls.__module__ == "monai.data.meta_tensor")
+        and (cls in _ORDINARY_TENSORS or is_meta_tensor(tensor))
         and tensor.dtype in FLOAT_DTYPES
         and tensor.layout == torch.strided
         and not tensor.is_nested
@@ -97,7 +97,7 @@ def activation_name(module: nn.Module | None) -> str | None:
     return _activations.get(stock_class(type(module)))
 
 
-def is_pytorchs(name: str, function: Any) -> bool:
+def is_pytorchs_own(name: str, function: Any) -> bool:
     """Tells a replacement made before our import: it has other globals, even under ``wraps``."""
     if isinstance(function, types.BuiltinFunctionType):
         return function.__name__ == name
@@ -120,7 +120,7 @@ def trust_pytorch() -> None:
     for cls in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
         known[cls] = None, [(cls, compat.CONVOLUTION_METHOD), (F, cls.__name__.lower())]
     for cls, (activation, calls) in known.items():
-        if is_pytorchs("forward", cls.forward) and cls.forward.__module__ == cls.__module__:
+        if is_pytorchs_own("forward", cls.forward) and cls.forward.__module__ == cls.__module__:
             trust(cls, activation, calls)
 
 

@@ -1,44 +1,23 @@
-"""Which memory layout a fused model's activations get.
+"""Which memory layout the activations of swapped modules get.
 
 Other code may mishandle a layout that it never meets in the stock model. So whatever leaves our
 code has stock's layout, unless the user has asked for channels-last.
 """
 
-import functools
-import warnings
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from ..channels_last.choice import ChannelsLastChoice, keeps_channels_last
 from ..compat import STOCK_NORM_KEEPS_LAYOUT
-from . import optimizer_state
 
-_MARK = "_keeps_channels_last"
-
-
-class ChannelsLastChoice:
-    """Marks a norm. Unpickling it prepares that process too. Pickles name this class."""
-
-    def __init__(self) -> None:
-        optimizer_state.watch_steps()
-        if not STOCK_NORM_KEEPS_LAYOUT:
-            _repair_pooling("CUDA")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ChannelsLastChoice, ()
-
-
-def choose_channels_last(norm: nn.Module) -> None:
-    vars(norm)[_MARK] = ChannelsLastChoice()
-
-
-def forget_choice(norm: nn.Module) -> None:
-    vars(norm).pop(_MARK, None)
-
-
-def keeps_channels_last(norm: nn.Module) -> bool:
-    return _MARK in norm.__dict__
+# Pickles of versions 0.2 and 0.3 look for the class here.
+__all__ = [
+    "ChannelsLastChoice",
+    "as_stock_reads",
+    "has_channels_last_weight",
+    "keeps_channels_last",
+]
 
 
 def as_stock_reads(input: Tensor) -> Tensor:
@@ -50,28 +29,3 @@ def has_channels_last_weight(conv: Any) -> bool:
     """Its result is then channels-last whatever its input is."""
     weight = conv.weight
     return bool(weight.dim() > 3 and weight.stride(1) == 1 and weight.stride(-1) > 1)
-
-
-@functools.cache
-def _repair_pooling(backend: str) -> torch.library.Library:
-    """The CUDA backward of padded ``avg_pool2d`` is silently wrong for channels-last input.
-
-    Any code may call it on activations that we have made channels-last, so it is replaced for the
-    whole process, by itself in the contiguous layout. The cache keeps the registration alive.
-    """
-
-    def backward(grad_output: Tensor, input: Tensor, *options: Any) -> Tensor:
-        _, _, padding, *_ = options
-        template = input.new_empty(input.shape) if any(padding) else input  # values do not count
-        gradient: Tensor = torch.ops.aten.avg_pool2d_backward.grad_input(
-            grad_output, template, *options, grad_input=input.new_empty(0)
-        )
-        if template is input or input.is_contiguous():
-            return gradient
-        return torch.empty_like(input).copy_(gradient)
-
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that a kernel is overridden
-        library.impl("avg_pool2d_backward", backward, backend)
-    return library

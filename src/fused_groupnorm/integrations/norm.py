@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import compat, modules
-from ..execution import context
+from .. import compat, context, modules
 from ..functional import group_norm
+from ..recomputation import settled
 from . import layouts
 from .guards import gets_kernels, has_hooks, is_ordinary, is_trusted
-from .recomputation import settled
 from .swapping import EqualsStock
 
 

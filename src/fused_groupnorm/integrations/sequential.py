@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import nn
 
+from ..recomputation import settled
 from .adapter import Pairs
 from .guards import activation_name, is_trusted
 from .norm import GroupNorm
-from .recomputation import settled
 from .steps import convolve_for, does_nothing, norm_act
 from .swapping import Swapped
 

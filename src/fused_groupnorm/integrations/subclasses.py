@@ -1,6 +1,5 @@
 """Norms with a forward of their own. It still runs, and its ``F.group_norm`` gets the kernel."""
 
-import inspect
 import operator
 import types
 from collections.abc import Callable
@@ -11,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..execution.context import is_compiling
-from ..spec.sizes import is_surely
+from ..context import is_compiling
+from ..norm.spec.sizes import is_surely
+from ..recomputation import settled
 from . import norm
 from .adapter import Adapter
 from .guards import is_ordinary, is_trusted
-from .recomputation import settled
 
 # Under a mode, PyTorch's Python functions call themselves again by name, so a user's wrapper around
 # one would be applied twice. Attention is often replaced, and is not such a function.
@@ -74,12 +73,6 @@ def _run(stock: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return stock(module, *args, **kwargs)
     with _Catcher(module):
         return stock(module, *args, **kwargs)
-
-
-def calls_group_norm(cls: Any) -> bool:
-    """Whether the class's forward names the function, as the norms of EDM's code do."""
-    forward = inspect.getattr_static(cls, "forward")
-    return inspect.isfunction(forward) and "group_norm" in forward.__code__.co_names
 
 
 ADAPTER = Adapter(_run, lambda forward: True, lambda module: [(module, None)], is_exact=False)

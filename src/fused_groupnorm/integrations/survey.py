@@ -5,15 +5,15 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from .. import modules
+from ..quirks.offloading import follows_class
+from ..quirks.source import fingerprint
+from ..report import Report
 from . import diffusers, sequential, subclasses
 from .adapter import Pairs
 from .classes import adapted_class, adapter_for
 from .guards import activation_name, has_hooks, is_trusted
 from .norm import GroupNorm, TokenGroupNorm
-from .report import Report
-from .source import fingerprint
 from .swapping import stock_class
-from .wrappers import follows_class
 
 ALREADY_OURS = "already a fused_groupnorm module"
 _NOTHING_CONVERTED = "Nothing was changed: every GroupNorm was skipped."

@@ -5,12 +5,13 @@ module in a copy or a DataParallel replica.
 """
 
 import copy
+from types import MethodType
 from typing import Any
 
 from torch import nn
 
 from .. import compat
-from .wrappers import change_class
+from ..quirks.offloading import saved_forwards
 
 
 class Swapped(type):
@@ -48,9 +49,17 @@ def is_swapped(module: nn.Module) -> bool:
     return getattr(type(module), "_swapped_class", None) is type(module)
 
 
+def _change_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    """Also underneath the wrappers of offloading."""
+    saved = saved_forwards(module)
+    module.__class__ = cls
+    for holder, name in saved:
+        holder[name] = MethodType(cls.forward, module)
+
+
 def swap(module: nn.Module, cls: type[nn.Module]) -> None:
     """Either way between a stock class and ours."""
-    change_class(module, cls)
+    _change_class(module, cls)
     vars(module).pop("__module__", None)
     if cls.__module__ != stock_class(cls).__module__:
         # torch.fx traces into a module unless this says that it is one of PyTorch's.

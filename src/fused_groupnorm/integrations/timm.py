@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..quirks.source import fingerprint
 from .adapter import Adapter, one_of
 from .guards import trust
 from .norm import normalize, refuse_if_sharded, replaces_stock
-from .source import fingerprint
 from .steps import autocast_dtype, does_nothing, fusable_activation
 
 # The classes that timm builds for act_layer="gelu" and "gelu_tanh".

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..integrations import unfuse, weight_layout
-from ..integrations.graph import targets
-from ..integrations.graph.ledger import norm_modules
-from ..integrations.models import named_modules
-from ..integrations.report import Report
-from ..runtime import devices
+from ..channels_last import weights
+from ..fusing import unfuse
+from ..fusing.models import named_modules
+from ..graph import targets
+from ..jit import devices
+from ..quirks import norm_modules
+from ..report import Report
 from . import difference, gpu
 from .result import Profile, Row
 from .sides import STOCK, Side
@@ -37,7 +38,7 @@ def compare(model: object, run: Callable[[Any], object]) -> Iterator["Comparison
         undo.callback(state.clear_gradients)
         undo.enter_context(refusing_steps(state.parameters()))
         state.clear_gradients()
-        with weight_layout.moved_by(board.restride):
+        with weights.moved_by(board.restride):
             unfuse(model)
         board.save(STOCK)
         yield Comparison(model, run, state, board)
@@ -54,7 +55,7 @@ class Comparison:
         self._stock_results: difference.Results | None = None
         self._unused_norms: set[str] = set()
         self.rows: dict[Side, Row] = {}
-        self.is_timed = any(devices.runs_kernels(p.device) for p in state.parameters())
+        self.is_timed = any(devices.is_usable(p.device) for p in state.parameters())
 
     def warm_up(self, side: Side) -> None:
         """Prepares the side, runs its first step, and checks that step's results."""
@@ -62,7 +63,7 @@ class Comparison:
         row.draws_other_masks = side.is_channels_last and self._has_active_dropout()
         with self._noting_failure(side):
             self._board.load(STOCK)
-            with weight_layout.moved_by(self._board.restride):
+            with weights.moved_by(self._board.restride):
                 report = side.prepare(self._model)
             if side is STOCK:
                 self._warm_up_stock(row)
@@ -110,7 +111,7 @@ class Comparison:
                 row.first_call, results = self._step_from_the_start()
         finally:  # an offloaded model shows only now that it runs on a GPU
             has_run_on_gpu = gpu.allocations() > allocations
-            self.is_timed |= has_run_on_gpu and devices.runs_kernels(devices.default_device())
+            self.is_timed |= has_run_on_gpu and devices.is_usable(devices.default_device())
         self._stock_results = difference.on_host(results)
         del results
         row.difference = difference.difference(self._step_from_the_start()[1], self._stock_results)

@@ -4,7 +4,7 @@ import math
 import statistics
 from dataclasses import dataclass, field
 
-from ..integrations.report import Report
+from ..report import Report
 from . import gpu
 
 # bfloat16 rounding alone moves a deep random network by a few percent; a wrong rewrite, by tens.

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..integrations import fuse, weight_layout
-from ..integrations.models import named_modules
-from ..integrations.report import Report
+from ..channels_last import weights
+from ..fusing import fuse
+from ..fusing.models import named_modules
+from ..report import Report
 
 
 class Side(NamedTuple):
@@ -26,7 +27,7 @@ def fused(name: str, **options: bool) -> Side:
 
 def only_channels_last(model: object) -> None:
     for module in named_modules(model).values():
-        weight_layout.to_channels_last(module)
+        weights.to_channels_last(module)
 
 
 STOCK = Side("stock", lambda _: None)

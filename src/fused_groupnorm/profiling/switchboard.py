@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import compat
-from ..integrations import optimizer_state, weight_layout, wrappers
-from ..integrations.graph import binding
+from .. import compat, quirks
+from ..channels_last import optimizer_state, weights
+from ..fusing.traced import binding
 
 
 class _Setting(NamedTuple):
@@ -38,7 +38,7 @@ class Switchboard:
                 holder.update(attributes)
                 for name in dict.keys(holder) - attributes.keys():
                     del holder[name]
-            weight = weight_layout.movable_weight(module)
+            weight = weights.movable_weight(module)
             if weight is not None and setting.strides is not None:
                 self.restride(weight, setting.strides)
                 optimizer_state.mark(weight, setting.is_moved)
@@ -59,12 +59,12 @@ class Switchboard:
                     weight.data.copy_(values)
             else:
                 self._shared[id(weight)] = weight.data
-                weight.data = weight_layout.copy_with(weight.data, strides)
+                weight.data = weights.copy_with(weight.data, strides)
 
 
 def _setting_of(module: nn.Module) -> _Setting:
-    weight = weight_layout.movable_weight(module)
-    attributes = [(holder, dict(dict.items(holder))) for holder in wrappers.holders(module)]
+    weight = weights.movable_weight(module)
+    attributes = [(holder, dict(dict.items(holder))) for holder in quirks.holders(module)]
     if weight is None:
         return _Setting(type(module), attributes, None, False)
     return _Setting(type(module), attributes, weight.stride(), optimizer_state.is_moved(weight))

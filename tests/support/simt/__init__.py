@@ -5,13 +5,12 @@ import math
 import struct
 import threading
 
-from fused_groupnorm.planner.constants import STATISTICS_NUMBERS
-from fused_groupnorm.planner.plan import partial_bytes
-from fused_groupnorm.planner.problem import Gradient, Norm, Stage
-from fused_groupnorm.runtime import compiler
-from fused_groupnorm.runtime.parameters import STREAMS, Parameters
-from fused_groupnorm.runtime.variant import ENTRY_POINT
-from fused_groupnorm.spec.operands import FAMILIES
+from fused_groupnorm.jit.kernel import ENTRY_POINT
+from fused_groupnorm.norm.launching.parameters import STREAMS, Parameters
+from fused_groupnorm.norm.planner.constants import STATISTICS_NUMBERS
+from fused_groupnorm.norm.planner.plan import partial_bytes
+from fused_groupnorm.norm.planner.problem import Gradient, Norm, Stage
+from fused_groupnorm.norm.spec.operands import FAMILIES
 
 from . import build
 
@@ -37,7 +36,7 @@ class Simulator:
     def __init__(self, limits, headers=None, async_copies=True, last_blocks=None, capacity=None):
         self.limits = limits
         self.capacity = capacity or limits  # what it can run, if a test plans for more
-        self.headers = headers or compiler.headers()
+        self.headers = headers  # in place of those of a kernel's library
         self.prelude = f"#define SIMT_ASYNC_COPIES {async_copies:d}\n"
         self.last_blocks = last_blocks  # if given, only so many run
         self.launches = 0
@@ -63,7 +62,10 @@ class Simulator:
 
     def bind(self, launch, plan):
         if launch.variant not in self._kernels:
-            library = build.kernel(self.prelude + launch.variant.source(), self.headers)
+            library = build.kernel(
+                self.prelude + launch.variant.source(),
+                self.headers or launch.variant.library().headers,
+            )
             self._kernels[launch.variant] = ctypes.c_char.in_dll(library, ENTRY_POINT)
         kernel = ctypes.addressof(self._kernels[launch.variant])
 

@@ -8,10 +8,10 @@ from importlib import resources
 import torch
 from torch import Tensor
 
-from ...planner.problem import MAX_CHANNELS, MAX_ELEMENTS, Problem, round_up
-from ...runtime.signature import Signature
-from ...spec.activations import Activation
-from ...spec.operands import Operands, given
+from ...norm.launching.signature import Signature
+from ...norm.planner.problem import MAX_CHANNELS, MAX_ELEMENTS, Problem, round_up
+from ...norm.spec.activations import Activation
+from ...norm.spec.operands import Operands, given
 
 LAYOUTS = ("contiguous", "channels_last")
 DTYPES = ("float16", "bfloat16", "float32", "float64")

@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 
 from ... import __version__
-from ...execution import dispatch
 from ...functional import group_norm
-from ...runtime import devices
+from ...jit import devices
+from ...norm.execution import dispatch
 from . import chart, cliffs, precompile, report
 from .cases import (
     DTYPES,
@@ -139,7 +139,7 @@ def _measure_and_report(
             return error
         return None
 
-    hides_clusters = options.no_clusters and devices.has_kernels(device)
+    hides_clusters = options.no_clusters and devices.is_nvidia(device)
     try:
         with (
             _timing_conditions(on_gpu),

@@ -11,11 +11,13 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolEx
 
 import torch
 
-from ...planner.problem import DeviceLimits, Problem
-from ...runtime import compiler, devices
-from ...runtime.errors import KernelError
-from ...runtime.precompile import cores, first_launches
-from ...runtime.variant import Variant
+from ...jit import compiler, devices
+from ...jit.errors import KernelError
+from ...jit.kernel import Variant
+from ...jit.limits import DeviceLimits
+from ...jit.precompile import cores
+from ...norm.launching.launcher import first_launches
+from ...norm.planner.problem import Problem
 from .cases import Case
 from .measure import run_compiled_once
 from .output import say

@@ -1,0 +1,90 @@
+"""``fuse(graph=True)``: gives an ``Entry`` to each module that holds a norm. No class changes.
+
+The outermost entry that a call reaches traces all below it. The others take over where it cannot.
+"""
+
+import contextlib
+import inspect
+import weakref
+from collections.abc import Iterator
+
+from torch import nn
+
+from ... import compat
+from ...quirks import norm_modules, other_entrances
+from ...report import Report
+from . import binding
+from .binding import Binding, Method
+from .entry import Entry
+from .ledger import Ledger
+
+_lent_bindings = weakref.WeakKeyDictionary[nn.Module, list[Binding]]()
+
+
+def attach(roots: dict[str, nn.Module], named: dict[str, nn.Module]) -> Report:
+    """A second call goes on with the first one's report."""
+    entries = [
+        entry for entry in map(binding.router_of, named.values()) if isinstance(entry, Entry)
+    ]
+    if entries and entries[0].ledger.is_for(named):
+        return entries[0].ledger.report
+    for module in named.values():
+        binding.unbind(module)
+    ledger, names = Ledger(named), {module: name for name, module in named.items()}
+    norms = norm_modules(names)
+    for root_name, root in roots.items():
+        if root_name and norms.isdisjoint(root.modules()):
+            continue  # such as a pipeline's text encoder
+        for module, takes_calls, methods in _entry_points(root, norms):
+            binding.bind(module, Entry(module, ledger, names[module], takes_calls), methods)
+    return ledger.report
+
+
+@contextlib.contextmanager
+def attached(root: nn.Module) -> Iterator[None]:
+    """For a model that others use unfused in between. Its graphs last from one time to the next."""
+    if root not in _lent_bindings:
+        named = dict(root.named_modules())
+        ledger, names = Ledger(named), {module: name for name, module in named.items()}
+        _lent_bindings[root] = [
+            lent
+            for module, takes_calls, methods in _entry_points(root, norm_modules(names))
+            for lent in (
+                Entry(module, ledger, names[module], takes_calls),
+                *(Method(module, name) for name in methods),
+            )
+        ]
+    with contextlib.ExitStack() as undo:
+        for lent in _lent_bindings[root]:
+            module = lent.module()
+            if module is not None and lent.attribute not in vars(module):
+                vars(module)[lent.attribute] = lent
+                undo.callback(vars(module).pop, lent.attribute, None)
+        yield
+
+
+def _entry_points(
+    module: nn.Module, norms: set[nn.Module], is_covered: bool = False
+) -> Iterator[tuple[nn.Module, bool, list[str]]]:
+    """Each module, whether to trace its calls, and the methods that are called directly.
+
+    Those are the outermost ``forward``, and whatever ``encode`` and ``decode`` run.
+    """
+    coders, methods = other_entrances(module)
+    inside = {part for coder in coders for part in coder.modules()}
+    is_delegated = coders and norms.intersection(module.modules()) <= inside
+    forward = type(module).forward
+    takes_calls = forward is not nn.Module.forward and not is_delegated
+    if takes_calls and not is_covered and inspect.isfunction(forward):
+        methods.append("forward")
+    # ``Module.compile`` is the user's own choice for this module.
+    is_free = (
+        vars(module).get(compat.CALL_OVERRIDE) is None or binding.router_of(module) is not None
+    )
+    if (takes_calls or methods) and is_free:
+        yield module, takes_calls, methods
+    for child in module.children():
+        if child in coders or not norms.isdisjoint(child.modules()):
+            yield from _entry_points(
+                child, norms, (is_covered or takes_calls) and child not in coders
+            )

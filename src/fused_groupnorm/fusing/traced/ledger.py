@@ -1,0 +1,103 @@
+"""Keeps a model's report up to date as its graphs are compiled and run."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from ... import compat
+from ...graph.outcomes import Outcome
+from ...quirks import norm_modules
+from ...report import Report
+
+_SECTIONS = "fused", "norm_only", "skipped"
+
+
+class Ledger:
+    def __init__(self, named: dict[str, nn.Module]) -> None:
+        self.report = Report()
+        self.tracers: dict[object, Any] = {}  # the model's entries share them
+        self._notes: dict[object, str] = {}
+        self._stock: dict[object, tuple[str, set[str]]] = {}  # the first module, and all, by cause
+        self._named = weakref.WeakValueDictionary(named)
+        norms = norm_modules(named.values())
+        self._norms = [name for name, module in named.items() if module in norms]
+        self._note_waiting()
+
+    def is_for(self, named: dict[str, nn.Module]) -> bool:
+        return dict(self._named) == named
+
+    def note_stock(self, name: str, reason: str, scope: str = "") -> None:
+        """Says that a module's own code, or a part of it, runs outside graphs."""
+        where = name or "the model"
+        first, names = self._stock.setdefault((scope, reason), (where, set()))
+        if where not in names:
+            names.add(where)
+            more = f" and {len(names) - 1} more" * (len(names) > 1)
+            self._write_note((scope, reason), f"Stock code runs in {scope}{first}{more}: {reason}.")
+
+    def skip_waiting(self, prefix: str, reason: str) -> None:
+        for name in self._waiting():
+            if _is_within(name, prefix):
+                self.report.skipped[name] = reason
+        self._note_waiting()
+
+    def record(self, outcomes: list[Outcome], arguments: Sequence[object], prefix: str) -> None:
+        owners = {
+            id(parameter): name
+            for name, module in self._named.items()
+            for parameter in compat.own_parameters(module).values()
+        }
+        written: dict[str, str] = {}
+        for outcome in outcomes:
+            owner = None if outcome.weight is None else owners.get(id(arguments[outcome.weight]))
+            for name in self._named_like(outcome.path, prefix) if owner is None else [owner]:
+                while written.setdefault(name, outcome.description) != outcome.description:
+                    name += "'"  # one module that runs twice, with different neighbours
+                for section in _SECTIONS:
+                    getattr(self.report, section).pop(name, None)
+                getattr(self.report, outcome.section)[name] = outcome.description
+        self._note_waiting()
+
+    def _named_like(self, path: tuple[str, ...], prefix: str) -> list[str]:
+        whole, end = ".".join(filter(None, (prefix, *path))), "".join(f".{word}" for word in path)
+        if whole in self._named:
+            return [whole]
+        names = [name for name in self._norms if _is_within(name, prefix) and name.endswith(end)]
+        return names or [whole]
+
+    def _waiting(self) -> list[str]:
+        sections = [getattr(self.report, section) for section in _SECTIONS]
+        return [name for name in self._norms if not any(name in known for known in sections)]
+
+    def _note_waiting(self) -> None:
+        waiting = self._waiting()
+        first = next(iter(waiting), "") or "the model"
+        note = f"Not run in a graph so far: {len(waiting)} norm(s), such as {first}."
+        self._write_note("waiting", note if waiting else None)
+
+    def _write_note(self, subject: object, note: str | None) -> None:
+        """In place of the last one on this subject."""
+        old = self._notes.pop(subject, None)
+        self.report.notes[:] = [other for other in self.report.notes if other != old]
+        if note is not None:
+            self._notes[subject] = note
+            self.report.notes.append(note)
+
+
+class Recorder:
+    """Tells a ledger what one graph's norms got, the first time that it runs for each module."""
+
+    def __init__(self, outcomes: list[Outcome]) -> None:
+        self._outcomes = outcomes
+        self._seen: set[str] = set()
+
+    def record(self, ledger: Ledger, name: str, arguments: Sequence[object]) -> None:
+        if name not in self._seen:
+            self._seen.add(name)
+            ledger.record(self._outcomes, arguments, name)
+
+
+def _is_within(name: str, prefix: str) -> bool:
+    return not prefix or f"{name}.".startswith(f"{prefix}.")

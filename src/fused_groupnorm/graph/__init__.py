@@ -1,0 +1,1 @@
+"""The graph pass: rewrites a graph that Dynamo has traced. Start with phases.py."""

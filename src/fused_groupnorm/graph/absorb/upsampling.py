@@ -1,0 +1,157 @@
+"""Folds nearest 2x upsampling into the 3x3 convolution after it.
+
+Of that convolution's nine taps, only four see different pixels. So a transposed convolution does
+the same with 4/9 of the arithmetic, and the upsampled tensor is never written.
+"""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ..analysis.axes import only_dimension
+from ..analysis.calls import (
+    CASTS,
+    arguments_of,
+    has_geometry,
+    input_of,
+    is_everywhere,
+    is_number,
+    name_of,
+    set_argument,
+)
+from ..analysis.dtypes import unwidened
+from ..analysis.values import MOST_ELEMENTS, known, set_value, value_of
+from ..ops import conv_ops
+from ..ops.copies import nearest_factors
+from ..program import Program
+
+# The weight is folded in each call, since LoRA merges change it unseen. That has to pay.
+_FEWEST_POSITIONS = 2**15
+_FRAMES = 2  # the dimension
+
+
+def fold_upsampling(program: Program) -> None:
+    for conv in program.nodes("conv2d"):
+        given = arguments_of(conv, "conv2d")
+        if not (_is_worth_folding(conv) and known(conv).rank == 4 and has_geometry(conv, 3, 1)):
+            continue
+        steps = _upsampling_before(given["input"])
+        if not steps or any(len(step.users) > 1 for step in steps):
+            continue
+        source, memory = input_of(steps[-1]), program.memory
+        # Backward saves the source.
+        is_safe = memory.is_private(source) or not known(conv).requires_grad
+        if is_safe and memory.can_move_read([source], steps[-1], conv):
+            _transpose(program, conv, source, 2, 1)
+            for step in steps:
+                program.remove(step)
+
+
+def fold_upsampling_of_frames(program: Program) -> None:
+    """A video's frames are repeated, joined and padded first, which now happens to small frames."""
+    for conv in program.nodes("conv3d"):
+        given = arguments_of(conv, "conv3d")
+        if not (_is_worth_folding(conv) and known(conv).rank == 5):
+            continue
+        source = given["input"]
+        pad = arguments_of(source, "pad")
+        margin = _margin_of_frames(pad) if pad else 0
+        if margin is None or (pad and not _is_only_used_once(source)):
+            continue
+        steps = _steps_from_upsampling(pad["input"] if pad else source)
+        in_time = next((n for n in (0, 1) if _pads_by(conv, (n, 1 - margin, 1 - margin))), None)
+        if not steps or in_time is None:
+            continue
+        for step in steps:
+            _halve(program, step, 0)
+        if pad:
+            _halve(program, source, margin)
+        # A margin of one small pixel is two large ones, so the result is cropped by two more.
+        _transpose(program, conv, source, (1, 2, 2), (2 - in_time, *[1 + 2 * margin] * 2))
+
+
+def _is_worth_folding(conv: Node) -> bool:
+    result = value_of(conv)
+    if not (result and result.order and result.elements <= MOST_ELEMENTS):
+        return False
+    return result.elements // result.shape[1] >= _FEWEST_POSITIONS
+
+
+def _transpose(program: Program, conv: Node, source: Node, stride: Any, padding: Any) -> None:
+    given = arguments_of(conv, name_of(conv))
+    weight = known(given["weight"])
+    outputs, inputs, *taps = weight.shape
+    value = weight._replace(shape=(inputs, outputs, *taps[:-2], 4, 4), order=None)
+    folded = program.call(conv, value, conv_ops.upsampling_weight, given["weight"])
+    function = torch.conv_transpose2d if weight.rank == 4 else torch.conv_transpose3d
+    arguments = source, folded, given["bias"], stride, padding
+    program.replace(conv, program.call(conv, known(conv), function, *arguments))
+
+
+def _factors(node: Any) -> list[int] | None:
+    """Of a nearest upsampling that doubles the height and width, at every size of its graph."""
+    given = arguments_of(node, "interpolate")
+    small = value_of(given.get("input"))
+    if not (small and value_of(node) and (given["size"] is None or small.is_static)):
+        return None
+    factors = nearest_factors(small.shape, given)
+    return factors if factors and factors[-2:] == [2, 2] else None
+
+
+def _upsampling_before(node: Any) -> list[Node]:
+    """Last first: the upsampling, and the casts to float32 and back that may surround it."""
+    steps = [node, input_of(node)] if name_of(node) in CASTS else [node]
+    if not (_factors(steps[-1]) and value_of(node)):
+        return []
+    small = input_of(steps[-1])
+    if known(small).dtype != known(node).dtype and unwidened(small) is not small:
+        steps.append(small)
+    before, after = known(input_of(steps[-1])), known(node)
+    return steps if (before.dtype, before.device) == (after.dtype, after.device) else []
+
+
+def _is_only_used_once(node: Any) -> bool:
+    return bool(value_of(node) and known(node).order and len(node.users) == 1)
+
+
+def _steps_from_upsampling(node: Any) -> list[Node]:
+    """The node and all back to the upsamplings that it is made of. Empty if it is anything else."""
+    if not _is_only_used_once(node):
+        return []
+    if _factors(node):
+        return [node]
+    given = arguments_of(node, "cat", "unsqueeze")
+    if known(node).rank != 5 or only_dimension(given.get("dim"), 5) != _FRAMES:
+        return []
+    parts = [_steps_from_upsampling(part) for part in node.all_input_nodes]
+    return [node, *(step for part in parts for step in part)] if all(parts) else []
+
+
+def _margin_of_frames(pad: dict[str, Any]) -> int | None:
+    """0 if only time is padded, and 1 if each frame's edge is repeated once. Otherwise None."""
+    amounts = pad["pad"]
+    if not (isinstance(amounts, tuple | list) and len(amounts) == 6):
+        return None
+    if all(is_number(amount, 0) for amount in amounts[:4]):
+        return 0
+    return 1 if pad["mode"] == "replicate" and is_everywhere(amounts[:4], 1) else None
+
+
+def _pads_by(conv: Node, padding: tuple[int, ...]) -> bool:
+    """Whether it is an ordinary 3x3x3 convolution with this padding."""
+    own = arguments_of(conv, "conv3d")["padding"]
+    own = tuple(own) if isinstance(own, tuple | list) else (own,)
+    return has_geometry(conv, 3, None) and all(map(is_number, (own * 3)[:3], padding))
+
+
+def _halve(program: Program, step: Node, margin: int) -> None:
+    """Has the step work on frames of half the height and width."""
+    if factors := _factors(step):
+        set_argument(step, "size", None)
+        set_argument(step, "scale_factor", (*map(float, factors[:-2]), 1.0, 1.0))
+    value = known(step)
+    sides = (side // 2 + margin for side in value.shape[-2:])
+    set_value(step, value._replace(shape=(*value.shape[:-2], *sides)))
+    step.meta.pop("example_value", None)
+    program.restrided.add(step)

@@ -1,0 +1,1 @@
+"""What is known of a graph. Nothing here changes one."""

@@ -1,0 +1,131 @@
+"""The two backends of ``torch.compile``. pyproject.toml names them as entry points."""
+
+import copy
+import logging
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import Graph, GraphModule
+
+from .. import compat
+from ..jit.errors import is_strict
+from . import phases, repairs
+from .analysis.calls import name_of
+from .analysis.values import set_value
+from .find.group_norms import is_norm, why_skipped
+from .find.rms_norms import may_be_rms_norm
+from .outcomes import Outcome, outcomes
+from .program import Permissions, Program
+from .warm_up import compile_kernels
+
+Compiled = Callable[..., Any]
+
+_log = logging.getLogger("fused_groupnorm")
+# These change a tensor's description, so that Dynamo's example of it is wrong for earlier nodes.
+_RESHAPES_IN_PLACE = {
+    *("squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_"),
+    *("resize_", "resize_as_", "set_", "as_strided_", "detach_"),
+}
+
+
+def fused_groupnorm(module: GraphModule, inputs: Sequence[object], **options: Any) -> Compiled:
+    """Rewrites the graph, and runs it as ordinary PyTorch calls."""
+    if options:
+        raise ValueError(
+            f"backend='fused_groupnorm' generates no code, so it takes no {' or '.join(options)}. "
+            "Use backend='fused_groupnorm_inductor'"
+        )
+    return for_python(module, Permissions())[0]
+
+
+def fused_groupnorm_inductor(
+    module: GraphModule,
+    inputs: Sequence[object],
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Compiled:
+    """Rewrites the graph, and hands it to Inductor."""
+    _rewrite(module, Permissions(may_change_dropout=True))  # Inductor draws other masks anyway
+    return compat.compile_with_inductor(module, inputs, mode, options)
+
+
+def for_python(module: GraphModule, permissions: Permissions) -> tuple[Compiled, list[Outcome]]:
+    results = _rewrite(module, permissions)
+    for graph in _graph_modules(module):
+        repairs.restore_checkpoints(graph)
+        graph.recompile()
+    return repairs.python_of(module), results
+
+
+def _rewrite(module: GraphModule, permissions: Permissions) -> list[Outcome]:
+    programs: list[Program] = []
+    results = _rewrite_with_checkpoints(module, permissions, programs)
+    for graph in _graph_modules(module):
+        repairs.bracket_powers(graph)
+        graph.recompile()
+    compile_kernels(programs)
+    for outcome in results:
+        _log.debug("%s: %s", ".".join(outcome.path) or "a norm", outcome.description)
+    return results
+
+
+def _rewrite_with_checkpoints(
+    module: GraphModule, permissions: Permissions, programs: list[Program]
+) -> list[Outcome]:
+    results = []
+    inputs = {node: place for place, node in enumerate(module.graph.find_nodes(op="placeholder"))}
+    for call, body in repairs.checkpoints(module):
+        for outcome in _rewrite_with_checkpoints(body, permissions, programs):
+            weight: Any = None if outcome.weight is None else call.args[1 + outcome.weight]
+            results.append(outcome._replace(weight=inputs.get(weight)))
+    programs.append(_rewritten(module, permissions))
+    return results + outcomes(programs[-1])
+
+
+def _rewritten(module: GraphModule, permissions: Permissions) -> Program:
+    nodes = list(module.graph.nodes)
+    outdated = {id(n.meta.get("example_value")) for n in nodes if name_of(n) in _RESHAPES_IN_PLACE}
+    for node in nodes:
+        if id(node.meta.get("example_value")) in outdated:
+            set_value(node, None)
+    program = Program(module.graph, permissions)
+    has_group_norm = any(is_norm(node) and not why_skipped(node) for node in nodes)
+    if not (has_group_norm or any(map(may_be_rms_norm, nodes))):
+        return program
+    original = _copy_of(module.graph)
+    try:
+        if has_group_norm or _has_rms_norm(module.graph):
+            phases.run(phases.PHASES, program, is_strict())
+            for rewrite in permissions.last_rewrites:
+                rewrite(program)
+        module.graph.lint()
+    except Exception as error:
+        if is_strict():
+            raise
+        warnings.warn(
+            f"fused_groupnorm left a graph as it was, because of {error!r}. Please report this",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        module.graph = original
+        return Program(original, permissions)
+    return program
+
+
+def _has_rms_norm(graph: Graph) -> bool:
+    trial = Program(_copy_of(graph), Permissions())
+    phases.run([phases.CLEAN, phases.FIND], trial, False)
+    return any(trial.norms())
+
+
+def _copy_of(graph: Graph) -> Graph:
+    twin = copy.deepcopy(graph)
+    for old, new in zip(graph.nodes, twin.nodes, strict=True):
+        # Inductor needs the attributes that Dynamo has put on the inputs.
+        vars(new).update({name: v for name, v in vars(old).items() if name not in vars(new)})
+    return twin
+
+
+def _graph_modules(module: GraphModule) -> list[GraphModule]:
+    return [child for child in module.modules() if isinstance(child, GraphModule)]

@@ -1,0 +1,1 @@
+"""The first phase: removes what only hides one op from the next."""

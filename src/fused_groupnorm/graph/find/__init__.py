@@ -1,0 +1,1 @@
+"""The second phase: turns each spelling of a norm into one node."""

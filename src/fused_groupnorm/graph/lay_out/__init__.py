@@ -1,0 +1,1 @@
+"""The fourth phase: chooses where activations are channels-last."""

@@ -1,0 +1,69 @@
+"""The ops that may get a tensor in another layout than they get in the stock model.
+
+It is a list of ops that are tested in channels-last, because PyTorch has faults there. Any op that
+is not on it gets exactly stock's strides.
+"""
+
+from torch.fx import Node
+
+from ..analysis.calls import (
+    CASTS,
+    CONVOLUTIONS,
+    DROPOUTS,
+    ELEMENTWISE,
+    NORM,
+    POOLS,
+    RESHAPES,
+    arguments_of,
+    input_of,
+    is_everywhere,
+    is_number,
+    name_of,
+)
+from ..analysis.values import value_of
+from ..program import Program
+
+VIEWS = (RESHAPES - {"contiguous"}) | {"getitem", "narrow"}
+RESULT_IS_CONTIGUOUS = frozenset({"linear", "layer_norm"})
+_ALWAYS = (
+    CONVOLUTIONS
+    | ELEMENTWISE
+    | RESULT_IS_CONTIGUOUS
+    | {NORM, "batch_norm", "cat", "stack", "interpolate", "clone", "mean", "sum"}
+)
+_SOMETIMES = VIEWS | CASTS | DROPOUTS | POOLS | {"contiguous", "pad", "repeat_interleave"}
+
+
+def is_tested(node: Node) -> bool:
+    """Whether the op is one of ours, or is listed here for some arguments."""
+    name = name_of(node)
+    return name.startswith("our_") or name in _ALWAYS or name in _SOMETIMES
+
+
+def takes_any_layout(program: Program, node: Node) -> bool:
+    name = name_of(node)
+    if not value_of(node) or not all(map(_is_known, node.all_input_nodes)):
+        return False
+    if name in VIEWS or name == "contiguous":
+        # A view may turn into a copy, or a copy into the tensor itself.
+        tensors = [input for input in node.all_input_nodes if value_of(input)]
+        is_plain = name != "getitem" or len(tensors) == 1
+        return is_plain and bool(value_of(input_of(node))) and program.memory.is_private(node)
+    if name in CASTS:
+        return program.memory.roots(node) == {node} or program.memory.is_private(node)
+    if name in DROPOUTS:
+        return program.permissions.may_change_dropout and program.memory.is_private(node)
+    if name == "pad":  # PyTorch's kernels for the other two get a contiguous tensor, if any
+        return arguments_of(node, name).get("mode") in ("constant", "replicate", "reflect")
+    if name == "repeat_interleave":
+        given = arguments_of(node, name)
+        return type(given.get("repeats")) is int and is_number(given["dim"], 1)
+    if name == "avg_pool2d":  # its CUDA backward is wrong for padded channels-last input
+        return is_everywhere(arguments_of(node, name).get("padding"), 0)
+    return name in _ALWAYS or name in POOLS
+
+
+def _is_known(node: Node) -> bool:
+    """A tensor subclass may handle an op in its own way."""
+    example = node.meta.get("example_value")
+    return value_of(node) is not None or not hasattr(example, "stride")

@@ -1,0 +1,1 @@
+"""The fifth phase: chooses the ops that run."""

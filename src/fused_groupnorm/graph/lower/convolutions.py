@@ -1,0 +1,50 @@
+"""Chooses cheaper forms of some convolutions, and of the casts that autocast puts before them."""
+
+import operator
+
+import torch
+
+from ..analysis.calls import arguments_of, has_geometry, name_of
+from ..analysis.dtypes import HALF_DTYPES, dtype_read_by
+from ..analysis.values import known
+from ..ops import autograd_ops, conv_ops
+from ..program import Program, readers
+
+
+def multiply_pointwise(program: Program) -> None:
+    """In channels-last, a pointwise convolution that still has its bias is a ``linear``."""
+    for conv in program.nodes("conv2d", "conv3d"):
+        if conv in program.channels_last and has_geometry(conv, 1, 0):
+            given, value = arguments_of(conv, name_of(conv)), known(conv)
+            # In float32, only convolutions use tensor cores by default.
+            if given["bias"] and value.dtype in HALF_DTYPES and not value.requires_grad:
+                arguments = given["input"], given["weight"], given["bias"]
+                program.retarget(conv, conv_ops.pointwise_convolution, *arguments)
+
+
+def convolve_frames_as_images(program: Program) -> None:
+    """For a volume of one frame, cuDNN may have only a kernel without tensor cores."""
+    for conv in program.nodes("conv3d"):
+        if conv in program.single_frames:
+            program.retarget(conv, conv_ops.frame_convolution, **arguments_of(conv, "conv3d"))
+
+
+def fork_for_autocast(program: Program) -> None:
+    """In training, for a float32 result that convolutions cast while it has other readers too."""
+    for norm in program.norms():
+        value, users = known(norm), readers(norm)
+        dtypes = {user: dtype_read_by(user, norm) for user in users}
+        casting = [user for user in users if dtypes[user] in HALF_DTYPES]
+        if not (value.dtype == torch.float32 and value.requires_grad and len(users) > 1):
+            continue
+        if len({dtypes[user] for user in casting}) != 1 or not program.memory.is_private(norm):
+            continue
+        place, narrow = norm.next, value._replace(dtype=known(casting[0]).dtype)
+        fork = program.call(place, value, autograd_ops.forked, norm, narrow.dtype, len(casting))
+        wide = program.call(place, value, operator.getitem, fork, 0)
+        for number, user in enumerate(casting, 1):
+            user.replace_input_with(
+                norm, program.call(place, narrow, operator.getitem, fork, number)
+            )
+        for user in users:
+            user.replace_input_with(norm, wide)

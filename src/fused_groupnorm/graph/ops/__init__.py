@@ -1,0 +1,1 @@
+"""The functions that a rewritten graph calls, beside PyTorch's."""

@@ -1,0 +1,112 @@
+"""The norm's kernels, as a rewritten graph calls them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import functional
+from ...context import is_plain_eager
+from ...norm.execution.dispatch import look_up
+from ...norm.execution.forms import run_form
+from ...norm.spec.activations import DEFAULT_NEGATIVE_SLOPE
+from ...norm.spec.dtypes import real_dtype, sum_dtype
+from ...norm.spec.form import GROUP, NO_NORM, PLAIN, UNSET, Form
+from ...norm.spec.operands import TERMS, Operands, given
+
+_ONLY_SUM = Form(norm=NO_NORM)
+
+
+def norm(
+    *,
+    input: Tensor,
+    eps: float,
+    out_dtype: torch.dtype,
+    kind: str = GROUP,
+    num_groups: int | None = None,
+    length: float | None = None,
+    residual: Tensor | None = None,
+    add: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    factor: Tensor | None = None,
+    shift: Tensor | None = None,
+    activation: str | None = None,
+    negative_slope: float = DEFAULT_NEGATIVE_SLOPE,
+    front: Tensor | None = None,
+    pad: Sequence[int] = (),
+    pad_mode: str = "constant",
+    returns_sum: bool = False,
+) -> Any:
+    """Runs a ``NormCall``, which has the formula."""
+    operands = input, weight, bias, add, scale, shift, factor, residual
+    groups = input.shape[1] if num_groups is None else num_groups
+    options = groups, eps, (activation, negative_slope), out_dtype
+    is_sequence = input.dim() == 3
+    if not (pad or is_sequence) and residual is None and kind == GROUP:
+        return functional.run(operands, *options)
+
+    named, form = Operands(*operands), PLAIN
+    if pad or is_sequence or kind != GROUP:
+        named, form = kernel_arguments(named, kind, length, pad, pad_mode, front)
+    output, total = run_form(functional.run, named, *options, form, returns_sum)
+    if is_sequence and output.dim() > input.dim():
+        output, total = output.squeeze(-1), None if total is None else total.squeeze(-1)
+    if front is not None:
+        zeros = pad[-2]
+        kept = front[:, :, -zeros:] if zeros < 0 else front
+        output.narrow(2, max(zeros, 0), kept.shape[2]).copy_(kept)
+    return (output, total) if returns_sum else output
+
+
+def kernel_arguments(
+    operands: Operands,
+    kind: str,
+    length: float | None,
+    pad: Sequence[int],
+    pad_mode: str,
+    front: Tensor | None,
+) -> tuple[Operands, Form]:
+    input = operands.input
+    if kind not in (GROUP, NO_NORM):
+        operands = _with_rms_parameters(operands, length)
+    if front is not None:
+        pad_mode = pad_mode if pad[-2] > 0 else UNSET
+        pad = *pad[:-2], pad[-2] + front.shape[2], 0
+    if input.dim() == 3 and input.stride(1) == 1:  # channels-last, which needs a fourth dimension
+        large = given(operands, ("input", "residual", *TERMS))
+        operands = operands._replace(**{name: t.unsqueeze(-1) for name, t in large.items()})
+        pad = (0, 0, *pad) if pad else pad
+    return operands, Form(tuple(pad), pad_mode, kind)
+
+
+def _with_rms_parameters(operands: Operands, length: float | None) -> Operands:
+    """Spelled out in PyTorch's ops, they may have any dtype, and dimensions of size 1."""
+    input, residual, weight, bias = (
+        operands.input,
+        operands.residual,
+        operands.weight,
+        operands.bias,
+    )
+    dtype = input.dtype if residual is None else sum_dtype(input, residual)
+    channels = input.shape[1]
+    if length is not None and not math.isclose(length, math.sqrt(channels)):
+        weight = input.new_ones(channels) if weight is None else weight
+        weight = weight.to(real_dtype(input)) * (length / math.sqrt(channels))
+    if any(tensor is not None and tensor.dtype != dtype for tensor in (weight, bias)):
+        dtype = torch.promote_types(dtype, torch.float32)
+    weight, bias = (None if t is None else t.flatten().to(dtype) for t in (weight, bias))
+    return operands._replace(weight=weight, bias=bias)
+
+
+def summed(input: Tensor, add: Tensor, residual: Tensor | None = None) -> Tensor:
+    """``input + residual + add``, all of one dtype, where no gradient is needed."""
+    if is_plain_eager() and type(input) is Tensor:
+        operands = Operands(input, add=add, residual=residual)
+        call = look_up(operands, 1, (None, DEFAULT_NEGATIVE_SLOPE), None, False, _ONLY_SUM)
+        if call is not None and call.is_for_kernels:
+            return call.forward(operands, 0.0)
+    return (input if residual is None else input + residual) + add

@@ -1,0 +1,62 @@
+"""What each norm of a graph got, in the words of a report."""
+
+import re
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from .analysis.calls import CASTS, NORM, SNAPSHOT, arguments_of, input_of, name_of
+from .analysis.norm_call import NormCall
+from .find.group_norms import is_norm, why_skipped
+from .program import Program
+
+
+class Outcome(NamedTuple):
+    section: str  # a field of Report
+    description: str
+    path: tuple[str, ...]  # of the module that called it, from the frame that Dynamo compiled
+    weight: int | None  # which of the graph's inputs
+
+
+def outcomes(program: Program) -> list[Outcome]:
+    inputs = program.graph.find_nodes(op="placeholder")
+    places = {node: place for place, node in enumerate(inputs)}
+    return [
+        Outcome(*_verdict(program, node), _path(node), places.get(_weight(node)))
+        for node in program.graph.nodes
+        if name_of(node) == NORM or is_norm(node)
+    ]
+
+
+def _verdict(program: Program, norm: Node) -> tuple[str, str]:
+    if name_of(norm) != NORM:
+        return "skipped", why_skipped(norm) or "its graph could not be rewritten"
+    activation = NormCall.of(norm).activation
+    left_out = program.left_out[norm]
+    parts = [str(activation)] if activation else []
+    if not activation and not any("activation" in what for what in left_out):
+        parts.append("no activation follows" if not left_out else "no activation")
+    if program.absorbed[norm]:
+        parts.append(f"with {', '.join(program.absorbed[norm])}")
+    parts += [f"without {what}, because {why}" for what, why in left_out.items()]
+    if norm in program.channels_last:
+        parts.append("channels-last")
+    return "fused" if activation else "norm_only", "; ".join(parts)
+
+
+def _weight(norm: Node) -> Any:
+    weight: Any = arguments_of(norm, NORM, "group_norm", "instance_norm").get("weight")
+    if name_of(weight) == "getitem" and name_of(input_of(weight)) == SNAPSHOT:  # one of a batch
+        weight = input_of(weight).args[weight.args[1]]
+    while name_of(weight) in (*CASTS, SNAPSHOT):
+        weight = input_of(weight)
+    return weight
+
+
+def _path(norm: Node) -> tuple[str, ...]:
+    """Dynamo writes it as Python, such as ``L['self'].blocks[0].norm``."""
+    stack = list((norm.meta.get("nn_module_stack") or {}).values())
+    source = (
+        re.sub(r"getattr|\b[LG]\['args'\]\[0\]|\b[LG]\['\w+'\]", "", stack[-1][0]) if stack else ""
+    )
+    return tuple(word for word in re.findall(r"\w+", source) if not word.startswith("_"))

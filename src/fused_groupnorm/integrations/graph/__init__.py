@@ -1,1 +1,0 @@
-"""The graph pass: a ``torch.compile`` backend that rewrites Dynamo's graph around its norms."""

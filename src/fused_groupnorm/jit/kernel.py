@@ -1,0 +1,54 @@
+"""What an op gives the JIT to run a kernel, and what the JIT needs of a device."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, Protocol
+
+from .library import Library
+from .limits import DeviceLimits
+
+ENTRY_POINT = "fused_groupnorm"  # the name of every kernel, as a profiler shows it
+
+
+class Variant(Hashable, Protocol):
+    """All that is fixed when a kernel is compiled. Equal variants of a class share their code."""
+
+    def library(self) -> Library: ...
+
+    def source(self) -> str:
+        """C++ that includes the library's headers, and defines ``ENTRY_POINT``."""
+
+
+class KernelLaunch(NamedTuple):
+    variant: Variant
+    blocks: int
+    threads: int
+    shared_bytes: int
+    cluster_size: int = 1
+    cooperative: bool = False
+    dependent: bool = False  # may start before the previous kernel ends, and waits for it itself
+
+
+# Starts a kernel, given the address of its array of parameter pointers. It may raise
+# LaunchRefusedError, after which ``Device.stream_limits`` rules that launch out.
+Start = Callable[[int], None]
+
+
+class Device(Protocol):
+    """A GPU, or the tests' simulator.
+
+    The methods are about the current stream, which may own only a part of the GPU.
+    """
+
+    limits: DeviceLimits  # of the whole GPU
+
+    def current_stream(self) -> Hashable:
+        """Tells apart all that ``stream_limits`` and ``bind`` depend on."""
+
+    def stream_limits(self) -> DeviceLimits:
+        """What to plan for."""
+
+    def can_run(self, launch: KernelLaunch) -> bool:
+        """Whether the blocks that wait for each other are sure to run at the same time."""
+
+    def bind(self, launch: KernelLaunch, purpose: object) -> Start:
+        """Compiles if need be, or raises KernelError. An error of a launch shows ``purpose``."""

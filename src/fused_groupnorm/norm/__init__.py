@@ -1,0 +1,1 @@
+"""The norm: what a call is, its plans, its kernels, its autograd, and its shards."""

@@ -1,0 +1,1 @@
+"""From a call's tensors to launches of the norm's kernels."""

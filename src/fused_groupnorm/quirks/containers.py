@@ -1,0 +1,32 @@
+"""How diffusers' pipelines and everyone's autoencoders hold their models."""
+
+import inspect
+
+from torch import nn
+
+_PIPELINES = "DiffusionPipeline", "ModularPipeline"
+_CODERS = {"encode": "encoder", "decode": "decoder"}
+
+
+def pipeline_models(pipeline: object) -> dict[str, nn.Module] | None:
+    """The models of a pipeline by name, or None for anything else."""
+    if not any(cls.__name__ in _PIPELINES for cls in type(pipeline).__mro__):
+        return None
+    return {name: part for name, part in vars(pipeline).items() if isinstance(part, nn.Module)}
+
+
+def other_entrances(module: nn.Module) -> tuple[list[nn.Module], list[str]]:
+    """What users run without calling the module: children, and the module's own methods.
+
+    ``decode`` loops over tiles or frames, which a graph would unroll. So where it has a
+    ``decoder`` to call, that is traced in its place. Likewise ``encode``.
+    """
+    children, methods = [], []
+    for method, name in _CODERS.items():
+        if not inspect.isfunction(getattr(type(module), method, None)):
+            continue
+        if isinstance(child := getattr(module, name, None), nn.Module):
+            children.append(child)
+        else:
+            methods.append(method)
+    return children, methods

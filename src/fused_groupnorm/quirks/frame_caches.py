@@ -1,0 +1,131 @@
+"""The frames that Wan's VAE, its relatives and CogVideoX's keep from one chunk to the next.
+
+The VAE hands its encoder or decoder a list, ``feat_cache``, or a dictionary, ``conv_cache``. Each
+causal convolution joins its entry in front of its input, and then replaces it. Nothing else reads
+an entry, which allows two things:
+
+- The entries stay channels-last. ``cat`` takes any layout, and gives a contiguous result for a mix.
+- An old entry of the list is freed once it is read. A graph's caller would hold all of them to the
+  end of the graph, beside the new ones. So the graph gets an alias of each entry, and empties that.
+  Whoever else holds the entry keeps it whole.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from ..graph.analysis.calls import NORM, input_of, name_of
+from ..graph.analysis.norm_call import NormCall
+from ..graph.analysis.values import value_of
+from ..graph.ops import copies
+from ..graph.program import HAS_HANDLER, Permissions, Program
+
+_ARGUMENT = "feat_cache"
+_PACKAGES = {  # by the name of the argument
+    _ARGUMENT: ("diffusers.models.autoencoders.", "comfy.ldm.wan."),
+    "conv_cache": ("diffusers.models.autoencoders.autoencoder_kl_cogvideox",),
+}
+_LENT = "_fused_groupnorm_lent"
+
+
+def has_caches(function: Any) -> bool:
+    """Only for code that is known to use them in this way."""
+    names = getattr(getattr(function, "__code__", None), "co_varnames", ())
+    return any(function.__module__.startswith(_PACKAGES[n]) for n in _PACKAGES if n in names)
+
+
+def permissions_for(function: Any, may_free: bool) -> Permissions:
+    """``may_free`` if the graph has no other side effect that an error would lose."""
+    if not has_caches(function):
+        return Permissions()
+    return Permissions(False, _new_caches, _is_old_cache, (_release_old_caches,) * may_free)
+
+
+def _is_old_cache(node: Node) -> bool:
+    return all(name_of(user) == "cat" for user in node.users)
+
+
+def _release_old_caches(program: Program) -> None:
+    # The model may handle an error up to there, and stock code would then need all its caches.
+    handled = [node for node in program.graph.nodes if node.meta.get(HAS_HANDLER)][-1:]
+    for input in program.graph.find_nodes(op="placeholder"):
+        if any(_joins_in_front(user, input) for user in input.users):
+            last = program.memory.last_reader(input)
+            if last is not None:
+                program.call(max([last, *handled]).next, None, release, input)
+
+
+def _joins_in_front(user: Node, input: Node) -> bool:
+    if name_of(user) == "cat" or user.target is copies.joined:
+        return user.all_input_nodes[0] is input and input_of(user) is not input
+    return name_of(user) == NORM and NormCall.of(user).front is input
+
+
+def _new_caches(graph: Graph) -> set[Node]:
+    """The outputs that are a copy of some frames, perhaps behind older ones."""
+
+    def is_frames(node: Node | None) -> bool:
+        value = value_of(node)
+        return bool(name_of(node) == "getitem" and value and value.rank == 5)
+
+    def is_copy_of_frames(node: Node) -> bool:
+        return name_of(node) == "clone" and is_frames(input_of(node))
+
+    def ends_with_frames(node: Node) -> bool:
+        last = node.all_input_nodes[-1] if name_of(node) == "cat" else None
+        return last is not None and (is_frames(last) or is_copy_of_frames(last))
+
+    outputs = graph.output_node().all_input_nodes
+    return {node for node in outputs if is_copy_of_frames(node) or ends_with_frames(node)}
+
+
+class Loan:
+    """Puts aliases that a graph may empty into the list of caches, for the length of a call.
+
+    Only if the VAE's own loop over chunks made the call, since that starts afresh after an error.
+    Any other caller may try again with the same list.
+    """
+
+    def __init__(self, function: Any, keywords: dict[str, Any]) -> None:
+        caches = keywords.get(_ARGUMENT)
+        may_lend = type(caches) is list and has_caches(function) and not torch.is_grad_enabled()
+        self._caches: Any = caches if may_lend and _is_own_loop(function) else []
+        self.is_spent = False  # whether an entry was emptied, and not replaced
+
+    def __enter__(self) -> None:
+        for place, cache in enumerate(self._caches):
+            if _may_be_emptied(cache):
+                self._caches[place] = cache.detach()
+                setattr(self._caches[place], _LENT, True)
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        for place, cache in enumerate(self._caches):
+            if isinstance(cache, Tensor) and vars(cache).pop(_LENT, False) and not cache.numel():
+                self._caches[place], self.is_spent = None, True
+        if self.is_spent and error is None:
+            raise RuntimeError(
+                f"fused_groupnorm freed an entry of {_ARGUMENT} that the model did not replace. "
+                "Call unfuse() on it, and please report this"
+            )
+
+
+def _is_own_loop(function: Any) -> bool:
+    """Whether the nearest caller from the function's own file is one that makes the list."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals is not function.__globals__:
+        frame = frame.f_back
+    return frame is not None and _ARGUMENT not in frame.f_code.co_varnames
+
+
+def release(cache: Tensor) -> None:
+    if _LENT in vars(cache):
+        cache.set_()  # type: ignore[call-overload]
+
+
+def _may_be_emptied(cache: object) -> bool:
+    if type(cache) is not Tensor or cache.requires_grad or not cache.numel():
+        return False
+    return torch.is_inference_mode_enabled() or not cache.is_inference()

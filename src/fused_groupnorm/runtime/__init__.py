@@ -1,1 +1,0 @@
-"""Compiles kernels, packs their parameters and launches them."""

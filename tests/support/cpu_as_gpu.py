@@ -1,0 +1,20 @@
+"""Has the package take CPU tensors for GPU ones, with PyTorch's ops in place of the kernels."""
+
+from fused_groupnorm.graph import backend
+from fused_groupnorm.jit import devices
+from fused_groupnorm.norm.execution import dispatch
+
+
+def install(set_attribute):
+    """Takes `setattr`, or a monkeypatch's."""
+    initialize = dispatch.Call.__init__
+
+    def without_kernels(call, operands, *options):
+        initialize(call, operands, *options)
+        if operands.input.is_cpu:
+            call.kernels = None
+
+    set_attribute(devices, "KERNEL_DEVICE_TYPES", (*devices.KERNEL_DEVICE_TYPES, "cpu"))
+    set_attribute(dispatch.Call, "__init__", without_kernels)
+    set_attribute(backend, "compile_kernels", lambda _: None)
+    dispatch.forget_calls()
