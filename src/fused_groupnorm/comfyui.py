@@ -73,7 +73,8 @@ def _call_fused(vae: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> An
 
 
 def _fused(module: nn.Module, loaded: nn.Module) -> contextlib.AbstractContextManager[object]:
-    """A graph would lose the order between the streams that fetch offloaded weights."""
+    """Returns a context that fuses the module, unless several streams fetch offloaded weights."""
+    # A graph would lose the order between those streams.
     streams = getattr(importlib.import_module("comfy.model_management"), "NUM_STREAMS", 0)
     if streams > 1 and getattr(loaded, "model_lowvram", False):
         return contextlib.nullcontext()

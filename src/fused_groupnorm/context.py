@@ -25,7 +25,7 @@ _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 
 def is_plain_eager() -> bool:
-    """Whether nothing is watching the ops that run, so that a kernel may be launched unseen."""
+    """Whether no compiler, tracer, mode or transform is active, so a kernel can run directly."""
     return not (
         _is_dynamo_compiling()  # the other compilers trace under a dispatch mode
         or has_dispatch_mode()
@@ -37,7 +37,7 @@ def is_plain_eager() -> bool:
 
 
 def sees_every_op() -> bool:
-    """Like ``not is_plain_eager()``, less function modes, such as that of a default device."""
+    """Like ``not is_plain_eager()``, but ignores function modes, such as a default device's."""
     return bool(is_compiling() or has_dispatch_mode() or is_transforming() or _is_jit_tracing())
 
 
@@ -73,7 +73,7 @@ def is_jit_tracing() -> bool:
 
 
 def is_transforming() -> bool:
-    """Under ``torch.func`` or forward-mode differentiation, which our op has no rules for."""
+    """Whether ``torch.func`` or forward-mode AD is active. Our op has no rules for either."""
     return has_func_transform() or has_dual_level()
 
 
@@ -85,7 +85,7 @@ def needs_differentiable_backward(gradient: Tensor) -> bool:
 
 
 def is_plain_gradient(gradient: Tensor) -> bool:
-    """Whether, in plain eager mode, a kernel may take it unseen."""
+    """Whether a kernel may take this gradient: a plain, unbatched one, with no double backward."""
     return type(gradient) is Tensor and not (torch.is_grad_enabled() or is_batched(gradient))
 
 

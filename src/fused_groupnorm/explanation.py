@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Explanation:
-    """Print it. Programs may rely on ``path``; the wording of ``details`` may change."""
+    """The result of ``explain``. Programs may rely on ``path``, but not on ``details``."""
 
     path: Literal["kernel", "pytorch"]
     details: str
@@ -111,8 +111,8 @@ def explain(
 def _kernels_part(
     operands: Operands, form: Form, is_sharded: bool
 ) -> tuple[Operands, Form, list[str]]:
-    """Takes away what execution/forms.py leaves to PyTorch, in its order, and names that."""
-    left: list[str] = []
+    """Returns the operands and form that the kernel gets, and names what PyTorch's ops apply."""
+    left: list[str] = []  # in the order of norm/execution/forms.py
 
     def is_too_much() -> bool:
         return is_sharded or not is_for_kernels(operands, form)
@@ -141,7 +141,7 @@ def _pytorch(reason: str) -> Explanation:
 
 
 def _kernel_lines(kernels: KernelCall, operands: Operands, ranks: list[int]) -> list[str]:
-    """``ranks`` has the size of each process group that the statistics span."""
+    """Describes the output, copies and plans. ``ranks`` has the size of each process group."""
     layout = "contiguous" if kernels.memory_format == torch.contiguous_format else "channels-last"
     lines = [f"output: {layout}, {kernels.out_dtype}"]
     for name in kernels.not_dense:

@@ -75,7 +75,7 @@ def group_norm(
         pad_mode: "constant" for zeros, "replicate" or "reflect".
         out_dtype: The result's dtype. By default the input's, or float32 under a GPU's autocast.
         process_group: Its ranks each pass a spatial slice of one tensor, and get their slice of
-            the whole's result. The gradients of what they share are each rank's part of a sum.
+            the whole's result. Gradients of shared operands are partial: sum them over the ranks.
 
     Returns:
         A tensor that is channels-last if the input is, otherwise contiguous.
@@ -156,7 +156,7 @@ def run(
     activation: tuple[str | None, float],
     out_dtype: torch.dtype | None,
 ) -> Tensor:
-    """Each line here shows in the host time of a call, which can outlast a small kernel."""
+    """Runs a GroupNorm with no residual or padding. Kept lean: host time can outlast a kernel."""
     if not (is_plain_eager() and type(operands[INPUT]) in PLAIN_TYPES):
         return _run_observed(Operands(*operands), num_groups, eps, activation, out_dtype)
 
@@ -184,7 +184,7 @@ def _run_observed(
     asked: tuple[str | None, float],
     out_dtype: torch.dtype | None,
 ) -> Tensor:
-    """A call that a compiler, tracer, transform, mode or tensor subclass has to see."""
+    """Runs a call that a compiler, tracer, transform, mode or tensor subclass has to see."""
     input = operands.input
     if proxy := recorded(
         group_norm, operands, asked, num_groups=num_groups, eps=eps, out_dtype=out_dtype
@@ -223,7 +223,7 @@ def _run_with_neighbours(
     pad_mode: str,
     process_group: "ProcessGroup | None",
 ) -> Any:
-    """What ``function`` returns, for a call with a residual or padding."""
+    """Runs a call of the public ``function`` that has a residual or padding."""
     options = num_groups, eps, asked, out_dtype
     is_sharded = process_group is not None
     if is_sharded or not are_plain(operands):
@@ -248,7 +248,7 @@ def recorded(
     asked: tuple[str | None, float],
     **options: Any,
 ) -> list[Any]:
-    """torch.fx knows no shapes, and records a call whole. Empty if it is not tracing this one."""
+    """Records the call as one torch.fx node. Returns ``[proxy]``, or ``[]`` if it is not traced."""
     keywords = dict(given(operands), **options, activation=asked[0], negative_slope=asked[1])
     for argument in keywords.values():
         if isinstance(argument, Proxy):
@@ -265,7 +265,7 @@ def _run_across_ranks(
     out_dtype: torch.dtype | None,
     process_group: "ProcessGroup | None",
 ) -> Results:
-    """For a slice with its ``process_group``, or for a DTensor, which brings its own.
+    """Runs a call on a slice with its ``process_group``, or on a DTensor, which has its own.
 
     With a residual, PyTorch's ops make the sum.
     """

@@ -1,4 +1,4 @@
-"""The module forms."""
+"""``GroupNorm`` and ``GroupNormSiLU``, the ``nn.Module`` forms of ``group_norm``."""
 
 from typing import TYPE_CHECKING, Any, NoReturn, Optional
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class _GroupInState:
-    """Stands for a process group in a module's state: a copy shares it, and a pickle cannot."""
+    """Wraps a process group in a module's state, so that copies share it and pickling raises."""
 
     def __init__(self, group: "ProcessGroup") -> None:
         self.group = group
@@ -36,7 +36,7 @@ class GroupNorm(nn.GroupNorm):
         *nn.GroupNorm.__constants__,
         *("activation", "negative_slope", "process_group"),
     ]
-    # The values of a module whose pickle has none of its own.
+    # Defaults for a module that lacks these attributes, such as one from an older pickle.
     activation: str | None = None
     negative_slope: float = DEFAULT_NEGATIVE_SLOPE
     process_group: "ProcessGroup | None" = None

@@ -23,7 +23,7 @@ _runs: "weakref.WeakKeyDictionary[object, _Settle]" = weakref.WeakKeyDictionary(
 
 
 def settled(module: nn.Module, answer: bool) -> bool:
-    """``answer``, or in a second run the answer that this question had in the first."""
+    """Returns ``answer``, or in a checkpoint's recomputation the answer given in the first run."""
     if is_compiling() or (pack := compat.saved_tensor_pack_hook()) is None:
         return answer
     if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
@@ -34,7 +34,7 @@ def settled(module: nn.Module, answer: bool) -> bool:
 
 
 def _start_run(pack: Callable[..., Any]) -> _Settle:
-    """Each run has its own hook, and only that hook's closure knows the checkpoint."""
+    """Returns a function that records or replays the answers of the checkpoint behind ``pack``."""
     closure = inspect.getclosurevars(inspect.unwrap(pack)).nonlocals
     if "frame" in closure:
         log = _logs.setdefault(closure["frame"], collections.defaultdict(list))

@@ -12,7 +12,7 @@ class Report:
     fused: dict[str, str] = field(default_factory=dict)
     norm_only: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
-    # Reports of one model are equal whichever options they were made with.
+    # Not compared, so that reports of one model are equal whichever options made them.
     notes: list[str] = field(default_factory=list, compare=False)
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""The norm that the newest video VAEs have in GroupNorm's place."""
+"""The RMS norm over channels, which video VAEs such as Wan's use in place of GroupNorm."""
 
 from collections.abc import Sequence
 

@@ -88,14 +88,14 @@ def normalize_tile(
                 f"Expected moments of {shape[0]} samples and {input.shape[1]} channels in "
                 f"{real_dtype(input)} on {input.device} for this tile, but got {_kind(moments)}"
             )
-        stack = moments[None, :, :, 0].clone(memory_format=torch.contiguous_format)  # so aligned
+        stack = moments[None, :, :, 0].clone(memory_format=torch.contiguous_format)  # to align it
         return ShardCall(fused, num_groups, activation, dtype).forward(stack, eps)[0]
 
     return run_with_any_terms(run, operands, num_groups, eps, asked, out_dtype)
 
 
 def _for_each_channel(moments: Tensor, group_channels: int) -> Tensor:
-    """Repeats each group's, so that the shape tells the channels without a wait for the GPU."""
+    """Repeats each group's moments per channel, so their shape gives C without a GPU sync."""
     return moments.unsqueeze(2).repeat(1, 1, max(group_channels, 1), 1)
 
 

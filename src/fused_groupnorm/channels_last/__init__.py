@@ -1,1 +1,1 @@
-"""``channels_last=True``, for both ways to fuse: moving weights, and what must follow from that."""
+"""Implements ``fuse(channels_last=True)``: the weights' layout, and the fixes that it needs."""

@@ -14,7 +14,7 @@ _MARK = "_keeps_channels_last"
 
 
 class ChannelsLastChoice:
-    """Marks a norm. Unpickling it prepares that process too. Pickles name this class."""
+    """Marks a norm, and installs process-wide fixes, even when unpickled. Pickles name it."""
 
     def __init__(self) -> None:
         optimizer_state.watch_steps()
@@ -39,10 +39,10 @@ def keeps_channels_last(norm: nn.Module) -> bool:
 
 @functools.cache
 def _repair_pooling(backend: str) -> torch.library.Library:
-    """The CUDA backward of padded ``avg_pool2d`` is silently wrong for channels-last input.
+    """Replaces padded ``avg_pool2d``'s CUDA backward, which is silently wrong in channels-last.
 
     Any code may call it on activations that we have made channels-last, so it is replaced for the
-    whole process, by itself in the contiguous layout. The cache keeps the registration alive.
+    whole process, by the same op run contiguously. The cache keeps the registration alive.
     """
 
     def backward(grad_output: Tensor, input: Tensor, *options: Any) -> Tensor:

@@ -19,7 +19,7 @@ _saving_in_stock_layout = weakref.WeakSet[Optimizer]()
 
 
 def mark(weight: nn.Parameter, moved: bool) -> None:
-    """Takes a weight whose layout has just changed, from stock's or back to it."""
+    """Records whether ``fuse`` has moved the weight out of its stock layout."""
     vars(weight).pop(_MARK, None)
     if moved:
         vars(weight)[_MARK] = True
@@ -31,7 +31,7 @@ def is_moved(weight: Tensor) -> bool:
 
 @functools.cache
 def watch_steps() -> None:
-    """Of all optimizers in the process, since a weight does not know its own."""
+    """Hooks every optimizer's step, to match its state's layout: a weight does not know its own."""
     register_optimizer_step_pre_hook(_match_weights)
 
 
@@ -56,7 +56,7 @@ def _in_layout_of(weight: Tensor, value: Tensor) -> Tensor:
 
 
 def _save_in_stock_layout(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """For a process that loads it into the stock model, and has no hook of ours."""
+    """Makes moved weights' saved state contiguous, so that it also suits the stock model."""
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         for weight, key in zip(group["params"], saved_group["params"], strict=True):
             if is_moved(weight) and key in saved["state"]:

@@ -16,7 +16,7 @@ _CONVOLUTIONS = nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d
 
 
 def to_channels_last(module: nn.Module) -> str | None:
-    """Returns why a convolution was left as it is."""
+    """Makes a convolution's weight channels-last. Returns the reason if it cannot, or else None."""
     if not isinstance(module, _CONVOLUTIONS):
         return None
     weight = movable_weight(module)
@@ -77,7 +77,7 @@ _mover: ContextVar[Mover] = ContextVar("mover", default=_move_to_new_memory)
 
 @contextlib.contextmanager
 def moved_by(mover: Mover) -> Iterator[None]:
-    """For a caller that will move the weights back, to where they were."""
+    """Has ``mover`` change weights' strides inside the block, for a caller that will undo that."""
     token = _mover.set(mover)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Module swapping, which is plain ``fuse``: gives the modules that we know classes of ours.
+"""Implements plain ``fuse``, which changes the classes of known modules to faster subclasses.
 
 Only ``fusing`` calls it, through these two functions. Pickles name this package.
 """

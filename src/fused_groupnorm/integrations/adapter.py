@@ -1,4 +1,4 @@
-"""How a file for another library describes a class that it can speed up."""
+"""``Adapter``, which describes how to speed up one class of another library."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Adapter:
     method: str = "forward"
 
     is_exact: bool = True
-    """Whether we know what the method computes, and do not merely run it faster."""
+    """True if ``run`` reimplements the method, and False if it wraps whatever method is there."""
 
 
 def one_of(*fingerprints: str) -> Callable[[Any], bool]:

@@ -22,7 +22,7 @@ _LIBRARIES: dict[str, Callable[[type], Adapter | None]] = {
 
 
 def adapter_for(stock: Any) -> Adapter | None:
-    """By exact type: a subclass may compute something else."""
+    """Returns the adapter for exactly this class, or None. A subclass may behave differently."""
     if hasattr(stock, "_stock_class") or issubclass(stock, modules.GroupNorm):
         return None
     find = _LIBRARIES.get(stock.__module__.partition(".")[0])
@@ -33,7 +33,7 @@ def adapter_for(stock: Any) -> Adapter | None:
 
 
 def adapted_class(stock: Any, adapter: Adapter) -> type[nn.Module] | None:
-    """None if the adapter does not know this version of the class."""
+    """Returns our subclass of ``stock``, or None if the adapter does not know this version."""
     subclass = _subclass(stock, adapter, getattr(stock, adapter.method, None))
     if subclass is not None and adapter.method == "forward" and adapter.is_exact:
         trust(stock)  # so that a parent's adapter may do this module's work
@@ -41,7 +41,7 @@ def adapted_class(stock: Any, adapter: Adapter) -> type[nn.Module] | None:
 
 
 def blank_module(stock: type[nn.Module]) -> nn.Module:
-    """Starts unpickling, for the version now installed. Pickles name it: do not move or rename."""
+    """Returns an empty adapted module to unpickle into. Pickles name it: do not move or rename."""
     return _adapted(object.__new__(stock))
 
 

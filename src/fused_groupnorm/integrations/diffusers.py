@@ -1,4 +1,4 @@
-"""diffusers' blocks. It is never imported: its classes are recognised by name."""
+"""Adapters for diffusers' blocks, which are recognised by name, without importing diffusers."""
 
 import sys
 from typing import Any
@@ -64,12 +64,12 @@ def _shortcut_input(block: Any, input: Tensor) -> Tensor:
 
 
 def _joined(block: Any, skip: Tensor, hidden: Tensor) -> Tensor:
-    """A sum takes its first term's layout. That is the skip's in stock code."""
+    """Returns ``skip + hidden``, ordered for the wanted layout: a sum takes its first term's."""
     return hidden + skip if keeps_channels_last(block.norm1) else skip + hidden
 
 
 def _second_norm(block: Any, hidden: Tensor, conv: Any, **options: Any) -> Any:
-    """From the second norm up to ``conv``, the convolution that follows it."""
+    """Runs the second norm, its activation and the dropout, and returns the input of ``conv``."""
     norm, activation, dropout = block.norm2, block.nonlinearity, block.dropout
     if does_nothing(dropout):
         return norm_act(norm, activation, hidden, consumer=conv, **options)
@@ -77,7 +77,7 @@ def _second_norm(block: Any, hidden: Tensor, conv: Any, **options: Any) -> Any:
 
 
 def _second_half(block: Any, input: Tensor, hidden: Tensor, **options: Any) -> Any:
-    """From the second norm to the sum with the block's input."""
+    """Runs the block from its second norm to the sum with its input."""
     conv, shortcut = block.conv2, block.conv_shortcut
     hidden = _second_norm(block, hidden, conv, **options)
     if shortcut is None:
@@ -145,7 +145,7 @@ def _resnet_2d(
 
 
 def _decoder_level(stock: Any, level: Any, hidden_states: Tensor, temb: Any = None) -> Any:
-    """A VAE's run of resnets. Each owes its last biases to the next; the last adds them all."""
+    """Runs a VAE's resnets. Each defers its last biases to the next, and the last adds them all."""
     resnets = list(level.resnets)
     if not (
         temb is None
@@ -177,7 +177,7 @@ def _decoder_level(stock: Any, level: Any, hidden_states: Tensor, temb: Any = No
 
 
 def _can_owe(block: Any, is_first: bool) -> bool:
-    """Whether this is an unwatched resnet of the VAE's kind, through which a bias just passes."""
+    """Whether this is a hook-free VAE resnet whose last biases can be deferred to the next."""
     return (
         type(block).__name__ == "ResnetBlock2D"
         and is_swapped(block)
@@ -236,7 +236,7 @@ def _tokens_to_image(
     width: int,
     inner_dim: int,
 ) -> Any:
-    """The end of a Transformer2DModel, which would leave channels-last by way of a copy."""
+    """Runs the end of a Transformer2DModel without stock's copy out of channels-last."""
     is_last = keeps_channels_last(block.norm) and gets_kernels(block, residual)
     if not is_last or residual.stride(1) != 1:
         return stock(block, hidden_states, residual, batch_size, height, width, inner_dim)
@@ -280,7 +280,7 @@ def adapter_for(cls: Any) -> Adapter | None:
 
 
 def token_norm(module: nn.Module) -> nn.Module | None:
-    """The norm of an attention layer, which every processor calls on transposed tokens."""
+    """Returns a diffusers attention layer's norm, which gets transposed tokens, or else None."""
     cls = type(module)
     is_attention = cls.__name__ == "Attention" and cls.__module__.startswith("diffusers.")
     return getattr(module, "group_norm", None) if is_attention else None

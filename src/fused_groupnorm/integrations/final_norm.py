@@ -20,7 +20,7 @@ _MAY_TAKE_SELF = {"scale_lora_layers", "unscale_lora_layers"}
 
 
 class _ActivatingNorm:
-    """Not a method: forwards test the norm for truth, which Dynamo 2.11 cannot do for one."""
+    """Runs the final norm and activation. Not a method, whose truth Dynamo 2.11 cannot test."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -38,7 +38,7 @@ class _ActivatingNorm:
 
 
 class _StandIn:
-    """The model for the length of one call, with the activation moved into the norm."""
+    """Stands in for the model during one call, with the activation moved into the norm."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -81,7 +81,7 @@ def _is_from_diffusers(function: Any) -> bool:
 
 
 def _member(node: ast.AST) -> str | None:
-    """``name``, for ``self.name``."""
+    """Returns ``name`` if the node reads ``self.name``, or else None."""
     match node:
         case ast.Attribute(value=ast.Name(id="self"), attr=name, ctx=ast.Load()):
             return name
@@ -103,7 +103,7 @@ def _accepts_stand_in(tree: ast.FunctionDef) -> bool:
 
 
 def _runs(body: list[ast.stmt], after: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
-    """Each statement outside loops, with those that run next."""
+    """Yields each statement outside loops, in a list with the statements that run after it."""
     for index, statement in enumerate(body):
         rest = body[index + 1 :] + after
         if isinstance(statement, ast.If):
@@ -128,7 +128,7 @@ def _is_ending(run: list[ast.stmt]) -> bool:
 
 
 def builds_one(cls: Any) -> bool:
-    """Whether the constructor names these layers. Unpickling has only the class to go by."""
+    """Whether the constructor names the three final layers. Unpickling has only the class."""
     code = getattr(inspect.unwrap(cls.__init__), "__code__", None)
     return code is not None and set(_ENDING) <= set(code.co_names)
 

@@ -32,7 +32,7 @@ _activations: dict[type, str] = {}
 def trust(
     cls: type[nn.Module], activation: str | None = None, calls: Sequence[Lookup] = ()
 ) -> None:
-    """Records that we know what the class's present forward computes, with those that it calls."""
+    """Records the class's present forward, and the functions that it ``calls``, as known code."""
     lookups = [*((cls, name) for name in _CALL_METHODS), *calls]
     functions = tuple((owner, name, getattr(owner, name, None)) for owner, name in lookups)
     if all(name == "forward" or is_pytorchs_own(name, function) for _, name, function in functions):
@@ -42,7 +42,7 @@ def trust(
 
 
 def is_trusted(cls: type[nn.Module]) -> bool:
-    """Takes a stock class. False for a subclass, and while any of its functions is replaced."""
+    """Whether ``trust`` recorded exactly this class, and none of its functions is now replaced."""
     functions = _functions.get(cls)
     if functions is None:
         return False
@@ -63,7 +63,7 @@ def is_plain(module: nn.Module) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Counts a replacement of one of this module's own methods as a hook."""
+    """Whether the module may have hooks. A method replaced on the instance counts as one."""
     if compat.may_have_hooks(module):
         return True
     # Removing an offload hook leaves the module's own method behind as an attribute.
@@ -71,7 +71,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def gets_kernels(module: nn.Module, input: object) -> bool:
-    """Whether to leave stock code at all, for this input of the module."""
+    """Whether the module should use our kernels for this input, in place of stock code."""
     answer = (
         is_ordinary(input) and devices.is_usable(input.device) and not context.needs_stock_ops()
     )
@@ -79,7 +79,7 @@ def gets_kernels(module: nn.Module, input: object) -> bool:
 
 
 def is_ordinary(tensor: object) -> TypeGuard[Tensor]:
-    """Whether this is a dense float tensor that leaves ops alone. MONAI's only adds metadata."""
+    """Whether this is a dense float tensor that overrides no op. MONAI's only adds metadata."""
     cls = type(tensor)
     return (
         isinstance(tensor, Tensor)
@@ -91,14 +91,14 @@ def is_ordinary(tensor: object) -> TypeGuard[Tensor]:
 
 
 def activation_name(module: nn.Module | None) -> str | None:
-    """What ``group_norm`` calls this activation, if it has it."""
+    """Returns ``group_norm``'s name for this activation module, or None if it has none."""
     if type(module) is nn.GELU and module.approximate == "tanh":
         return "gelu_tanh"
     return _activations.get(stock_class(type(module)))
 
 
 def is_pytorchs_own(name: str, function: Any) -> bool:
-    """Tells a replacement made before our import: it has other globals, even under ``wraps``."""
+    """Whether the function is PyTorch's own. A patch has other globals, even under ``wraps``."""
     if isinstance(function, types.BuiltinFunctionType):
         return function.__name__ == name
     origin = getattr(function, "__globals__", {}).get("__name__", "")
@@ -106,7 +106,7 @@ def is_pytorchs_own(name: str, function: Any) -> bool:
 
 
 def trust_pytorch() -> None:
-    """May be called again, to learn of functions that have been put back."""
+    """Trusts PyTorch's layers that are unpatched. Call it again to pick up restored functions."""
     known: dict[Any, tuple[str | None, list[Lookup]]] = {
         nn.SiLU: ("silu", [(F, "silu")]),
         nn.ReLU: ("relu", [(F, "relu"), (torch, "relu"), (torch, "relu_")]),

@@ -21,11 +21,11 @@ __all__ = [
 
 
 def as_stock_reads(input: Tensor) -> Tensor:
-    """The input for which our norm's result, and its gradient, have the layout of stock's."""
+    """Returns the input in the layout that gives our result, and its gradient, stock's layout."""
     return input if STOCK_NORM_KEEPS_LAYOUT else input.contiguous()
 
 
 def has_channels_last_weight(conv: Any) -> bool:
-    """Its result is then channels-last whatever its input is."""
+    """Whether the weight is channels-last, which makes the result so whatever the input is."""
     weight = conv.weight
     return bool(weight.dim() > 3 and weight.stride(1) == 1 and weight.stride(-1) > 1)

@@ -14,14 +14,14 @@ from .swapping import EqualsStock
 
 
 def normalize(norm: Any, input: Tensor, **options: Any) -> Tensor:
-    """Reads the norm's parameters, which offloading allows only in its own call or a plain one."""
+    """Runs ``group_norm`` with the norm's parameters. If offloaded, they exist only in its call."""
     return normalize_with(norm, input, norm.num_groups, norm.weight, norm.bias, norm.eps, **options)
 
 
 def normalize_with(
     norm: nn.Module, input: Tensor, *arguments: Any, any_layout: bool = False, **options: Any
 ) -> Tensor:
-    """The result has stock's layout, unless the user or ``any_layout`` allows channels-last."""
+    """Runs ``group_norm`` in stock's layout, unless the user or ``any_layout`` allows another."""
     if (group := _process_group(norm)) is not None:
         options["process_group"] = group
     if not (any_layout or layouts.keeps_channels_last(norm)) and is_ordinary(input):
@@ -30,7 +30,7 @@ def normalize_with(
 
 
 def has_ordinary_parameters(module: Any) -> bool:
-    """Looks without calling ``getattr``, which would run a parametrization once more."""
+    """Whether weight and bias are ordinary. Avoids ``getattr``, which runs parametrizations."""
     parameters, own = compat.own_parameters(module), module.__dict__
     weight = parameters.get("weight", own.get("weight"))
     bias = parameters.get("bias", own.get("bias"))
@@ -38,7 +38,7 @@ def has_ordinary_parameters(module: Any) -> bool:
 
 
 def replaces_stock(norm: nn.Module, input: Any) -> bool:
-    """Whether a norm, called alone, should use our function. Only that can join shards."""
+    """Whether a norm, called alone, should use our function, as a sharded one always must."""
     if _process_group(norm) is not None:
         if not is_trusted(nn.GroupNorm):
             refuse_if_sharded(norm)
@@ -50,8 +50,8 @@ def replaces_stock(norm: nn.Module, input: Any) -> bool:
 
 
 def is_better_than_stock(norm: nn.Module, input: Any) -> bool:
-    """Where a kernel runs, and where ``channels_last=True`` would lead to PyTorch's CPU kernel for
-    that layout, which cancels at large means and can crash in backward.
+    """Whether to use our function: if a kernel runs, or if ``channels_last=True`` would lead to
+    PyTorch's CPU kernel for that layout, which cancels at large means and can crash in backward.
     """
     if gets_kernels(norm, input):
         return True
@@ -70,7 +70,7 @@ def _process_group(module: nn.Module) -> Any:
 
 
 def refuse_if_sharded(module: nn.Module) -> None:
-    """For a module about to run a monkey-patch, which would take statistics of one shard only."""
+    """Raises if the module has a process group, which a monkey-patched forward would ignore."""
     if _process_group(module) is not None:
         raise RuntimeError(
             f"{type(module).__name__}.forward or a function that it calls was monkey-patched "
@@ -79,7 +79,7 @@ def refuse_if_sharded(module: nn.Module) -> None:
 
 
 class GroupNorm(modules.GroupNorm, metaclass=EqualsStock):
-    """Called alone it only normalises. A parent that knows what follows fuses that in."""
+    """A swapped ``nn.GroupNorm``. It only normalises, unless its parent fuses in what follows."""
 
     _stock_class = nn.GroupNorm
 
@@ -90,7 +90,7 @@ class GroupNorm(modules.GroupNorm, metaclass=EqualsStock):
 
 
 class TokenGroupNorm(GroupNorm):
-    """For ``[N, S, C]`` tokens that are transposed for the norm, and back again after it."""
+    """A swapped norm of ``[N, S, C]`` tokens, which are transposed before it and back after it."""
 
     _stock_class = nn.GroupNorm
 

@@ -13,7 +13,7 @@ from .swapping import Swapped
 
 
 class Sequential(nn.Sequential, metaclass=Swapped):
-    """Finds its neighbours anew in each call, so it may be sliced, indexed and edited."""
+    """Fuses norms with adjacent layers, found in each call, so that it may be sliced and edited."""
 
     _stock_class = nn.Sequential
 

@@ -1,7 +1,7 @@
 """The pieces that adapters are made of. Each calls the modules one by one when it has to.
 
-A hook may come or go between any two questions to the guards. So each step acts on its own answer,
-and a bias that one step has left out is added by ``norm_act`` whichever way that decides.
+A hook may be added or removed between any two checks in guards.py. So each step makes its own,
+and ``norm_act`` adds a bias that an earlier step left out, whether or not it uses a kernel.
 """
 
 from typing import Any
@@ -31,7 +31,7 @@ def has_movable_bias(conv: Any) -> bool:
 
 
 def does_nothing(module: nn.Module) -> bool:
-    """For an identity, or a dropout that is off, which nobody is watching."""
+    """Whether the module is an identity or an inactive dropout, without hooks or patches."""
     if type(module) is nn.Dropout:
         return (module.p == 0 or not module.training) and is_plain(module)
     return type(module) is nn.Identity and is_plain(module)
@@ -51,9 +51,9 @@ def autocast_dtype(input: Tensor) -> torch.dtype | None:
 
 
 def convolve_apart(norm: nn.Module, conv: Any, input: Tensor) -> tuple[Tensor, Tensor | None]:
-    """``conv(input)`` less its bias, and that bias, if the norm can add it for free.
+    """Returns ``conv(input)`` without its bias, and that bias, if the norm can add it for free.
 
-    cuDNN's convolution would spend a pass over its output on the bias.
+    Otherwise it returns the full result and None. cuDNN spends a pass over its output on a bias.
     """
     if not (is_plain_norm(norm) and gets_kernels(conv, input) and has_movable_bias(conv)):
         return conv(input), None

@@ -1,4 +1,4 @@
-"""Norms with a forward of their own. It still runs, and its ``F.group_norm`` gets the kernel."""
+"""Adapts norms with their own forward, which still runs: its ``F.group_norm`` gets the kernel."""
 
 import operator
 import types
@@ -53,7 +53,7 @@ class _Catcher(TorchFunctionMode):
         eps: float = 1e-5,
         cudnn_enabled: bool = True,
     ) -> Tensor | None:
-        """None leaves the call to PyTorch."""
+        """Returns our result, or None to leave the call to PyTorch."""
         if not (
             norm.is_better_than_stock(self._module, input)
             and all(tensor is None or is_ordinary(tensor) for tensor in (weight, bias))

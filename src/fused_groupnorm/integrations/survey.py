@@ -76,7 +76,7 @@ class Survey:
 
     def _add_own_forward(self, module: nn.Module, stock: type[nn.Module]) -> None:
         if list(module.children()) and not isinstance(module, nn.GroupNorm):
-            return  # catching would slow down every op of its submodules
+            return  # intercepting F.group_norm would slow down every op of its submodules
         self._uses.setdefault(module, (module, None))
         if parametrize.is_parametrized(module):
             self._refusals[module] = "parametrized, which could not be undone after a rewrite"

@@ -13,7 +13,7 @@ from .swapping import is_swapped, stock_class, swap
 
 
 def swap_modules(named: dict[str, nn.Module], process_group: Any) -> tuple[Report, set[nn.Module]]:
-    """Returns the report, and the norms that were converted."""
+    """Swaps the modules' classes. Returns the report, and the norms that were converted."""
     check_stored_process_group(process_group)
     trust_pytorch()
     survey = Survey(named)
@@ -27,7 +27,7 @@ def swap_modules(named: dict[str, nn.Module], process_group: Any) -> tuple[Repor
 
 
 def unswap_modules(named: dict[str, nn.Module]) -> None:
-    """Changes nothing if it raises."""
+    """Gives the modules their stock classes back. Changes nothing if it raises."""
     for name, module in named.items():
         if hasattr(type(module), "_stock_class") and not is_swapped(module):
             raise ValueError(

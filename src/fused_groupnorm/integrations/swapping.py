@@ -1,4 +1,4 @@
-"""What every class that ``fuse`` gives a module has in common: it passes for the stock class.
+"""Swaps a module's class for one of ours that passes for the stock class, and back.
 
 Only ``__class__`` changes, since a bound method or closure would keep pointing at the original
 module in a copy or a DataParallel replica.
@@ -26,7 +26,7 @@ class Swapped(type):
 
 
 class EqualsStock(Swapped):
-    """Tools look a module's type up in tuples and tables: quantisation does, and ``from_pipe``.
+    """Makes a class equal its stock class, for tools that look types up, such as quantisation.
 
     Not for a class whose own methods call ``super()`` in a model's forward: Dynamo finds the next
     class by equality, and would never get past the stock one.
@@ -50,7 +50,7 @@ def is_swapped(module: nn.Module) -> bool:
 
 
 def _change_class(module: nn.Module, cls: type[nn.Module]) -> None:
-    """Also underneath the wrappers of offloading."""
+    """Sets the module's class, and rebinds the forwards that offloading wrappers have saved."""
     saved = saved_forwards(module)
     module.__class__ = cls
     for holder, name in saved:
@@ -58,7 +58,7 @@ def _change_class(module: nn.Module, cls: type[nn.Module]) -> None:
 
 
 def swap(module: nn.Module, cls: type[nn.Module]) -> None:
-    """Either way between a stock class and ours."""
+    """Changes the module's class from a stock class to ours, or back."""
     _change_class(module, cls)
     vars(module).pop("__module__", None)
     if cls.__module__ != stock_class(cls).__module__:
@@ -67,7 +67,7 @@ def swap(module: nn.Module, cls: type[nn.Module]) -> None:
 
 
 def _stock_twin(module: nn.Module) -> nn.Module:
-    """What TorchScript compiles: a stock module with the same parameters and children."""
+    """Returns a stock module with the same parameters and children, for TorchScript to compile."""
     if getattr(module, "process_group", None) is not None:
         raise NotImplementedError("TorchScript cannot compile a GroupNorm with a process_group")
     twin = copy.copy(module)

@@ -1,4 +1,4 @@
-"""timm's GroupNorm layers. It is never imported: its classes are recognised by name."""
+"""Adapters for timm's GroupNorm layers, which are recognised by name, without importing timm."""
 
 import sys
 from typing import Any
@@ -35,7 +35,7 @@ def _norm_act(stock: Any, layer: Any, x: Tensor) -> Any:
 
 
 def _replaces_stock(layer: Any, x: Tensor) -> bool:
-    """The fast mode goes through a function of timm's, which may have been replaced as well."""
+    """``replaces_stock``, but False if timm's fast mode is on and its function was replaced."""
     if layer._fast_norm:
         function = sys.modules[type(layer).__module__].fast_group_norm
         if getattr(function, "__globals__", {}).get("__name__") != "timm.layers.fast_norm":

@@ -1,1 +1,1 @@
-"""Compiles CUDA C++ with NVRTC, caches it on disk, and launches it. It knows no op."""
+"""Compiles CUDA C++ with NVRTC, caches it on disk, and launches it, for any op."""

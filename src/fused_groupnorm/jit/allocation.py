@@ -11,7 +11,7 @@ Allocate = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 
 
 def allocator(device: torch.device) -> Allocate:
-    """``torch.empty_strided(shape, strides, dtype=dtype)`` on this device."""
+    """Returns a fast ``torch.empty_strided(shape, strides, dtype=dtype)`` for this device."""
 
     def public(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)

@@ -33,20 +33,20 @@ def directory() -> Path | None:
 
 def is_private(status: os.stat_result) -> bool:
     """Whether this user owns the file or folder, and nobody else may write to it."""
-    if sys.platform == "win32":  # its access lists do not show in a status
+    if sys.platform == "win32":  # os.stat does not show Windows' access lists
         return True
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def read(key: str) -> bytes | None:
-    """The entry, unless it is missing, damaged or not private."""
+    """Returns the cached bytes, or None if the entry is missing, damaged or not private."""
     if (folder := directory()) is None:
         return None
     try:
         if not is_private(folder.stat()) or not (folder / key).is_file():  # a pipe would block
             return None
         with open(folder / key, "rb") as file:
-            # Asked of the open file, since its name could be given to another meanwhile.
+            # Checks the open file, since the path could be made to name another one meanwhile.
             entry = file.read() if is_private(os.fstat(file.fileno())) else b""
     except OSError:
         return None
@@ -55,7 +55,7 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, binary: bytes) -> None:
-    """Publishes by rename, so that a reader sees a whole entry or none."""
+    """Stores an entry if it can, by a rename, so that a reader sees all of it or none."""
     if (folder := directory()) is None:
         return
     with contextlib.suppress(OSError):

@@ -34,7 +34,7 @@ def nvrtc_version() -> tuple[int, int]:
 
 
 def target_for(capability: int, only_for: int | None = None) -> str:
-    """Machine code if NVRTC knows this GPU; otherwise PTX, which the driver compiles."""
+    """Returns ``sm_XX`` if NVRTC knows this GPU, or else ``compute_XX``, for PTX."""
     _, known = _nvrtc().nvrtcGetSupportedArchs()
     if only_for is not None:
         if capability != only_for:
@@ -51,7 +51,7 @@ def target_for(capability: int, only_for: int | None = None) -> str:
 
 
 def check_driver(driver_version: int, capability: int) -> None:
-    """Raises KernelError if a driver, by its own number, could not load what is compiled here."""
+    """Raises KernelError if a driver of this version could not load what is compiled here."""
     driver = driver_version // 1000, driver_version % 1000 // 10
     versions.check_driver(driver, nvrtc_version(), target_for(capability).startswith("compute_"))
 
@@ -72,7 +72,7 @@ def binary_for(variant: Variant, capability: int) -> bytes:
 def compile_source(
     source: str, library: Library, target: str, *extra_options: str
 ) -> tuple[bytes, str]:
-    """The cubin or PTX, and the compiler's log."""
+    """Returns the cubin or PTX, and the compiler's log."""
     nvrtc = _nvrtc()
     names = [name.encode() for name in library.headers]
     texts = [text.encode() for text in library.headers.values()]

@@ -15,7 +15,7 @@ KERNEL_DEVICE_TYPES: tuple[str, ...] = () if torch.version.hip else ("cuda",)
 _failed: set[int] = set()
 
 if torch.version.cuda:
-    # These call no driver function, but take 0.1 s that the first call should not have to wait.
+    # Imported now to spare the first call 0.1 s. Importing them calls no driver function.
     with contextlib.suppress(ImportError):
         importlib.import_module(".driver", __package__)
         importlib.import_module("cuda.bindings.nvrtc")

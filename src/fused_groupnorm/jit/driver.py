@@ -1,4 +1,4 @@
-"""An NVIDIA GPU, through the CUDA driver."""
+"""Implements ``kernel.Device`` for an NVIDIA GPU, through the CUDA driver API."""
 
 import contextlib
 import threading
@@ -20,10 +20,10 @@ _OLDEST_CAPABILITY = 75
 _PORTABLE_CLUSTER = 8
 _LAUNCHES_REMEMBERED = 4096
 _FIRST_DRIVER_WITH_GREEN_CONTEXTS = 12040
-# For a GPU that reports none, as one that shares the CPU's memory may.
+# Defaults for a GPU that reports no clock or bandwidth, as one that shares the CPU's memory may.
 _USUAL_MEGAHERTZ, _SLOW_BYTES_PER_MICROSECOND = 1500, 200_000
 
-Stream = tuple[int, int]  # with the context that is current, since each has a default stream
+Stream = tuple[int, int]  # context and stream handles, since each context has a default stream
 
 
 _NO_LIBRARY = Library(SHARED_HEADERS, Struct("Parameters", unused=U32))
@@ -50,7 +50,7 @@ class Gpu:
         self._functions: dict[tuple[type, Variant], Any] = {}
         self._loading = threading.Lock()
         self._bound: dict[tuple[type, KernelLaunch, Stream], tuple[Any, Any, Any]] = {}
-        self._refusals: dict[Stream, dict[str, Any]] = {}  # as changes to that stream's limits
+        self._refusals: dict[Stream, dict[str, Any]] = {}  # limits lowered by a refused launch
 
         attribute = self._attribute
         self.capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR")
@@ -100,7 +100,7 @@ class Gpu:
         return limits._replace(**self._refusals[current]) if current in self._refusals else limits
 
     def can_run(self, launch: KernelLaunch) -> bool:
-        """A launch that is bound has passed these queries, and most new sizes repeat one."""
+        """Whether the launch fits the current stream. One that is already bound needs no query."""
         key = type(launch.variant), launch, self.current_stream()
         return key in self._bound or self._fits(launch)
 
@@ -148,7 +148,7 @@ class Gpu:
         return per_sm > 0
 
     def _failure(self, status: str, launch: KernelLaunch, purpose: object) -> RuntimeError:
-        """The queries do not show every limit on a stream, so the driver has the last word."""
+        """Returns the error to raise. A refused launch also lowers this stream's limits."""
         change: dict[str, Any]
         if status == "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE" and launch.cooperative:
             change = {"cooperative": False}
@@ -176,7 +176,7 @@ class Gpu:
         return driver.CUcontext(context) if is_green else self._context, stream
 
     def _green_context(self, stream: int) -> Any:
-        """None if the stream has the whole GPU."""
+        """Returns the stream's green context, or None if the stream has the whole GPU."""
         if self._driver_version < _FIRST_DRIVER_WITH_GREEN_CONTEXTS:
             return None
         status, green = driver.cuStreamGetGreenCtx(driver.CUstream(stream))
@@ -245,7 +245,7 @@ def _current(context: Any) -> Iterator[None]:
 
 
 def _allow_large_clusters(function: Any) -> Any:
-    """Returns the driver's status."""
+    """Allows clusters of over 8 blocks. Returns the driver's status, which is 0 on success."""
     return _set_attribute(function, "NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
 
 
@@ -255,7 +255,7 @@ def _set_attribute(function: Any, name: str, value: int) -> Any:
 
 
 def _checked(reply: tuple[Any, ...]) -> Any:
-    """The last value of a driver call's reply, whose first is its status."""
+    """Returns the last value of a driver call's reply. Raises KernelError if the call failed."""
     if reply[0]:
         raise KernelError(
             f"the CUDA driver answered {reply[0].name}. Check that the GPU has free memory, and "

@@ -42,13 +42,13 @@ class Device(Protocol):
     limits: DeviceLimits  # of the whole GPU
 
     def current_stream(self) -> Hashable:
-        """Tells apart all that ``stream_limits`` and ``bind`` depend on."""
+        """Returns a key for the current stream, to cache ``stream_limits`` and ``bind`` by."""
 
     def stream_limits(self) -> DeviceLimits:
-        """What to plan for."""
+        """Returns the limits of the part of the GPU that the current stream may use."""
 
     def can_run(self, launch: KernelLaunch) -> bool:
-        """Whether the blocks that wait for each other are sure to run at the same time."""
+        """Whether the launch fits, with all blocks that wait for each other resident at once."""
 
     def bind(self, launch: KernelLaunch, purpose: object) -> Start:
-        """Compiles if need be, or raises KernelError. An error of a launch shows ``purpose``."""
+        """Returns the kernel's start function, or raises KernelError. Errors cite ``purpose``."""

@@ -20,12 +20,12 @@ class Library:
     parameters: Struct  # the one argument of its kernels, in ``generated/parameters.cuh``
     # For ``generated/constants.cuh``, where ``WARP_SIZE`` is ``kWarpSize``.
     constants: Mapping[str, int] = field(default_factory=dict)
-    # If it needs instructions of one architecture alone: 90 compiles for sm_90a, and nothing else.
+    # Set if the code needs one architecture's own instructions: 90 compiles only for sm_90a.
     only_for: int | None = None
 
     @functools.cached_property
     def headers(self) -> dict[str, str]:
-        """The shared, its own and the generated ones, by the path that includes them."""
+        """The text of the shared, the op's own and the generated headers, by include path."""
         numbers = "".join(
             f"constexpr u32 k{name.title().replace('_', '')} = {value:d};\n"
             for name, value in {"WARP_SIZE": WARP_SIZE, **self.constants}.items()

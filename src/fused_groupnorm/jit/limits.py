@@ -1,4 +1,4 @@
-"""What a GPU offers a kernel. Planners import this, so it needs neither PyTorch nor CUDA."""
+"""A GPU's resource limits. Planners import this, so it needs neither PyTorch nor CUDA."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ LARGEST_CLUSTER = 16  # in blocks
 
 
 class DeviceLimits(NamedTuple):
-    """What a GPU, or the part of it that a CUDA stream may use, offers. Memory is in bytes."""
+    """The resources of a GPU, or of the part that a CUDA stream may use. Memory is in bytes."""
 
     sm_count: int
     threads_per_sm: int

@@ -9,7 +9,7 @@ from .kernel import Device, KernelLaunch
 
 
 def load_kernels(launches: Iterable[KernelLaunch], device: Device) -> None:
-    """Each starts compiling as soon as ``launches`` gives it."""
+    """Compiles and loads each distinct variant, starting as soon as ``launches`` yields it."""
     results = {}
     with ThreadPoolExecutor(cores()) as pool:
         for launch in launches:

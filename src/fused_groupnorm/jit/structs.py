@@ -20,19 +20,20 @@ BYTES = Number("char*", ctypes.c_uint64)
 
 
 class Struct:
-    """ctypes lays the fields out by the same rules as the kernels' compiler."""
+    """A C++ struct that Python can pack. ctypes lays out its fields by the same rules as NVRTC."""
 
     def __init__(self, name: str, /, **fields: "Number | Struct") -> None:
         self.name, self.fields = name, fields
         layout = [(field, kind.c_type) for field, kind in fields.items()]
         self.c_type: Any = type(name, (ctypes.Structure,), {"_fields_": layout})
         self.size = ctypes.sizeof(self.c_type)
+        # struct.pack is faster than ctypes, and checks ranges.
         self._pack = struct.Struct(f"={self.format_of(tuple(fields))}").pack
         first, *others = fields
         self._in_order = operator.itemgetter(*fields) if others else lambda given: (given[first],)
 
     def __call__(self, **values: Any) -> bytes:
-        """An instance. A field that is a struct takes such bytes too."""
+        """Packs the values into the struct's bytes. A nested struct is given as its own bytes."""
         if values.keys() != self.fields.keys():
             differences = sorted(values.keys() ^ self.fields.keys())
             raise TypeError(f"{self.name} and its values differ in {differences}")
@@ -52,10 +53,7 @@ class Struct:
         return f"struct {self.name} {{\n{members}}};\n{size_check}"
 
     def format_of(self, names: tuple[str, ...]) -> str:
-        """For ``struct.pack``, which is faster than ctypes and checks ranges.
-
-        It zeroes the fields not named.
-        """
+        """Returns a ``struct.pack`` format that writes these fields, and zeroes the others."""
         if list(names) != [field for field in self.fields if field in names]:
             raise TypeError(f"{names} are not fields of {self.name} in their order")
         format, end = "", 0

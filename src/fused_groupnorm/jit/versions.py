@@ -1,4 +1,4 @@
-"""Whether cuda-bindings, NVRTC and the driver can run the kernels. Each misfit has a remedy.
+"""Checks the versions of cuda-bindings, NVRTC and the driver. Each error names a remedy.
 
 They need not share PyTorch's major CUDA version: cuda-bindings takes the NVRTC that is installed,
 and asks the driver for each function by the version that introduced it.
@@ -43,7 +43,7 @@ def check_nvrtc(version: Version) -> None:
 
 
 def check_driver(driver: Version, nvrtc: Version, is_ptx: bool) -> None:
-    """A driver loads machine code of any minor version, but no PTX newer than itself."""
+    """Raises KernelError if the driver's major version is below NVRTC's, or for PTX its minor."""
     if nvrtc[0] > driver[0] or (is_ptx and nvrtc > driver):
         raise KernelError(
             f"NVRTC {_text(nvrtc)} is newer than the driver, which supports CUDA {_text(driver)}. "

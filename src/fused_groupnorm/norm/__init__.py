@@ -1,1 +1,1 @@
-"""The norm: what a call is, its plans, its kernels, its autograd, and its shards."""
+"""The norm itself: argument checks, planner, kernels, launches, autograd and sharding."""

@@ -23,7 +23,7 @@ from .sides import STOCK, Side
 from .state import OptimizerStepError, State, refusing_steps
 from .switchboard import Switchboard
 
-_STEPS_ACROSS_RANKS = 3  # in a turn. By the clock, ranks would not agree on a number
+_STEPS_ACROSS_RANKS = 3  # per turn; fixed, since timed ranks would take different numbers
 _DROPOUTS = nn.Dropout, nn.AlphaDropout
 
 
@@ -45,7 +45,7 @@ def compare(model: object, run: Callable[[Any], object]) -> Iterator["Comparison
 
 
 class Comparison:
-    """``warm_up`` each side, stock first. Then ``take_turns`` a few times, and get the result."""
+    """Measures the sides: ``warm_up`` each, stock first, then ``take_turns``, then ``result``."""
 
     def __init__(
         self, model: object, run: Callable[[Any], object], state: State, board: Switchboard
@@ -77,7 +77,7 @@ class Comparison:
             self._board.save(side)
 
     def take_turns(self, seconds: float) -> None:
-        """The host's speed drifts by more than some sides differ, so they alternate."""
+        """Times each side for ``seconds``. Sides take turns, since the host's speed drifts."""
         is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         for side, row in self._working():
             with self._noting_failure(side):
@@ -92,7 +92,7 @@ class Comparison:
                 self._board.save(side)
 
     def result(self) -> Profile:
-        """Looks at the kernels only now: PyTorch's profiler can slow later launches down."""
+        """Returns the profile. Kernels are profiled last, as that can slow later launches."""
         for side, row in self._working() if self.is_timed else ():
             with self._noting_failure(side):
                 self._board.load(side)
@@ -104,7 +104,7 @@ class Comparison:
         return self._step_from_the_start()[1]
 
     def _warm_up_stock(self, row: Row) -> None:
-        """Its second step shows how far stock is from itself."""
+        """Runs two stock steps: one as the reference, and one to see how far stock varies."""
         allocations = gpu.allocations()
         try:
             with self._finding_unused_norms():
@@ -122,7 +122,7 @@ class Comparison:
         return seconds, difference.results_of(returned, self._state.parameters())
 
     def _step(self) -> tuple[float, object]:
-        """Starts on an idle GPU, so that the host's time counts."""
+        """Returns a step's wall time and result. The GPU starts idle, so that host time counts."""
         self._state.clear_gradients()
         gpu.synchronize()
         start = time.perf_counter()
@@ -151,7 +151,7 @@ class Comparison:
 
     @contextlib.contextmanager
     def _finding_unused_norms(self) -> Iterator[None]:
-        """Plain ``fuse`` also reports on those that ``run`` never reaches."""
+        """Records the norms that the block never calls, which plain ``fuse`` reports on too."""
         norms = norm_modules(self._named.values())
         unused = {name for name, module in self._named.items() if module in norms}
         with contextlib.ExitStack() as hooks:

@@ -13,7 +13,7 @@ Results = list[list[Tensor]]  # each inner list is compared as one vector
 
 
 def results_of(returned: object, parameters: Iterable[nn.Parameter]) -> Results:
-    """All gradients count as one, since a single one can be zero but for rounding."""
+    """Returns a step's tensors. Gradients form one vector, as a single one may be all rounding."""
     gradients = [_local(p.grad) for p in parameters if p.grad is not None]
     return [[tensor] for tensor in _tensors_in(returned)] + [gradients] * bool(gradients)
 

@@ -1,4 +1,4 @@
-"""The GPUs' side of a step: memory, and the time in each kind of kernel."""
+"""Measures a step's GPU memory, and its time in each kind of kernel."""
 
 import collections
 import re
@@ -52,7 +52,7 @@ def split(kernels: dict[str, float]) -> Split:
 
 
 def kernel_seconds(step: Callable[[], object]) -> dict[str, float]:
-    """By name, longest first. Empty if PyTorch's profiler sees no GPU."""
+    """Runs ``step``, and returns each kernel's time, longest first. Empty if no GPU is seen."""
     if not _in_use():
         return {}
     with warnings.catch_warnings():
@@ -67,7 +67,7 @@ def kernel_seconds(step: Callable[[], object]) -> dict[str, float]:
 
 
 def without_overlaps(spans: Iterable[Span]) -> dict[str, float]:
-    """A dependent launch starts early, and then waits for the kernel before it in its stream."""
+    """Returns seconds by kernel, less the time a dependent launch overlaps the kernel before it."""
     seconds: dict[str, float] = collections.defaultdict(float)
     ends: dict[object, float] = {}
     for name, stream, start, end in sorted(spans, key=lambda span: span.end):
@@ -91,7 +91,7 @@ def peak_bytes() -> int:
 
 
 def allocations() -> int:
-    """How many there have been in this process."""
+    """Returns how many GPU allocations PyTorch has made in this process."""
     return sum(torch.cuda.memory_stats(index)["allocation.all.allocated"] for index in _in_use())
 
 

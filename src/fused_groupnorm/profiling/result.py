@@ -14,7 +14,7 @@ _SMALLEST_GAIN = 0.02
 
 @dataclass
 class Row:
-    """One side. Times are in seconds, and what was not measured is None."""
+    """The measurements of one side. Times are in seconds, and what was not measured is None."""
 
     name: str
     line: str | None
@@ -31,7 +31,7 @@ class Row:
 
     @property
     def seconds(self) -> float | None:
-        """The median step."""
+        """The median time of a step, or None if the side failed or was not timed."""
         return statistics.median(self.times) if self.times and not self.failure else None
 
     @property

@@ -1,4 +1,4 @@
-"""The ways to run a model that a profile compares."""
+"""The *sides* of a profile: the ways to run a model that it compares."""
 
 import functools
 from collections.abc import Callable

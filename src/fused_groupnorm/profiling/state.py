@@ -1,4 +1,4 @@
-"""What a step changes: gradients, buffers and random state."""
+"""Saves and restores what a step changes: gradients, buffers and random state."""
 
 import contextlib
 import random
@@ -15,7 +15,7 @@ class OptimizerStepError(ValueError):
 
 
 class State:
-    """As it was when this was made."""
+    """A snapshot of a model's gradients and buffers, and of the random generators."""
 
     def __init__(self, named: dict[str, nn.Module]) -> None:
         for name, module in named.items():
@@ -37,7 +37,7 @@ class State:
         self._numpy = sys.modules["numpy"].random.get_state() if "numpy" in sys.modules else None
 
     def parameters(self) -> list[nn.Parameter]:
-        """Found anew, since offloading replaces them."""
+        """Returns the parameters, looked up each time, since offloading replaces them."""
         found = (p for module in self._parts for p in module.parameters(recurse=False))
         return list(dict.fromkeys(found))
 
@@ -46,7 +46,7 @@ class State:
             parameter.grad = None
 
     def rewind(self) -> None:
-        """So that each side's step starts from the same buffers and random numbers."""
+        """Restores the buffers and random state, so that each side's step starts alike."""
         for module, name, buffer, values in self._buffer_values:
             present = getattr(module, name, None)
             was_moved = isinstance(present, Tensor) and present.device != buffer.device
@@ -73,7 +73,7 @@ class State:
 
 @contextlib.contextmanager
 def refusing_steps(parameters: Collection[nn.Parameter]) -> Iterator[None]:
-    """There is no copy of the weights to undo an optimizer's step from."""
+    """Makes an optimizer step on these parameters raise, since there is no copy to undo it from."""
     guarded = set(parameters)
 
     def refuse(optimizer: torch.optim.Optimizer, *_: object) -> None:

@@ -15,9 +15,9 @@ class _Setting(NamedTuple):
     """All that ``fuse`` can change in a module."""
 
     cls: type[nn.Module]
-    attributes: list[tuple[dict[str, Any], dict[str, Any]]]  # each holder, and a copy of it
+    attributes: list[tuple[dict[str, Any], dict[str, Any]]]  # attribute dicts, and their copies
     strides: tuple[int, ...] | None  # of a convolution's weight
-    is_moved: bool  # likewise
+    is_moved: bool  # whether ``fuse`` has changed that weight's layout
 
 
 class Switchboard:
@@ -44,7 +44,7 @@ class Switchboard:
                 optimizer_state.mark(weight, setting.is_moved)
 
     def restride(self, weight: nn.Parameter, strides: tuple[int, ...]) -> None:
-        """The weight ends at its own address, which a user's CUDA graph may hold."""
+        """Changes the strides. Undoing it restores the address, which a CUDA graph may hold."""
         if weight.stride() == strides:
             return
         original = self._shared.pop(id(weight), None)

@@ -1,4 +1,4 @@
-"""What is measured."""
+"""The benchmark's cases: a shape, a number of groups, a dtype and a layout each."""
 
 import csv
 import math
@@ -47,7 +47,7 @@ class Case:
         ).normal_()
 
     def random_inputs(self, count: int, device: torch.device) -> list[Tensor]:
-        """Drawn at once, which is far quicker for small ones, yet aligned like separate tensors."""
+        """Returns ``count`` inputs, aligned like separate tensors but drawn at once for speed."""
         strides = self.random_input(torch.device("meta")).stride()
         pitch = round_up(self.bytes, _ALLOCATOR_ALIGNMENT) // self.torch_dtype.itemsize
         memory = torch.randn(count * pitch, dtype=self.torch_dtype, device=device)
@@ -83,7 +83,7 @@ def layouts_of(shape: tuple[int, ...]) -> tuple[str, ...]:
 
 
 def scorecard() -> list[Case]:
-    """Shapes from real models."""
+    """Returns the cases of scorecard.csv, whose shapes come from real models."""
     layouts = dict(zip(("first", "last"), LAYOUTS, strict=True))
     return [
         Case(
@@ -95,7 +95,7 @@ def scorecard() -> list[Case]:
 
 
 def model_shapes() -> list[tuple[tuple[int, ...], int]]:
-    """From traces of real models, with their groups. InstanceNorm has a group per channel."""
+    """Returns (shape, groups) pairs from real models. InstanceNorm has a group per channel."""
     return [(parse_shape(row["shape"]), int(row["groups"])) for row in _rows("model_shapes.csv")]
 
 

@@ -19,7 +19,7 @@ _INCHES_WIDE = 8.4  # a README's column at 100 pixels an inch
 
 
 def save(results_file: Path, chart_file: Path) -> None:
-    """Raises ValueError with a message for the user."""
+    """Draws saved results into a new image file. A ValueError has a message for the user."""
     kind = chart_file.suffix.lower().removeprefix(".")
     if kind not in ("svg", "png"):
         raise ValueError(f"the chart's name must end in .svg or .png, unlike {chart_file}")

@@ -14,7 +14,7 @@ _TENFOLD_LIMIT = 12.0
 
 
 def summary(results: Sequence[Result], sweep: Sweep) -> str:
-    """The results share one mode."""
+    """Returns a report of the worst cases and those over each limit, for results of one mode."""
     ranked = sorted(results, key=lambda result: -_fused_over(result, "floor"))
     sections = [f"Furthest from the floor\n\n{report.table(ranked[:_WORST_SHOWN])}"]
     if "eager" in results[0].microseconds:

@@ -131,7 +131,7 @@ def _measure_and_report(
     work = [(case, mode) for mode in dict.fromkeys(options.mode) for case in cases]
 
     def save() -> ValueError | None:
-        """A failure does not stop the run, whose tables can still be printed."""
+        """Saves the results so far. Returns any error, so that the run can go on and print them."""
         try:
             if file is not None and results:
                 file.write(report.as_json(results, environment).encode())
@@ -229,7 +229,7 @@ def _chosen_cases(options: argparse.Namespace, sweep: Sweep | None, on_gpu: bool
 
 @contextlib.contextmanager
 def _timing_conditions(on_gpu: bool) -> Iterator[None]:
-    """Seeded data; strict, so that the fallback is never timed as a kernel; a capturable stream."""
+    """Seeds the data, forbids the fallback so it is never timed, and sets a capturable stream."""
     before = os.environ.get("FUSED_GROUPNORM_STRICT", "")
     os.environ["FUSED_GROUPNORM_STRICT"] = "1"
     torch.manual_seed(0)

@@ -63,7 +63,7 @@ def measure(case: Case, mode: str, baselines: Sequence[str], device: torch.devic
 
 
 def run_compiled_once(case: Case, mode: str, device: torch.device) -> None:
-    """Has PyTorch compile just what ``measure`` will ask of it."""
+    """Runs the ``torch.compile`` baseline once, to cache the code that ``measure`` will need."""
     training = mode == "train"
     input, gradient = case.random_inputs(2, device)
     weight, bias = (case.random_affine(device).requires_grad_(training) for _ in range(2))

@@ -1,4 +1,4 @@
-"""Where the command's words and files go. Neither may cost the results."""
+"""Prints and writes files for ``bench``, so that a closed pipe or failed write loses no results."""
 
 import os
 import sys
@@ -16,7 +16,7 @@ def say(text: str, stream: TextIO | None = None, end: str = "\n") -> None:
 
 
 class NewFile:
-    """Claims a name that must be free. On exit the file is either whole or gone."""
+    """Creates a file that must not exist yet, and removes it on exit unless a write succeeded."""
 
     def __init__(self, path: Path) -> None:
         try:

@@ -43,7 +43,7 @@ def everything(jobs: Sequence[Job], baselines: Sequence[str], device: torch.devi
 
 
 def kernels(jobs: Sequence[Job], limits: DeviceLimits, capability: int) -> None:
-    """In threads, since NVRTC releases the GIL."""
+    """Compiles the jobs' kernels into the disk cache, in threads, since NVRTC releases the GIL."""
     compiler.nvrtc_version()  # loads it once, not in each thread
     passes = {(case, backward) for case, mode in jobs for backward in (False, mode == "train")}
     problems = list({case.problem(backward) for case, backward in passes})
@@ -53,7 +53,7 @@ def kernels(jobs: Sequence[Job], limits: DeviceLimits, capability: int) -> None:
 
 
 def compiled_baselines(jobs: Sequence[Job], device: torch.device) -> None:
-    """In processes, since Inductor holds the GIL. None is left running."""
+    """Fills Inductor's cache for the jobs, in processes, since it holds the GIL. All are ended."""
     count = min(cores(), len(jobs), _MOST_WORKERS)
     if device.type == "cuda" and jobs:
         needed = _CONTEXT_BYTES + 8 * max(case.bytes for case, _ in jobs)

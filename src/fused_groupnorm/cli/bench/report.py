@@ -15,7 +15,7 @@ _LEAST_TIME = 1e-12  # with its inverse as the most, so that no ratio overflows
 
 
 def table(results: Sequence[Result]) -> str:
-    """Markdown, aligned so that it reads in a terminal too. The results share one mode."""
+    """Returns results of one mode as a Markdown table, aligned to read well in a terminal."""
     timed = list(results[0].microseconds)
     baselines = timed[2:]
     rows = [
@@ -42,7 +42,7 @@ def table(results: Sequence[Result]) -> str:
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:
-    """A heading and rows, each two columns of text and then numbers."""
+    """Returns an aligned table of a heading and rows, each two columns of text and then numbers."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
     aligners = [str.ljust, str.ljust] + [str.rjust] * len(widths)

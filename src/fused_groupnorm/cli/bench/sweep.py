@@ -20,7 +20,7 @@ Pair = tuple[Case, Case]
 class Sweep:
     count: int
     seed: int
-    cases: list[Case]  # those of the pairs too
+    cases: list[Case]  # including both cases of each pair below
     odd_and_aligned: list[Pair]
     tenfold_and_base: list[Pair]
 
@@ -74,7 +74,7 @@ def _random_case(rng: random.Random) -> Case:
 
 
 def _odd_neighbour(case: Case) -> Case:
-    """Even sizes go down and up in turn, which all but keeps the number of elements."""
+    """Returns the case with odd spatial sizes: even ones go down and up by 1 in turn."""
     sizes = [n if n % 2 else n - (-1) ** index for index, n in enumerate(case.shape[2:])]
     return _reshaped(case, (*case.shape[:2], *sizes))
 

@@ -1,4 +1,4 @@
-"""Clocks. Each takes calls that do the same work on different tensors, and gives one's cost."""
+"""Timers. Each takes calls that do the same work on different tensors, and returns one's cost."""
 
 import statistics
 import time
@@ -10,7 +10,7 @@ Work = Callable[[], object]
 
 _REPLAYS = 15
 _FIRST_REPLAYS = 3
-# Replays this long vary little, so the first few do. A slow baseline's would be most of a run.
+# Replays this long vary little, so the first few suffice. Slow baselines would dominate a run.
 _LONG_MILLISECONDS = 2.0
 
 # Keeps a memory pool alive for the next graph: getting memory from the driver is slow.

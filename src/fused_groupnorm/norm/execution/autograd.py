@@ -38,7 +38,7 @@ def apply_registered(
 
 
 class FusedGroupNorm(torch.autograd.Function):
-    """For a call of the plain form and without a residual.
+    """The autograd function for an eager GroupNorm without padding or a residual.
 
     It takes no operand after the last one given, since autograd spends time on each None.
     """
@@ -59,14 +59,14 @@ class FusedGroupNorm(torch.autograd.Function):
 
 @functools.cache
 def _leading_operands(flags: tuple[bool, ...]) -> tuple[Needs, tuple[str, ...], tuple[None, ...]]:
-    """From ``FusedGroupNorm``'s flags: the needs, its operands' names, and the absent ones."""
+    """Returns the needs, the passed operands' names, and a None for each operand not passed."""
     names = NAMES[: len(flags) - 2]  # after the call and eps
     absent = len(NAMES) - len(names)
     return needs_from(flags + (False,) * absent), names, (None,) * absent
 
 
 class FusedNorm(torch.autograd.Function):
-    """For any call. Returns the output, and the sum or None."""
+    """The autograd function for any eager call. Returns the output, and the sum or None."""
 
     @staticmethod
     def forward(ctx: Any, call: Call, eps: float, *tensors: Any) -> tuple[Tensor, Tensor | None]:
@@ -129,10 +129,10 @@ def _differentiate(
 def _needs_of_sum(
     needs: Needs, summands: tuple[torch.dtype, ...] | None
 ) -> tuple[Needs, tuple[str, ...], Any]:
-    """Both summands have one gradient, each in its own dtype. ``Summed`` says what it is called.
+    """Maps the gradients of the input and the residual onto their sum's, as ``Summed`` names them.
 
-    Takes the dtypes of the input, the residual and their sum. Returns what to ask backward for,
-    which of that each operand gets, and the dtype that the sum has not.
+    ``summands`` has the dtypes of the input, residual and sum. Returns what to ask backward for,
+    each operand's key in its result, and ``Summed.other_dtype``.
     """
     if summands is None:
         return needs, NAMES, None
@@ -179,7 +179,7 @@ def _gradients(
 
 
 def _differentiate_op(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
-    """PyTorch expects an empty list, too, to get the gradients of its elements."""
+    """The registered op's backward. A list argument, even an empty one, must get a list back."""
     results = _differentiate(ctx, *gradients)
     return tuple(
         [None] * len(flag) if isinstance(flag, list) else result

@@ -1,4 +1,4 @@
-"""The function on the CPU, in about as many passes over memory as stock GroupNorm takes.
+"""``group_norm`` on the CPU, in about as many passes over memory as stock GroupNorm takes.
 
 The reference centres each group first, which costs passes and only matters when the mean is large
 against the deviation. The CPU can look at the statistics without waiting for a device, so this
@@ -20,14 +20,14 @@ from ..spec.dtypes import real_dtype
 from ..spec.layout import output_format
 from ..spec.operands import Gradients, Operands, for_autograd, needs_from
 
-# In deviations. Rounding errors grow with its square, and are a third of their limit here.
+# In standard deviations. Rounding errors grow with its square, and are a third of their limit here.
 _LARGEST_MEAN = 2.0
 # The float32 copies of a piece this small stay in cache, and in the allocator's free lists.
 _PIECE_ELEMENTS = 2**20
 
 
 class CpuCall:
-    """Takes checked, plain and non-empty operands, whose input is like the one it was made from."""
+    """Runs the norm on checked, plain, non-empty CPU operands, with an input like the first one."""
 
     def __init__(
         self, input: Tensor, num_groups: int, activation: Activation, out_dtype: torch.dtype
@@ -41,7 +41,7 @@ class CpuCall:
         self._pieces = self._cut_into_pieces(input.shape[0]) if input.dtype != self._real else []
 
     def forward(self, operands: Operands, eps: float) -> Tensor:
-        """Autograd can differentiate the result."""
+        """Returns the output, which autograd can differentiate."""
         input, weight, bias = operands.input, operands.weight, operands.bias
         add, scale, shift = operands.add, operands.scale, operands.shift
         weight = self._widened(input.new_ones(input.shape[1]) if weight is None else weight)
@@ -62,7 +62,7 @@ class CpuCall:
         return output if output.dtype == self._out_dtype else output.to(self._out_dtype)
 
     def _cut_into_pieces(self, samples: int) -> list[tuple[slice, slice]]:
-        """Samples and channels of whole groups. In channels-last a sample's are interleaved."""
+        """Returns (samples, channels) slices of whole groups, or whole samples if channels-last."""
         groups = max(_PIECE_ELEMENTS // (self._group_channels * self._spatial), 1)
         sample_step = max(groups // self._num_groups, 1)
         channel_step = self._group_channels * (self._num_groups if self._is_last else groups)
@@ -86,7 +86,7 @@ class CpuCall:
     def _normalised(
         self, input: Tensor, weight: Tensor, bias: Tensor, eps: float, has_graph: bool
     ) -> Tensor | None:
-        """None if a group's mean is too large for this to be accurate."""
+        """Returns the norm with weight and bias, or None if a mean is too large for accuracy."""
         if self._is_last and not has_graph:
             return self._last.forward(input, weight, bias, eps)[0]
         values = self._widened(input, self._format)
@@ -111,7 +111,7 @@ class CpuCall:
 
 
 def _is_at_most(measure: Tensor, limit: float, sums: Tensor) -> bool:
-    """A group that holds a NaN or an infinity is lost anyway, and must not affect the others."""
+    """Whether ``measure <= limit`` in every group, ignoring those with a NaN or an infinity."""
     return measure.max().item() <= limit or bool(((measure <= limit) | ~sums.isfinite()).all())
 
 
@@ -121,7 +121,7 @@ class _ChannelsLastNorm:
     PyTorch's own kernel adds one position at a time, which drifts past our limits on flat images.
     ``Tensor.sum`` adds in a tree.
 
-    Numbers go in as ``alpha`` and ``value``: as operands they would double a tiny op's time.
+    Scalars are passed as ``alpha`` and ``value``: as operands they would double a tiny op's time.
     """
 
     def __init__(self, input: Tensor, num_groups: int) -> None:
@@ -136,7 +136,7 @@ class _ChannelsLastNorm:
     def forward(
         self, input: Tensor, weight: Tensor, bias: Tensor, eps: float
     ) -> tuple[Tensor | None, Tensor, Tensor]:
-        """The output, or None if a mean is too large; each group's sum and inverse deviation."""
+        """Returns the output (None if a mean is too large), group sums and inverse deviations."""
         by_group, by_channel, count = self._by_group, self._by_channel, self._count
         # A copy in the parameters' dtype is the only full-size tensor that 16-bit input needs.
         is_copied = input.dtype != weight.dtype or not input.is_contiguous(
@@ -163,7 +163,7 @@ class _ChannelsLastNorm:
     def backward(
         self, grad_output: Tensor, input: Tensor, weight: Tensor, sums: Tensor, inverse: Tensor
     ) -> Gradients:
-        """``inverse`` is the inverse deviation."""
+        """Returns the gradients, given the sums and inverse deviations from ``forward``."""
         by_group, by_channel, share = self._by_group, self._by_channel, -1 / self._count
         products = input * grad_output
         of_bias = grad_output.sum(self._spatial_dims).view(by_group)

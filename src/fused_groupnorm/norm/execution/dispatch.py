@@ -1,4 +1,4 @@
-"""Runs a pass on real tensors: with a kernel, or with PyTorch's ops if no kernel can be had."""
+"""Runs a pass on real tensors: with a kernel, or with PyTorch's ops if none is available."""
 
 import functools
 import math
@@ -38,7 +38,7 @@ from .cpu import CpuCall
 _CALLS_REMEMBERED = 2048
 _RECENT_PER_OUTLINE = 8
 
-# The places of the absent operands, what picks the others, a test of those, and the call.
+# The absent operands' indices, a picker of the others, a test that those match, and the call.
 _Recent = tuple[list[int], Picker, Callable[..., bool], "Call"]
 
 _calls: dict[tuple[object, ...], "Call"] = {}
@@ -47,7 +47,7 @@ _warned: set[str] = set()
 
 
 class Call:
-    """The checked arguments of a call, less their values, and how it runs."""
+    """Runs calls of one checked signature: the same options, shapes, strides and dtypes."""
 
     __slots__ = (
         "activation",
@@ -87,7 +87,7 @@ class Call:
         )
         self.failure: KernelError | None = None  # remembered, as a compilation is slow to fail
         self.kernels: KernelCall | None = None
-        # Stays true if they fail: a checkpoint must save the same tensors when it runs again.
+        # Stays true if the kernels fail: a checkpoint must save the same tensors when it reruns.
         self.is_for_kernels = input.numel() > 0 and is_for_kernels(operands, form)
         if self.is_for_kernels:
             kind = trials.TuningCall if trials.open_blocks else KernelCall
@@ -105,7 +105,7 @@ class Call:
         statistics: Tensor | None = None,
         total: Tensor | None = None,
     ) -> Tensor:
-        """The output. Fills ``statistics``, and ``total`` with the sum, if they are given."""
+        """Returns the output. Fills ``statistics``, and ``total`` with the sum, if given."""
         if self.kernels is not None:
             try:
                 return self.kernels.forward(operands, eps, statistics, None, total)
@@ -136,7 +136,7 @@ class Call:
         needs: Needs,
         summed: Summed | None = None,
     ) -> Gradients:
-        """Takes the gradient of the output without its padding."""
+        """Returns the gradients in ``needs``. ``grad_output`` must have its padding removed."""
         if self.kernels is not None:
             try:
                 return self.kernels.backward(
@@ -181,7 +181,7 @@ def look_up(
     autocast: bool,
     form: Form | None = None,
 ) -> Call | None:
-    """Checks and plans once per signature, and tries recent calls before spelling that out.
+    """Returns the cached ``Call`` for these arguments, or checks them and makes a new one.
 
     The input must be a plain tensor. Returns None if another operand is not. A ``form`` of None is
     the plain one, and faster to hash.
@@ -218,7 +218,7 @@ def look_up_checked(
     out_dtype: torch.dtype,
     form: Form | None = None,
 ) -> Call:
-    """For arguments that were checked before: autocast's rules admit whatever passed then."""
+    """``look_up`` for checked arguments. It assumes autocast, whose dtype rules are the loosest."""
     options = num_groups, activation, out_dtype, True, form
     call = look_up(operands, *options) if type(operands[INPUT]) in context.PLAIN_TYPES else None
     return call or _look_up_in_full(Operands(*operands), *options)
@@ -231,7 +231,7 @@ def look_up_part(
     out_dtype: torch.dtype,
     form: Form = PLAIN,
 ) -> Call:
-    """Like ``look_up_checked``, for what may be a part of a tensor, and too small for a whole."""
+    """Like ``look_up_checked``, but also takes a shard too small to be valid as a whole tensor."""
     if operands.input.numel() <= num_groups:
         return Call(operands, num_groups, activation, out_dtype, form)
     return look_up_checked(operands, num_groups, activation, out_dtype, form)
@@ -245,7 +245,7 @@ def _look_up_in_full(
     autocast: bool,
     form: Form | None,
 ) -> Call:
-    """The key holds all that checking and planning look at."""
+    """Finds or makes the ``Call``, by a key of everything that checking and planning depend on."""
     signatures = (
         t is not None
         and (t.layout, t.shape, t.stride(), t.dtype, t.device, t.is_neg(), t.requires_grad)

@@ -31,7 +31,7 @@ def run_form(
     form: Form,
     keeps_sum: bool = True,
 ) -> Results:
-    """``run`` runs a GroupNorm that has neither a residual nor padding."""
+    """Returns the output, and the sum or None. ``run`` is GroupNorm with no residual or padding."""
     input, residual = operands.input, operands.residual
     if type(num_groups) is not int or type(eps) is not float:
         num_groups, eps = plain_numbers(num_groups, eps)
@@ -72,7 +72,7 @@ def _in_steps(
 ) -> Results:
     """Leaves the outermost step to PyTorch's ops, and tries the rest as one kernel again."""
     options = num_groups, eps, activation, out_dtype
-    # Gradients that meet in a half tensor would be rounded twice, so in training it stays wide.
+    # Gradients summed in a 16-bit tensor would be rounded twice, so training keeps it in float32.
     trains = context.needs_graph(operands)
     if form.pad:
         adds_up = trains and form.pad_mode in ("replicate", "reflect")

@@ -82,7 +82,7 @@ def _backward(*arguments: Any) -> list[Tensor]:
     results: list[Tensor] = []
     for gradient in (gradients[name] for name in NAMES if name in gradients):
         is_repeated = any(gradient.data_ptr() == result.data_ptr() for result in results)
-        results.append(gradient.clone() if is_repeated else gradient)  # which an op must not do
+        results.append(gradient.clone() if is_repeated else gradient)  # results may not alias
     return results
 
 

@@ -1,1 +1,1 @@
-"""From a call's tensors to launches of the norm's kernels."""
+"""Turns a call's tensors into launches of the norm's kernels."""

@@ -21,7 +21,7 @@ from .parameters import Divisor, Geometry, Margins, Padding, Parameters, RowLayo
 
 Packer = Callable[..., None]
 
-_PARTS_REMEMBERED = 1024  # a new size shares most of them with the last, and packs twice as fast
+_PARTS_REMEMBERED = 1024  # cached inner structs, which make a new size pack twice as fast
 
 
 @functools.cache
@@ -43,7 +43,7 @@ thread_buffer = ParameterBuffer(Parameters)
 
 
 def pack_geometry(plan: Plan, sample_strides: Mapping[str, int]) -> bytes:
-    """A term that has no stride here is shared by all samples."""
+    """Returns the plan's packed ``Geometry``. A term without a stride is shared by all samples."""
     problem, partition = plan.problem, plan.partition
     width, column_threads = partition.width, partition.column_threads
     team_threads = column_threads * partition.row_parts
@@ -140,7 +140,7 @@ def _padding(problem: Problem) -> bytes:
 
 @functools.lru_cache(_PARTS_REMEMBERED)
 def divisor(value: int) -> bytes:
-    """The multiplier is the reciprocal, rounded up to 33 bits, without its top bit."""
+    """Packs a ``Divisor``. The multiplier is 1 / value, rounded up to 33 bits, less the top bit."""
     shift = (value - 1).bit_length()
     multiplier = ceil_div(1 << (32 + shift), value) - (1 << 32)
     return Divisor(value=value, multiplier=multiplier, shift=shift)

@@ -1,4 +1,4 @@
-"""Runs the kernels on tensors. Each line of ``forward`` and ``backward`` shows in the host time."""
+"""Runs the kernels on tensors. ``forward`` and ``backward`` are hot: each line costs host time."""
 
 import functools
 import itertools
@@ -39,14 +39,14 @@ _FORWARD_SCRATCH, _BACKWARD_SCRATCH = (
 _INPUT = len(_FORWARD_FIELDS)  # the operands follow those fields
 _SHARD_FIELDS = "totals", "shards"
 _LARGE_FIELDS = {"input", *STREAMS, "grad_output", "grad_sum"}  # that the caller has allocated
-_WHOLE = Stage.WHOLE  # an enum is slow to find its members
+_WHOLE = Stage.WHOLE  # looking up an enum's member is slow
 
 _numbers = itertools.count()
 _PickAddresses = Callable[[list[Any]], Sequence[int]]
 
 
 class _Backward(NamedTuple):
-    """How to serve a ``BackwardRequest``."""
+    """What ``backward`` precomputes for one ``BackwardRequest``."""
 
     number: int  # stands for the request, and is faster to hash
     pick: Picker  # the operands that the kernels read
@@ -54,13 +54,13 @@ class _Backward(NamedTuple):
     pack: Packer
     streams: Streams
     written: list[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype]]  # name and layout
-    is_final: bool  # whether those are just what was asked for
+    is_final: bool  # whether the written gradients can be returned as they are
 
 
 class KernelCall(Signature):
-    """Its methods take any non-empty tensors of the signature.
+    """Launches the kernels on any non-empty tensors of one signature.
 
-    They raise KernelError before any launch if a kernel is not to be had.
+    Its methods raise KernelError before any launch if a kernel cannot be compiled or loaded.
     """
 
     def __init__(
@@ -89,7 +89,7 @@ class KernelCall(Signature):
         moments: Tensor | None = None,
         total: Tensor | None = None,
     ) -> Tensor:
-        """The output. Fills ``statistics``, and ``total`` from ``new_sum``, if they are given.
+        """Returns the output. Fills ``statistics``, and ``total`` from ``new_sum``, if given.
 
         ``moments`` is a contiguous stack of what ``moments()`` returned for each shard of a tensor.
         With it, the input is normalised as a part of that tensor.
@@ -130,7 +130,7 @@ class KernelCall(Signature):
         return self._empty(*self._input_layout)
 
     def moments(self, operands: Operands) -> Tensor:
-        """``[N, groups, 4]``: the kernels' ``Moments`` of what is normalised."""
+        """Returns the kernels' ``Moments`` of what is normalised, as ``[N, groups, 4]``."""
         readable = self._readable(operands)
         alignment = math.gcd(VECTOR_BYTES, readable.input.data_ptr())
         key = alignment, self._current_stream(), Stage.REDUCE
@@ -154,7 +154,7 @@ class KernelCall(Signature):
         sums: Tensor | None = None,
         summed: Summed | None = None,
     ) -> Gradients:
-        """The gradients that ``needs`` asks for.
+        """Returns the gradients that ``needs`` asks for.
 
         A shard takes two stages, with contiguous ``sums`` of ``[1, N, groups, 2]``. The first fills
         them, and can give the gradients of the operands that come after the norm. The second takes
@@ -198,7 +198,7 @@ class KernelCall(Signature):
         return gradients if is_final else self._as_needed(gradients, Operands(*operands), needs)
 
     def launcher_for(self, problem: Problem) -> Launcher:
-        """For the current stream."""
+        """Returns a launcher for the current stream, planning and compiling if need be."""
         device = devices.open_device(self._device)
         self._current_stream = device.current_stream
         request = problem, device.stream_limits()
@@ -246,7 +246,7 @@ class KernelCall(Signature):
         return {name: gradient for name, gradient in gradients.items() if name in needs}
 
     def _new_scratch(self, launcher: Launcher) -> Tensor:
-        """Freed on return: the allocator hands it out again only behind this call on its stream."""
+        """Allocates scratch memory. It may be freed once launched, as reuse is stream-ordered."""
         return self._empty((launcher.scratch_bytes,), (1,), torch.uint8)
 
     def _readable_gradient(self, gradient: Tensor) -> Tensor:
@@ -259,6 +259,6 @@ class KernelCall(Signature):
 
 @functools.cache
 def _picker_of_large(fields: tuple[str, ...]) -> _PickAddresses:
-    """Takes the addresses whose alignment decides the width of the kernels' vectors."""
+    """Returns a function that picks the addresses whose alignment limits the vector width."""
     places = [place for place, field in enumerate(fields) if field in _LARGE_FIELDS]
     return operator.itemgetter(*places, places[0])  # with one place, it would not return a tuple

@@ -70,5 +70,5 @@ class Family:
 
 
 def gradient_from_copy(gradient: Tensor, operand: Tensor) -> Tensor:
-    """Takes the gradient of the operand's ``readable_copy``."""
+    """Turns the gradient of the operand's ``readable_copy`` into the operand's own."""
     return gradient.sum_to_size(operand.shape).to(operand.dtype)

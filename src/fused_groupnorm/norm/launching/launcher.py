@@ -145,7 +145,7 @@ def _position_variant(plan: Plan) -> PositionVariant:
 
 
 def first_launches(problem: Problem, limits: DeviceLimits) -> list[KernelLaunch]:
-    """Those of the plan that the planner ranks first."""
+    """Returns the kernel launches of the plan that the planner ranks first."""
     return kernel_launches(next(candidates(problem, limits)))
 
 
@@ -156,7 +156,7 @@ def precompile(problems: Iterable[Problem], device: Device) -> None:
 def choose_plan(
     problem: Problem, limits: DeviceLimits, device: Device, tuned_rank: int | None = None
 ) -> tuple[Plan, list[KernelLaunch]]:
-    """The tuned candidate, or else the planner's best one, that the device confirms."""
+    """Returns the best plan that the device can run, a tuned one first, and its launches."""
     tuned = (
         list(islice(candidates(problem, limits), tuned_rank, tuned_rank + 1)) if tuned_rank else []
     )
@@ -167,7 +167,6 @@ def choose_plan(
 
 
 def is_runnable(plan: Plan, device: Device) -> bool:
-    """On the current stream."""
     return all(device.can_run(launch) for launch in kernel_launches(plan))
 
 
@@ -186,7 +185,7 @@ class Launcher:
         sample_strides: Mapping[str, int],
         launches: Sequence[KernelLaunch] = (),
     ) -> None:
-        """``launches`` are the plan's, if the caller has them at hand."""
+        """Pass the plan's ``launches`` if they are at hand, to save working them out again."""
         self.plan = plan
         self.scratch_bytes = plan.scratch_bytes
         self._geometry = pack_geometry(plan, sample_strides)

@@ -42,7 +42,7 @@ Padding = Struct(
     spatial=U32,  # with the margins
     channel_shift=U32,  # the channels are an odd number, shifted left by this
     channel_inverse=U32,  # of that odd number, modulo 2^32
-    # If only the depth is padded, these positions have no image in the border, and all move alike.
+    # If only the depth is padded, the positions that the border does not copy, and their offset.
     first_inner=U32,
     inner_positions=U32,
     inner_shift=U32,
@@ -63,7 +63,7 @@ Geometry = Struct(
     columns=U32,
     column_threads=U32,
     base_steps=U32,  # that every thread takes
-    longer_threads=U32,  # so many of a column's first threads take one step more
+    longer_threads=U32,  # how many of a column's first threads take one step more
     team_blocks=Divisor,
     row_parts=Divisor,
     group_size=DOUBLE,
@@ -100,7 +100,7 @@ Geometry = Struct(
 )
 
 # What may change from one call to the next. The address of an absent tensor is null.
-# All that a plain forward needs of it lies in one line.
+# The fields that a plain forward reads lie in one 64-byte line.
 Tensors = Struct(
     "Tensors",
     negative_slope=DOUBLE,

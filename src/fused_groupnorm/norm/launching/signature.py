@@ -27,7 +27,7 @@ from .streams import STREAM_OF, FullSizeOperands
 
 
 class BackwardRequest(NamedTuple):
-    """What one backward call may have that another of the same signature has not."""
+    """The options in which backward calls of one signature can differ."""
 
     needs: Needs
     other_dtype: torch.dtype | None  # that of ``Summed``, if the input is a saved sum
@@ -36,7 +36,7 @@ class BackwardRequest(NamedTuple):
 
 
 class Signature:
-    """Says what the planner is to be asked, and copies what the kernels cannot read in place."""
+    """Derives the planner's problems from a call's tensors, and copies any kernels cannot read."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class Signature:
         self.problem = forward_problem(*described, num_groups, activation, out_dtype, form)
 
     def backward_problem(self, address: int, needs: Needs, stage: Stage = Stage.WHOLE) -> Problem:
-        """What backward is expected to ask for. With a residual, that the sum has other readers."""
+        """Predicts backward's problem, assuming that other ops also use a residual sum."""
         types = self.full_size.backward_streams(needs - {"residual"})
         if types.rounds_sum:
             other = types.residual if types.residual != self.problem.input else ABSENT
@@ -95,7 +95,7 @@ class Signature:
         stage: Stage = Stage.WHOLE,
         types: Streams = NO_STREAMS,
     ) -> Problem:
-        """For tensors aligned like ``address``. ``needs`` means backward, with these streams."""
+        """Returns the problem for tensors aligned like ``address``; backward if given ``needs``."""
         problem, alignment = self.problem, math.gcd(address, VECTOR_BYTES)
         if alignment != problem.alignment or stage is not problem.stage:
             problem = problem._replace(alignment=alignment, stage=stage)

@@ -22,7 +22,7 @@ STREAM_OF = {
 
 
 class FullSizeOperands:
-    """Takes operands of which ``kernels_take_terms`` is true."""
+    """A call's residual and full-size terms. ``kernels_take_terms`` must hold for the call."""
 
     def __init__(self, operands: Operands) -> None:
         self.names = spatial_terms(operands) + ["residual"] * (operands.residual is not None)
@@ -43,9 +43,9 @@ class FullSizeOperands:
     def written_gradients(
         self, needs: Needs, other_dtype: torch.dtype | None
     ) -> dict[str, torch.dtype]:
-        """That of a full-size add is the input's, unless it has another dtype.
+        """Returns the dtype of each full-size gradient that is written besides the input's.
 
-        ``other_dtype`` is that of ``Summed``.
+        An add of the input's dtype shares its gradient. ``other_dtype`` is that of ``Summed``.
         """
         dtypes = self._dtypes | ({} if other_dtype is None else {"residual": other_dtype})
         return {

@@ -1,4 +1,4 @@
-"""Tries the leading plans on the tensors of a real call. The kernels only read those."""
+"""Times the leading plans for ``autotune``, on a real call's tensors, which are only read."""
 
 import contextlib
 import copy
@@ -22,12 +22,12 @@ from ..planner.ranking import candidates
 from . import launcher, tuned_plans
 from .call import KernelCall
 
-open_blocks: set[object] = set()  # of ``autotune``
+open_blocks: set[object] = set()  # a token for each ``with autotune()`` block that is open
 
 _LEADING_PLANS = 24
 _REPEATS = 21
-_LEAST_GAIN = 0.01  # less is noise, and the planner's own choice gives an untuned process's bits
-_FLUSHED_L2S = 4  # also keeps the GPU busy while the host queues the next call
+_LEAST_GAIN = 0.01  # less is noise, and not worth results that differ from an untuned process's
+_FLUSHED_L2S = 4  # L2 sizes read to flush it, which also lets the host queue the next call
 
 _one_at_a_time = threading.Lock()
 
@@ -43,9 +43,9 @@ class TuningCall(KernelCall):
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return run(self)
         with _one_at_a_time:
-            probe = self._with_plans({})  # which shows the problem that the call comes down to
+            probe = self._with_plans({})  # running it reveals which problem the call plans for
             expected = run(probe)
-            *_, request = probe._plans  # any before it, the driver has refused
+            *_, request = probe._plans  # the driver refused any earlier ones
             if (
                 not _is_tunable(request[0])
                 or tuned_plans.rank_of(self._device, *request) is not None
@@ -95,7 +95,7 @@ class TuningCall(KernelCall):
 def microseconds(
     calls: Sequence[Callable[[], object]], device: torch.device, limits: DeviceLimits
 ) -> list[float]:
-    """Each call's median time, from a cold L2. They take turns, as the GPU's clock drifts."""
+    """Returns each call's median time from a cold L2. They alternate, as the GPU's clock drifts."""
     with torch.cuda.device(device):
         other_data = torch.zeros(
             _FLUSHED_L2S * limits.l2_bytes // 4, dtype=torch.int32, device=device
@@ -114,13 +114,13 @@ def microseconds(
 
 
 def _is_tunable(problem: Problem) -> bool:
-    """An unset border cannot be compared, and the RMS norm has a single plan."""
+    """Whether to tune this pass. Unset borders cannot be compared, and RMS has a single plan."""
     is_whole = problem.stage is Stage.WHOLE and problem.padding.border is not Border.UNSET
     return is_whole and problem.norm is Norm.GROUP
 
 
 def _agrees(result: Any, expected: Any) -> bool:
-    """Plans differ only in the order of their sums."""
+    """Whether two plans' results agree, allowing for a different order of summation."""
     if not isinstance(result, Tensor):
         return all(_agrees(result[name], expected[name]) for name in expected)
     limit = max(torch.finfo(result.dtype).eps, 1e-4)

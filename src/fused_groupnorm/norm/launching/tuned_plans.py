@@ -1,4 +1,4 @@
-"""The winners of ``autotune``, beside the kernel cache.
+"""Stores the plans that ``autotune`` chose, in the kernel cache's folder.
 
 Each is a file of its own, so concurrent processes lose none. It holds a place in the planner's
 ranking, so even a stale one names a valid plan.
@@ -19,7 +19,7 @@ _PREFIX = "tuned-"
 
 
 def rank_of(device: torch.device, problem: Problem, limits: DeviceLimits) -> int | None:
-    """None if the problem has not been tuned."""
+    """Returns the tuned plan's place in the planner's ranking, or None if there is none."""
     ranks = _ranks()
     return ranks.get(_key(device, problem, limits)) if ranks else None
 
@@ -39,7 +39,7 @@ def save(device: torch.device, problem: Problem, limits: DeviceLimits, rank: int
 
 @functools.cache
 def _ranks() -> dict[str, int]:
-    """Read once, so that another process cannot change this one's bits halfway."""
+    """Reads all saved ranks, once, so that tuning elsewhere cannot change results mid-run."""
     ranks, folder = {}, cache.directory()
     for path in folder.glob(f"{_PREFIX}*") if folder else ():
         if (entry := cache.read(path.name)) is not None:

@@ -80,7 +80,7 @@ class PassVariant(NamedTuple):
 
 
 class PositionVariant(NamedTuple):
-    """An instance of the position kernel. The fields that it shares with PassVariant are alike."""
+    """An instance of the position kernel. ``PassVariant`` describes the fields they share."""
 
     backward: bool
     activation: str

@@ -170,7 +170,7 @@ def _split_share(pitch: int, unit: int) -> float:
 
 
 def cycles(load: Load, rates: Rates) -> float:
-    """The estimate. It uses only arithmetic operators, so tools/fit_cost.py can pass it tensors."""
+    """Returns the estimated time. It uses only operators, so tools/fit_cost.py can pass tensors."""
     waste = (
         1
         + rates.short_run * load.runs_per_byte

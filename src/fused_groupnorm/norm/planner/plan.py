@@ -91,7 +91,7 @@ class Partition(NamedTuple):
 
 
 class RowLayout(NamedTuple):
-    """Where one family's rows of channel sums lie. runtime/parameters.py describes the fields."""
+    """Where one family's rows of channel sums lie. See launching/parameters.py for the fields."""
 
     offset: int
     per_sample: bool
@@ -136,7 +136,7 @@ class Plan:
     rotation_mask: int = 0
 
     def copy(self) -> "Plan":
-        """Five times as fast as ``dataclasses.replace``."""
+        """Returns a copy, five times as fast as ``dataclasses.replace`` would."""
         return Plan(*fields_of(self))
 
     @property
@@ -282,7 +282,7 @@ def prefetch_distance(plan: Plan, device: DeviceLimits) -> int:
 
 
 def parts_ahead(problem: Problem, device: DeviceLimits, parts: int) -> int:
-    """The longest prefetch that L2 keeps until its use, with the tensor in this many parts.
+    """How many parts ahead to prefetch, of ``parts`` in all, so that L2 keeps them until used.
 
     Meanwhile all that is read and written passes through L2. Four times as far is up to 40% slower.
     """

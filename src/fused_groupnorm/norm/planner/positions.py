@@ -19,7 +19,7 @@ _LEAST_RUN_THREADS = 4  # contiguous rows are read in runs of at least this many
 
 
 def position_plans(problem: Problem, device: DeviceLimits) -> list[Plan]:
-    """One plan, or none if the samples are more than a grid has blocks."""
+    """Returns a list of one plan, or an empty one if it needs more blocks than a grid can have."""
     plan = position_plan(problem, device, *_SIZES[problem.channels_last, problem.backward])
     return [plan] if plan.blocks <= MAX_BLOCKS else []
 

@@ -39,7 +39,7 @@ class Gradient(enum.IntEnum):
 
 
 class SmallGradients(NamedTuple):
-    """Has a field for each family of spec/operands.py."""
+    """Which gradients are wanted, for each family of small operands in spec/operands.py."""
 
     affine: Gradient = Gradient.NONE
     add: Gradient = Gradient.NONE
@@ -47,7 +47,7 @@ class SmallGradients(NamedTuple):
 
 
 class Streams(NamedTuple):
-    """The full-size tensors of a pass, beside its input, its result and their gradients."""
+    """The element types of a pass's full-size tensors other than x, y and their gradients."""
 
     residual: Scalar = ABSENT  # or a full-size add
     full_scale: Scalar = ABSENT
@@ -79,12 +79,12 @@ class Padding(NamedTuple):
 
     @property
     def positions(self) -> int:
-        """Of one channel of the output."""
+        """The number of elements in one channel of the padded output."""
         return math.prod(n + sum(pair) for n, pair in zip(self.sizes, self.margins, strict=True))
 
     @property
     def changes_frames(self) -> bool:
-        """If only the depth is padded, a store's address needs no division."""
+        """Whether height or width is padded, so that a store's address needs a division."""
         return any(self.margins[1] + self.margins[2])
 
 
@@ -92,14 +92,14 @@ NO_STREAMS, NO_PADDING = Streams(), Padding()
 
 
 class ElementBytes(NamedTuple):
-    """What a pass moves for each element."""
+    """The bytes that a pass reads and writes for each element of the input."""
 
     read: int  # of all streams
     first_sweep: int
-    read_again: int  # of that, where the second sweep does not find it on chip
+    read_again: int  # by the second sweep, for an element that did not stay on chip
     written: int
-    smallest: int  # of one stream that is read
-    largest: int  # of any one
+    smallest: int  # the smallest element of any stream that is read
+    largest: int  # the largest element of any full-size tensor
 
 
 @functools.cache
@@ -121,7 +121,7 @@ def _element_bytes(input: Scalar, result: Scalar, backward: bool, streams: Strea
 
 
 class Norm(enum.Enum):
-    """All but the first run in the position kernel, and have one group."""
+    """The kind of norm. All but GROUP run in the position kernel, and have one group."""
 
     GROUP = enum.auto()
     RMS = enum.auto()
@@ -130,7 +130,7 @@ class Norm(enum.Enum):
 
 
 class Stage(enum.Enum):
-    """Which part of a pass to run. A shard runs two, and all shards' totals are merged between."""
+    """Which part of a pass to run. A shard runs REDUCE, then APPLY with all shards' totals."""
 
     WHOLE = enum.auto()
     REDUCE = enum.auto()

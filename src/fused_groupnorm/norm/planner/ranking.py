@@ -43,8 +43,8 @@ def _best(problem: Problem, device: DeviceLimits) -> Plan | None:
 
 
 def _searched(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
-    """To save time, the ring and lagged kernels' plans are searched only if one of them might beat
-    the best register plan, or if the caller asks for a second plan.
+    """Yields plans in order of estimated time. Ring and lagged plans are searched only if one
+    might beat the best register plan, or if the caller asks for a second plan.
     """
     ranked = sorted((_ranked(plan, device) for plan in register_plans(problem, device)), key=_KEY)
     bound = False, min(least_cycles(problem, device, rates) for rates in (RING, LAGGED))

@@ -138,7 +138,7 @@ def in_ring(
 
 
 def _sizes(problem: Problem, partition: Partition) -> tuple[int, int, int]:
-    """Steps per thread, threads per block and blocks per team."""
+    """Returns the steps per thread, the threads per block and the blocks per team."""
     block_channels = partition.columns * thread_channels(problem, partition.width)
     return (
         ceil_div(

@@ -72,7 +72,7 @@ def lagged_plans(problem: Problem, device: DeviceLimits) -> Iterator[Plan]:
 
 
 def _forms(problem: Problem) -> list[Problem]:
-    """The problem and its packed forms, as far as they are worth searching.
+    """Returns the problem, and its equivalents with packed rows, that are worth searching.
 
     Packing rows costs nothing with a single group, so only the most packed form is kept. Several
     groups may do better unpacked, where group sets can be narrower than a row.
@@ -111,7 +111,7 @@ def _can_launch(plan: Plan | None) -> TypeGuard[Plan]:
 
 
 def _distinct(plans: Iterable[Plan | None]) -> Iterable[Plan]:
-    """Those that can launch, once each: several requests may be cut down to the same plan."""
+    """Returns the plans that can launch, without duplicates, which clamped sizes can produce."""
     return {fields_of(plan): plan for plan in plans if _can_launch(plan)}.values()
 
 
@@ -250,7 +250,7 @@ def _ring_teams(
 def _register_teams(
     problem: Problem, device: DeviceLimits, partition: Partition
 ) -> Iterator[Plan | None]:
-    """The same for the register kernel."""
+    """The register kernel's plans for each strategy and team size; None where one does not fit."""
     block_channels = partition.columns * thread_channels(problem, partition.width)
     column_parts = ceil_div(partition.set_groups * problem.group_channels, block_channels)
     steps = ceil_div(row_vectors(problem, partition.width), partition.column_threads)

@@ -16,7 +16,7 @@ _WIDEST = VECTOR_BYTES // 2  # elements in a vector
 
 
 def representative(problem: Problem) -> Problem:
-    """It has the same vectors, edges and packings of rows."""
+    """Returns the largest problem of this size class with the same vectors, edges and packings."""
     spatial = problem.spatial
     if spatial <= _LEAST_SPATIAL:
         return problem
@@ -31,7 +31,7 @@ def representative(problem: Problem) -> Problem:
 
 
 def refitted(plan: Plan, problem: Problem) -> Plan | None:
-    """The representative's plan for a problem of its class. None if a block would have no work."""
+    """Adapts the representative's plan to ``problem``. Returns None if a block would be idle."""
     if (packed := plan.problem.packed_rows) > 1:
         problem = plan.problem._replace(spatial=problem.spatial // packed)
     partition = plan.partition

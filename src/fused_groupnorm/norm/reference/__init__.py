@@ -39,5 +39,5 @@ __all__ = [
 
 
 def of_norm(form: Form, num_groups: int) -> tuple[ModuleType, int | str]:
-    """The module with the norm's ``forward``, ``statistics`` and ``backward``, and their option."""
+    """Returns the module that implements this norm, and its ``num_groups`` or ``norm`` argument."""
     return (whole, num_groups) if form.norm == GROUP else (positions, form.norm)

@@ -1,4 +1,4 @@
-"""Padding in PyTorch's ops, and the way back for its gradient."""
+"""Padding and its backward pass, in PyTorch's ops."""
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ def padded(tensor: Tensor, pad: list[int], mode: str) -> Tensor:
 
 
 def unpadded_gradient(gradient: Tensor, form: Form) -> Tensor:
-    """Takes amounts that are not negative. PyTorch's own backward adds with atomics, and rounds."""
+    """The backward of ``padded``, for amounts >= 0. PyTorch's own adds with atomics, and rounds."""
     adds_up = form.pad_mode in ("replicate", "reflect")
     if adds_up:
         gradient = gradient.to(real_dtype(gradient), copy=True)

@@ -25,7 +25,7 @@ def standard_ops(
     pad_mode: str = "constant",
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """TorchScript compiles this, so it keeps to that subset."""
+    """``channel_rms_norm`` in standard ops. TorchScript must be able to compile it."""
     values = _values(input, add)
     z = affine(values * _inverse(values, clamp, eps)[0], weight, bias)
     output = activate(z, activation, negative_slope)
@@ -46,7 +46,7 @@ def forward(
 
 
 def statistics(operands: Operands, norm: str, eps: float) -> Tensor:
-    """What the forward kernel saves: see kernels/passes/positions.cuh."""
+    """Returns each position's inverse RMS, negated if clamped, as the forward kernel saves it."""
     inverse, is_clamped = _inverse(_values(operands.input, operands.add), norm == CLAMPED_RMS, eps)
     return torch.where(is_clamped, -inverse, inverse).reshape(operands.input.shape[0], -1)
 
@@ -77,7 +77,7 @@ def _values(input: Tensor, add: Tensor | None) -> Tensor:
 
 
 def _inverse(values: Tensor, clamp: bool, eps: float) -> tuple[Tensor, Tensor]:
-    """What each position is multiplied by, and whether eps alone decided that."""
+    """Returns each position's inverse RMS, and whether the clamp at ``eps`` decided it."""
     squares = values.square().mean(1, keepdim=True)
     if not clamp:
         return (squares + eps).rsqrt(), torch.zeros_like(squares, dtype=torch.bool)

@@ -10,7 +10,7 @@ from . import whole
 
 
 def moments(operands: Operands, num_groups: int) -> Tensor:
-    """``[N, groups, 4]``: count, mean_hi, mean_lo and M2. All zeros stands for no elements."""
+    """Returns ``[N, groups, 4]``: count, mean_hi, mean_lo and M2, all zero for an empty shard."""
     groups = whole.grouped(operands, num_groups)
     if groups.numel() == 0:
         return groups.new_zeros(groups.shape[0], num_groups, 4)
@@ -20,7 +20,7 @@ def moments(operands: Operands, num_groups: int) -> Tensor:
 
 
 def merged(stack: Tensor) -> Tensor:
-    """The moments of the whole, from ``[shards, N, groups, 4]``."""
+    """Merges the shards' moments, ``[shards, N, groups, 4]``, into those of the whole tensor."""
     counts, means_hi, means_lo, m2s = stack.unbind(-1)
     count = counts.sum(0)
     # The largest shard's mean is never many deviations from the whole's, so nothing cancels.

@@ -1,4 +1,4 @@
-"""The same function in PyTorch's ops: for other devices, for transforms and for export."""
+"""GroupNorm of a whole tensor in PyTorch's ops: for other devices, transforms and export."""
 
 import math
 from collections.abc import Callable
@@ -41,7 +41,7 @@ def standard_ops(
     pad: list[int] | None = None,
     pad_mode: str = "constant",
 ) -> Tensor:
-    """What an exported graph holds. TorchScript compiles it, so it keeps to that subset."""
+    """``group_norm`` in standard ops, for export and for TorchScript, which must compile it."""
     real = real_dtype(input)
     if weight is not None:
         weight = weight.to(real)
@@ -103,9 +103,9 @@ def rounded_sum(input: Tensor, residual: Tensor, add: Tensor | None) -> Tensor:
 
 
 def after_sum(operands: Operands, stays_wide: bool = False) -> Operands:
-    """The operands of the norm that follows the sum with a residual.
+    """Adds the residual and ``add`` to the input, and returns the operands of the norm after that.
 
-    ``stays_wide`` keeps a half sum's rounded values in float32.
+    With ``stays_wide`` a 16-bit sum is still rounded to 16 bits, but is stored as float32.
     """
     input, residual = with_gradient_in_format(operands.input), operands.residual
     assert residual is not None
@@ -172,7 +172,7 @@ def forward(
 
 
 def with_gradient_in_format(input: Tensor) -> Tensor:
-    """Changes nothing, but its reshape's backward makes a channels-last input's gradient so."""
+    """Returns the input's values, through ops that keep a channels-last gradient in that layout."""
     if output_format(input) == torch.contiguous_format or not input.requires_grad:
         return input
     last = input.movedim(1, -1)
@@ -180,13 +180,13 @@ def with_gradient_in_format(input: Tensor) -> Tensor:
 
 
 def statistics(operands: Operands, num_groups: int, eps: float) -> Tensor:
-    """What the forward kernel saves: see ``Statistics`` in kernels/base/moments.cuh."""
+    """Returns what the forward kernel saves: ``Statistics`` in kernels/base/moments.cuh."""
     mean_hi, mean_lo, variance = mean_and_variance(grouped(operands, num_groups))
     return torch.stack([mean_hi, mean_lo, (variance + eps).rsqrt()], -1)
 
 
 def mean_and_variance(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean comes as a high and a low part, since one float cannot hold a large one closely."""
+    """Returns the mean, as a high and a low part to keep a large one precise, and the variance."""
     mean_hi = groups.mean(-1)
     centred = groups - mean_hi.unsqueeze(-1)
     mean_lo = centred.mean(-1)
@@ -224,7 +224,7 @@ def first_sweep(
     activation: Activation,
     needs: Needs,
 ) -> tuple[Tensor, Gradients]:
-    """The gradient of the normalised ``groups``, and those of weight, bias, scale and shift."""
+    """Returns the gradient of the normalised ``groups``, and those of operands after the norm."""
     normalised = groups.reshape(operands.input.shape)
     z = affine(normalised, operands.weight, operands.bias)
     preactivation = modulated(z, operands.scale, operands.shift, operands.factor)
@@ -252,7 +252,7 @@ def first_sweep(
 def second_sweep(
     dx: Tensor, operands: Operands, needs: Needs, summed: Summed | None = None
 ) -> Gradients:
-    """The gradients of the input and add, from that of their sum."""
+    """Returns the gradients of the input, the residual and add, given ``dx``, that of their sum."""
     input, gradients = operands.input, {}
     dx = dx.reshape(input.shape)
     if summed is not None and summed.gradient is not None:
@@ -282,7 +282,7 @@ def in_format(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
 
 
 def grouped(operands: Operands, num_groups: int) -> Tensor:
-    """What is normalised, as ``[N, groups, elements]`` in the type of the arithmetic."""
+    """Returns ``input + add`` as ``[N, groups, elements]``, in the type of the arithmetic."""
     input = operands.input
     values = input.contiguous().to(real_dtype(input))
     if operands.add is not None:
@@ -296,7 +296,7 @@ def _summed(values: Tensor, like: Tensor, input: Tensor) -> Tensor:
 
 
 def _empty_output(operands: Operands, out_dtype: torch.dtype) -> Tensor:
-    """Depends on every operand, so that they get gradients of zero."""
+    """Returns an empty output that depends on every operand, so that each gets a zero gradient."""
     output = operands.input
     for operand in given(operands).values():
         output = output + operand.sum()

@@ -36,12 +36,12 @@ def check_process_group_of(operands: Operands, group: object) -> None:
 
 
 def has_dtensor(operands: Operands) -> bool:
-    """Without naming the class, which is slow to import."""
+    """Whether any operand is a DTensor. It avoids importing that class, which is slow."""
     return any(isinstance(t, Tensor) and hasattr(t, "device_mesh") for t in operands)
 
 
 def check_stored_process_group(group: object) -> None:
-    """For a module, which a rank outside the group may build as long as it does not call it."""
+    """Checks a module's process group. A rank outside it may build the module, but not call it."""
     if group is not None and not (
         dist.is_available() and group == dist.GroupMember.NON_GROUP_MEMBER
     ):
@@ -57,7 +57,7 @@ def refuse_padding(form: Form) -> None:
 
 
 def refuse_tracing(operands: Operands) -> None:
-    """An exported graph holds standard ops, which would normalise each slice alone."""
+    """Raises under export or tracing, whose standard ops would normalise each slice alone."""
     is_fx = any(isinstance(operand, Proxy) for operand in operands)
     if is_fx or compat.is_exporting() or context.is_jit_tracing():
         raise NotImplementedError(
@@ -81,7 +81,7 @@ def run_on_slice(
     out_dtype: torch.dtype,
     process_groups: Sequence["ProcessGroup"],
 ) -> Tensor:
-    """Takes checked arguments, and a process group for each way that the tensor is split."""
+    """Normalises this rank's slice. Takes checked arguments, and a process group for each split."""
     if context.is_transforming():
         raise NotImplementedError(
             "torch.func and forward-mode differentiation do not support group_norm across ranks"
@@ -138,7 +138,7 @@ class _AcrossRanks(torch.autograd.Function):
         statistics, stack, *operands = ctx.saved_tensors
 
         def average(sums: Tensor) -> Tensor:
-            # Whatever this rank needs: another may need the gradient of its input.
+            # Runs even if this rank needs no input gradient, since another rank may.
             for group in ctx.process_groups:
                 sums = gather(sums, ctx.header, group).sum(0, keepdim=True)
             return sums.div_(stack[..., :1].sum(0))

@@ -16,7 +16,7 @@ from ..spec.operands import PARAMETERS, Operands, given
 def run_on_local(
     run: Callable[[Operands, Sequence[ProcessGroup]], Tensor], operands: Operands
 ) -> Tensor:
-    """``run`` gets this rank's operands, and the group of each mesh dimension that splits space."""
+    """Calls ``run`` on this rank's operands and the groups that split space; returns a DTensor."""
     input, process_groups = _checked_input(operands)
     local = {name: _local(name, operand, input) for name, operand in _small(operands).items()}
     local_input = _Unwrap.apply(input, input.placements)
@@ -25,7 +25,7 @@ def run_on_local(
 
 
 def local_stand_ins(operands: Operands) -> tuple[Operands, Sequence[ProcessGroup]]:
-    """What ``run_on_local`` would pass on, with unset values where that could take a collective."""
+    """Returns what ``run_on_local`` would pass on. To avoid collectives, only the input is set."""
     input, process_groups = _checked_input(operands)
     local_input, stand_ins = input.to_local(), {}
     for name, operand in _small(operands).items():
@@ -79,7 +79,7 @@ def _wrapped(
     shape: torch.Size,
     memory_format: torch.memory_format,
 ) -> DTensor:
-    """The shape and format are the whole's, which all ranks agree on."""
+    """Wraps a local tensor as a DTensor. ``shape`` and ``memory_format`` are the whole tensor's."""
     local, stride = (
         local.contiguous(memory_format=memory_format),
         dense_strides(shape, memory_format),
@@ -104,7 +104,7 @@ def _split_dim(input: DTensor, placement: Placement) -> int | None:
 
 
 def _local_placements(name: str, operand: Tensor, input: DTensor) -> list[Placement]:
-    """Those with which each rank's part of the operand lines up with its part of the input."""
+    """Returns the placements that line up each rank's part of the operand with its input."""
     if isinstance(operand, DTensor) and operand.device_mesh != input.device_mesh:
         raise RuntimeError(
             f"Expected {name} to be on the input's {input.device_mesh}, but it is on "
@@ -124,7 +124,7 @@ def _local_placements(name: str, operand: Tensor, input: DTensor) -> list[Placem
 
 
 def _local(name: str, operand: Tensor, input: DTensor) -> Tensor:
-    """What lines up with this rank's input. The gradient returns to the operand's placements."""
+    """Returns this rank's part of the operand. The gradient returns to the operand's placements."""
     mesh, placements = input.device_mesh, _local_placements(name, operand, input)
     if not isinstance(operand, DTensor):
         operand = DTensor.from_local(operand, mesh, [Replicate()] * mesh.ndim)

@@ -49,11 +49,11 @@ _FIELD_NAMES = (
 
 
 class _Channel:
-    """What this rank knows of one process group."""
+    """This rank's state for one process group: the message size, and the headers it has seen."""
 
     def __init__(self) -> None:
         self.room = 0  # bytes after the header; the same on every rank
-        self.agreed: dict[tuple[Header, int, torch.device], Tensor] = {}  # each as its bytes
+        self.agreed: dict[tuple[Header, int, torch.device], Tensor] = {}  # headers as bytes
         self.unread: collections.deque[tuple[torch.cuda.Event, Tensor]] = collections.deque()
 
 
@@ -77,7 +77,7 @@ def gather(stack: Tensor, header: Header, group: "ProcessGroup") -> Tensor:
     padding = [payload.new_zeros(channel.room - len(sent))] if len(sent) < channel.room else []
     messages = _all_gather(torch.cat([packed, sent, *padding]), group)
     headers, payloads = messages[:, : _HEADER.size], messages[:, _HEADER.size :][:, :size]
-    # Only now: the other ranks may have made this call already, and would be left waiting.
+    # After the collective, since raising before it would leave the other ranks waiting.
     _check_what_has_arrived(channel)
     if must_wait:
         _check(headers)
@@ -100,7 +100,7 @@ def gather(stack: Tensor, header: Header, group: "ProcessGroup") -> Tensor:
 
 
 def _can_be_read(stack: Tensor, group: "ProcessGroup") -> bool:
-    """Not during the capture of a CUDA graph, and not in a dry run."""
+    """Whether the host can read gathered headers: not in a CUDA graph capture or a dry run."""
     is_capturing = stack.is_cuda and torch.cuda.is_current_stream_capturing()
     is_dry_run = stack.is_meta or isinstance(stack, compat.FakeTensor) or group.name() == "fake"
     return not (is_dry_run or is_capturing)
@@ -131,7 +131,7 @@ def _check(headers: Tensor, when: str = "in this call") -> None:
 
 
 def _all_gather(tensor: Tensor, group: "ProcessGroup") -> Tensor:
-    """With a new first dimension for the ranks."""
+    """Returns every rank's tensor, stacked along a new first dimension."""
     gathered = tensor.new_empty(group.size() * len(tensor), *tensor.shape[1:])
     compat.all_gather(gathered, tensor, group)
     return gathered.view(group.size(), *tensor.shape)

@@ -23,26 +23,26 @@ _Result = TypeVar("_Result")
 
 
 class ShardCall:
-    """Takes checked operands, whose terms are per channel."""
+    """Runs the stages of a pass on one shard. Operands must be checked, and terms per channel."""
 
     def __init__(
         self, operands: Operands, num_groups: int, activation: Activation, out_dtype: torch.dtype
     ) -> None:
         self._operands = operands
         self._num_groups, self._activation, self._out_dtype = num_groups, activation, out_dtype
-        self._call: Call | None = None  # stays so if PyTorch has to see each op
+        self._call: Call | None = None  # stays None if PyTorch has to see each op
         if context.are_plain(operands) and not context.sees_every_op():
             self._call = look_up_part(operands, num_groups, activation, out_dtype)
 
     def moments(self) -> Tensor:
-        """``[N, groups, 4]``."""
+        """Returns this shard's moments, as ``[N, groups, 4]``."""
         return self._run(
             lambda kernels: kernels.moments(self._operands),
             lambda: shards.moments(self._operands, self._num_groups),
         )
 
     def forward(self, stack: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        """The output and the statistics, from a contiguous stack of every shard's moments."""
+        """Returns the output and statistics, given a contiguous stack of all shards' moments."""
 
         def with_kernels(kernels: KernelCall) -> tuple[Tensor, Tensor]:
             statistics = stack.new_empty(*stack.shape[1:3], STATISTICS_NUMBERS)
@@ -62,7 +62,7 @@ class ShardCall:
         needs: Needs,
         average: Callable[[Tensor], Tensor],
     ) -> Gradients:
-        """Calls ``average`` exactly once, to turn this shard's sums into the whole's means."""
+        """Returns the gradients. Calls ``average`` once, to turn local sums into global means."""
         if type(grad_output) is not Tensor:
             self._call = None
         arguments = grad_output, self._operands, statistics

@@ -1,1 +1,1 @@
-"""What a call is: its operands, activations, layouts and checks."""
+"""Defines the arguments of a call: its operands, activations, layouts and their checks."""

@@ -11,7 +11,7 @@ DEFAULT_NEGATIVE_SLOPE = 0.01
 
 
 class Activation(NamedTuple):
-    """What a call asks for."""
+    """The activation that a call asks for, by its key in ``DEFINITIONS``."""
 
     name: str | None = None
     negative_slope: float = DEFAULT_NEGATIVE_SLOPE
@@ -19,9 +19,9 @@ class Activation(NamedTuple):
 
 class Definition(NamedTuple):
     struct: str  # in kernels/passes/activation.cuh. The user's own text never reaches the source.
-    op: str  # in ATen, whose ops users do not replace
+    op: str  # the name of the ATen op, which unlike a function of ``F`` is not monkey-patched
     slope: Callable[..., Tensor | float]  # the derivative, in ops that can be differentiated again
-    options: Mapping[str, str] = {}  # of the op
+    options: Mapping[str, str] = {}  # keyword arguments of the op
     has_negative_slope: bool = False  # if so, the op and the derivative take it after ``z``
 
 
@@ -31,7 +31,7 @@ def _silu_slope(z: Tensor) -> Tensor:
 
 
 def _leaky_relu_slope(z: Tensor, negative_slope: float) -> Tensor:
-    # Not a plain 1: through the sign, second derivatives are zeros, as PyTorch's are, and not None.
+    # z.sign() stands for 1, so that second derivatives are zeros, as PyTorch's are, and not None.
     return torch.where(z > 0, z.sign(), z.new_full((), negative_slope))
 
 
@@ -78,7 +78,7 @@ def checked_activation(name: object, negative_slope: object = DEFAULT_NEGATIVE_S
 
 
 def activate(z: Tensor, name: str | None, negative_slope: float, in_place: bool = False) -> Tensor:
-    """``in_place`` allows ``z`` to be overwritten, which saves an allocation."""
+    """Returns the activation of ``z``. ``in_place`` overwrites ``z``, to save an allocation."""
     definition = DEFINITIONS[name]
     if not definition.op:
         return z
@@ -96,7 +96,7 @@ def slope(z: Tensor, activation: Activation) -> Tensor | float:
 
 
 def _scripted_activate(z: Tensor, name: str | None, negative_slope: float) -> Tensor:
-    """TorchScript has no tables of functions. A test holds this to ``DEFINITIONS``."""
+    """``activate`` for TorchScript, which cannot use ``DEFINITIONS``. A test compares the two."""
     if name is None:
         return z
     if name == "silu":

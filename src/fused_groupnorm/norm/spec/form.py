@@ -1,4 +1,4 @@
-"""What a call has beside its tensors and its activation: padding, and the kind of norm."""
+"""A call's ``Form``: how its output is padded, and which kind of norm it computes."""
 
 import math
 import operator
@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 
 PAD_MODES = "constant", "replicate", "reflect"
-UNSET = "unset"  # the graph pass's own mode, for a border that it fills itself
+UNSET = "unset"  # leaves the border unwritten, for the graph pass, which fills it itself
 
 GROUP = "group"
 RMS = "rms"  # over the channels of each position
-CLAMPED_RMS = "clamped_rms"  # likewise, with eps as the least L2 norm
-NO_NORM = "none"  # the graph pass's own: just the sum, which has no backward
+CLAMPED_RMS = "clamped_rms"  # like RMS, but eps is a lower bound on the L2 norm
+NO_NORM = "none"  # only sums the operands, and has no backward; used by the graph pass
 
 _MOST_POSITIONS = 2**31 - 1
-_MOST_IMAGES = 1024  # the thread that has a corner writes all of the border beyond it
+_MOST_IMAGES = 1024  # border elements per corner element, all of which one thread writes
 
 
 class Form(NamedTuple):
@@ -25,7 +25,7 @@ class Form(NamedTuple):
     norm: str = GROUP
 
     def margins(self, rank: int) -> list[tuple[int, int]]:
-        """Before and after each dimension."""
+        """Returns the padding before and after each of ``rank`` dimensions, first to last."""
         pairs = [(self.pad[i - 2], self.pad[i - 1]) for i in range(len(self.pad), 0, -2)]
         return [(0, 0)] * (rank - len(pairs)) + pairs
 
@@ -70,7 +70,7 @@ def check_padding(form: Form, shape: list[int]) -> None:
 
 
 def kernels_can_pad(form: Form, shape: Sequence[int]) -> bool:
-    """Whether it only enlarges up to three spatial dimensions, by margins of a usual size."""
+    """Whether the padding suits the kernels: up to three spatial dimensions, by small margins."""
     if not form.pad:
         return True
     margins = form.margins(len(shape))

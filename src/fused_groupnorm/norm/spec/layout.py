@@ -11,7 +11,7 @@ from .sizes import is_surely
 
 
 def output_format(input: Tensor) -> torch.memory_format:
-    """Channels-last for a channels-last input of rank 4 or 5, sliced or not; else contiguous.
+    """Returns channels-last if the input is (rank 4 or 5, sliced or not), and else contiguous.
 
     The stride of a dimension of size 1 says nothing, and is ignored.
     """
@@ -58,7 +58,7 @@ def is_per_channel(term: Tensor | None, input: Tensor) -> bool:
 
 
 def spatial_terms(operands: Operands) -> list[str]:
-    """The terms that are not per channel, and so cost a stream or a pass."""
+    """Names the terms that vary in space, each of which costs a full-size read or extra pass."""
     terms = given(operands, TERMS)
     return [name for name in terms if not is_per_channel(terms[name], operands.input)]
 

@@ -19,7 +19,7 @@ class Kind(enum.Enum):
     INPUT = enum.auto()
     RESIDUAL = enum.auto()  # of the input's shape
     PARAMETER = enum.auto()  # of shape [C]
-    TERM = enum.auto()  # broadcasts against the input
+    TERM = enum.auto()  # add, scale, shift or factor, which broadcast against the input
 
 
 class Role(NamedTuple):
@@ -29,7 +29,9 @@ class Role(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """``activation((norm(input + residual + add) * weight + bias) * (1 + scale) + shift)``."""
+    """The tensors of one call, which computes
+    ``activation((norm(input + residual + add) * weight + bias) * (1 + scale) + shift)``.
+    """
 
     input: Annotated["Tensor", Role(Kind.INPUT, before_norm=True)]
     weight: Annotated["Tensor | None", Role(Kind.PARAMETER, "affine")] = None
@@ -37,15 +39,15 @@ class Operands(NamedTuple):
     add: Annotated["Tensor | None", Role(Kind.TERM, "add", before_norm=True)] = None
     scale: Annotated["Tensor | None", Role(Kind.TERM, "modulation")] = None
     shift: Annotated["Tensor | None", Role(Kind.TERM, "modulation")] = None
-    # Takes the place of ``1 + scale``, in which a small factor would be lost. Only the graph pass
+    # Takes the place of ``1 + scale``, which would round a small factor away. Only the graph pass
     # gives it, and never together with ``scale``.
     factor: Annotated["Tensor | None", Role(Kind.TERM, "modulation")] = None
-    # With it, the sum is rounded before the norm, and is a second result.
+    # If given, ``input + residual + add`` is rounded before the norm, and is a second result.
     residual: Annotated["Tensor | None", Role(Kind.RESIDUAL, before_norm=True)] = None
 
 
 NAMES = Operands._fields
-INPUT: Final = 0  # its place in a plain tuple of them
+INPUT: Final = 0  # the input's index in a plain tuple of operands
 ROLES: dict[str, Role] = {name: get_args(Operands.__annotations__[name])[1] for name in NAMES}
 PARAMETERS = tuple(name for name in NAMES if ROLES[name].kind is Kind.PARAMETER)
 TERMS = tuple(name for name in NAMES if ROLES[name].kind is Kind.TERM)
@@ -75,7 +77,7 @@ class Summed(NamedTuple):
     The sum's gradient is then called "input" in the sum's dtype, and "residual" in the other.
     """
 
-    gradient: "Tensor | None"  # what the sum got from its other readers
+    gradient: "Tensor | None"  # the sum's gradient from the other ops that use it
     other_dtype: "dtype"
 
 
@@ -86,25 +88,25 @@ def replaced(operands: Operands, **changes: "Tensor | None") -> Operands:
 
 
 def given(operands: Operands, names: tuple[str, ...] = NAMES) -> dict[str, "Tensor"]:
-    """Those of the named operands that the call has."""
+    """Returns the named operands that are not None, by name."""
     return {name: tensor for name in names if (tensor := getattr(operands, name)) is not None}
 
 
 @functools.cache
 def picker(names: tuple[str, ...]) -> Picker:
-    """A function that takes the named operands, the input among them, faster than a loop would."""
+    """Returns a fast function that picks these operands from a tuple. One must be the input."""
     places = [NAMES.index(name) for name in names]
     return operator.itemgetter(*places) if len(places) > 1 else operator.itemgetter(slice(1))
 
 
 @functools.cache
 def needs_from(flags: tuple[bool, ...]) -> Needs:
-    """Takes autograd's flags for a function whose last arguments are the operands."""
+    """Names the operands that need gradients, given a ``needs_input_grad`` that ends with them."""
     return frozenset(itertools.compress(NAMES, flags[-len(NAMES) :]))
 
 
 def for_autograd(
     gradients: Gradients, flags: tuple[bool, ...], names: tuple[str, ...] = NAMES
 ) -> tuple["Tensor | None", ...]:
-    """What the backward of that function returns. ``names`` has each operand's key."""
+    """Returns a gradient or None for each of ``flags``. ``names`` has each operand's key."""
     return (None,) * (len(flags) - len(NAMES)) + tuple(map(gradients.get, names))

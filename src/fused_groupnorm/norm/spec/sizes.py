@@ -6,7 +6,7 @@ from ... import compat
 
 
 def is_surely(condition: bool | torch.SymBool) -> bool:
-    """False if the answer depends on a tensor's values, as the batch size of ``x[mask]`` does."""
+    """Whether ``condition`` is known to hold. False if it depends on data, as in ``x[mask]``."""
     if isinstance(condition, bool) and not torch.compiler.is_compiling():
         return condition
     return compat.is_statically_true(condition)

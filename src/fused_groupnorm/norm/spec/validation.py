@@ -16,11 +16,11 @@ _HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 class _ZeroGroupsError(RuntimeError, ZeroDivisionError):
-    """For zero groups ``torch.group_norm`` raises the first, and ``F.group_norm`` the second."""
+    """For zero groups, where ``torch.group_norm`` and ``F.group_norm`` raise different types."""
 
 
 def plain_numbers(num_groups: Any, eps: Any) -> tuple[int, float]:
-    """Both as Python numbers: PyTorch also takes NumPy's, and tensors of one element."""
+    """Returns both as Python numbers. PyTorch also takes NumPy's, and tensors of one element."""
     if isinstance(num_groups, bool) or not isinstance(num_groups, int):
         if isinstance(num_groups, bool) or not hasattr(num_groups, "__index__"):
             raise TypeError(f"num_groups must be an int, but got {num_groups!r}")
@@ -156,7 +156,7 @@ def _check_parameter(
     dtype: torch.dtype,
     autocast: bool,
 ) -> None:
-    """``shape`` and ``dtype`` are those of what is normalised."""
+    """Checks a weight or bias against the ``shape`` and ``dtype`` of what is normalised."""
     _check_dense_tensor(name, parameter)
     if parameter.dim() != 1 or parameter.shape[0] != shape[1]:
         raise RuntimeError(

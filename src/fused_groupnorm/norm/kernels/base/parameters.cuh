@@ -1,6 +1,6 @@
-// A kernel's parameters. The compile-time choices come from runtime/variant.py. The run-time
+// A kernel's parameters. The compile-time choices come from launching/variant.py. The run-time
 // structs (Parameters, Geometry, Tensors and their parts) are defined and described in
-// runtime/parameters.py, which generates their header.
+// launching/parameters.py, which generates their header.
 #pragma once
 
 #include "common/ptx.cuh"
