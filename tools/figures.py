@@ -129,6 +129,7 @@ def neighbours():
     for row in read("neighbours"):
         ratio = float(row["us"]) / float(row["floor_us"])
         ratios[row["option"]][row["mode"], row["layout"]].append(ratio)
+    del ratios["plain"]  # the scorecard's table has that
     for option, found in ratios.items():
         yield option[0].upper() + option[1:], *(mean_and_worst(found[kind]) for kind in KINDS)
 

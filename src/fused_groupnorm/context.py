@@ -89,7 +89,7 @@ def is_plain_gradient(gradient: Tensor) -> bool:
     return type(gradient) is Tensor and not (torch.is_grad_enabled() or is_batched(gradient))
 
 
-def needs_graph(operands: Sequence[Tensor | None]) -> bool:
+def needs_autograd(operands: Sequence[Tensor | None]) -> bool:
     """Whether autograd has to record a call with these operands."""
     for operand in operands if torch.is_grad_enabled() else ():  # ``any`` would be slower
         if operand is not None and operand.requires_grad:

@@ -150,7 +150,7 @@ def _kernel_lines(kernels: KernelCall, operands: Operands, ranks: list[int]) -> 
     for name in ("input", *kernels.full_size.names) if context.are_plain(operands) else ():
         address |= 0 if name in kernels.not_dense else getattr(operands, name).data_ptr()
     needs = frozenset(name for name, tensor in given(operands).items() if tensor.requires_grad)
-    has_backward = context.needs_graph(operands)
+    has_backward = context.needs_autograd(operands)
 
     def add_line(title: str, needs: Needs | None, stage: Stage) -> None:
         if needs is None:

@@ -22,7 +22,7 @@ _logs: "weakref.WeakKeyDictionary[object, _Log]" = weakref.WeakKeyDictionary()  
 _runs: "weakref.WeakKeyDictionary[object, _Settle]" = weakref.WeakKeyDictionary()  # by pack hook
 
 
-def settled(module: nn.Module, answer: bool) -> bool:
+def as_in_first_run(module: nn.Module, answer: bool) -> bool:
     """Returns ``answer``, or in a checkpoint's recomputation the answer given in the first run."""
     if is_compiling() or (pack := compat.saved_tensor_pack_hook()) is None:
         return answer

@@ -116,7 +116,7 @@ def _check_moments(moments: object) -> None:
 
 
 def _refuse_gradients(operands: Operands) -> None:
-    if context.needs_graph(operands):
+    if context.needs_autograd(operands):
         raise RuntimeError(
             "A tile's gradient depends on the other tiles, so the tile functions are for "
             "inference. Call them under torch.no_grad()"

@@ -1,4 +1,4 @@
-"""What runtime/driver.py asks of the CUDA driver, and what it makes of the answers."""
+"""What jit/driver.py asks of the CUDA driver, and what it makes of the answers."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor

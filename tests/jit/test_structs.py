@@ -93,7 +93,7 @@ def test_header_declares_every_field_of_every_struct():
 def test_header_declares_every_constant():
     header = LIBRARY.headers["generated/constants.cuh"]
     declared = dict(re.findall(r"constexpr u32 k(\w+) = (\d+);", header))
-    assert declared.pop("WarpSize") == "32"
+    assert (declared.pop("WarpSize"), declared.pop("LargestCluster")) == ("32", "16")
     assert {name.upper(): int(value) for name, value in declared.items()} == {
         name.replace("_", ""): value
         for name, value in vars(constants).items()

@@ -54,7 +54,7 @@ def unfuse(model: object) -> None:
 def _apply_channels_last(
     roots: dict[str, nn.Module], converted: Container[nn.Module], report: Report
 ) -> None:
-    """Only to models with a converted norm: PyTorch's own may turn the layout back each time."""
+    """Moves the weights of each model that has a converted norm. A stock norm would undo it."""
     for name, root in roots.items():
         unapplied = f"channels_last=True was not applied to {name or 'the model'}"
         norms = [module for module in root.modules() if module in converted]

@@ -54,7 +54,7 @@ def _weight(norm: Node) -> Any:
 
 
 def _path(norm: Node) -> tuple[str, ...]:
-    """Dynamo writes it as Python, such as ``L['self'].blocks[0].norm``."""
+    """The attribute names that lead to the norm's module, from ``L['self'].blocks[0].norm``."""
     stack = list((norm.meta.get("nn_module_stack") or {}).values())
     source = (
         re.sub(r"getattr|\b[LG]\['args'\]\[0\]|\b[LG]\['\w+'\]", "", stack[-1][0]) if stack else ""

@@ -51,11 +51,11 @@ class Program:
         self.left_out: dict[Node, dict[str, str]] = {}  # likewise, with the reasons
 
     def refresh(self) -> None:
-        """Called between two rewrites, since each may have changed what shares memory."""
+        """Renews the account of memory. Each rewrite may have changed what shares it."""
         self.memory = Memory(self.graph)
 
     def nodes(self, *names: str) -> Iterator[Node]:
-        """Those that call one of these ops. The caller may remove nodes as it goes."""
+        """The nodes that call one of these ops. The caller may remove nodes as it goes."""
         return (
             node for node in list(self.graph.nodes) if name_of(node) in names and _is_in_graph(node)
         )
@@ -75,7 +75,7 @@ class Program:
         return node
 
     def add_norm(self, place: Node, value: Value, call: NormCall, stock: Node) -> Node:
-        """Just before ``place``. The report names it as it would the node ``stock``."""
+        """Adds our norm just before ``place``. The report gives it the name of ``stock``."""
         norm = self.call(place, value, norm_ops.norm, **call.keywords())
         norm.meta["nn_module_stack"] = stock.meta.get("nn_module_stack")
         self.absorbed[norm], self.left_out[norm] = [], {}
@@ -83,16 +83,16 @@ class Program:
         return norm
 
     def extend_norm(self, norm: Node, **terms: Any) -> None:
-        """Wraps it in one more step. Raises NoRoomError unless ``NormCall.has_room_for`` that."""
+        """Wraps the norm in one more step. Raises NoRoomError if its formula has no room."""
         norm.kwargs = NormCall.of(norm).extended(**terms).keywords()
 
     def substitute(self, norm: Node, **operands: Any) -> None:
-        """Gives it other nodes for operands that it has, or another ``out_dtype``."""
+        """Replaces operands that the norm has, or its ``out_dtype``."""
         assert operands.keys() <= norm.kwargs.keys(), f"{norm} lacks one of {list(operands)}"
         norm.kwargs = {**norm.kwargs, **operands}
 
     def move_norm(self, norm: Node, place: Node) -> bool:
-        """To just before ``place``, if its operands are there and the same."""
+        """Moves the norm to just before ``place``, if it computes the same there."""
         if norm is place or norm.next is place:
             return True
         start, end = sorted((norm, place))
@@ -114,11 +114,13 @@ class Program:
             new.meta["example_value"] = old.meta["example_value"]
         if old in self.saved_in_stock:
             self.saved_in_stock.add(new)
-        if old in self.in_other_layout:
-            self.in_other_layout.add(new)
-        elif not same_strides:
-            self.restrided.add(new)
+        if old in self.in_other_layout or not same_strides:
+            self.note_restrided(new, old)
         self.remove(old)
+
+    def note_restrided(self, new: Node, old: Node) -> None:
+        """Notes that ``new``, which has taken the readers of ``old``, may have other strides."""
+        (self.in_other_layout if old in self.in_other_layout else self.restrided).add(new)
 
     def retarget(self, node: Node, function: Any, /, *arguments: Any, **options: Any) -> None:
         """Has the node compute the same result with another function."""

@@ -18,7 +18,7 @@ _OF_A_MODULE = re.compile(
 
 
 def bracket_powers(module: GraphModule) -> None:
-    """FX prints ``(-1) ** n`` without its brackets in some releases."""
+    """Calls a function for ``(-1) ** n``, which FX prints without brackets in some releases."""
     for node in module.graph.find_nodes(op="call_function", target=operator.pow):
         if isinstance(node.args[0], int | float) and node.args[0] < 0:
             node.target = power
@@ -38,7 +38,7 @@ def checkpoints(module: GraphModule) -> list[tuple[Node, GraphModule]]:
 
 
 def restore_checkpoints(module: GraphModule) -> None:
-    """Dynamo's own op only leaves marks for a compiler. Run as it is, it saves no memory."""
+    """Puts real checkpoints in place of Dynamo's op, which only leaves marks for a compiler."""
     for call, _ in checkpoints(module):
         options = {name: value for name, value in call.kwargs.items() if name != "use_reentrant"}
         owned = [bool(_OF_A_MODULE.search(getattr(given, "name", ""))) for given in call.args[1:]]
@@ -47,7 +47,7 @@ def restore_checkpoints(module: GraphModule) -> None:
 
 
 def checkpoint(body: GraphModule, owned: tuple[bool, ...], *arguments: Any, **options: Any) -> Any:
-    """Dynamo makes arguments of the tensors that modules own, and those would be saved."""
+    """Checkpoints ``body``. Like stock, it saves no tensor that is ``owned`` by a module."""
     if context_fn := compat.checkpoint_context(body):
         options["context_fn"] = context_fn
     kept = {

@@ -24,7 +24,7 @@ from .program import Program
 
 
 def compile_kernels(programs: list[Program]) -> None:
-    """A wrong guess of a layout costs only time, and so does any failure here."""
+    """Compiles the kernels that these graphs should need. A wrong guess costs only time."""
     problems: dict[torch.device, set[Problem]] = {}
     for program in programs:
         for norm in program.nodes(NORM, SUM):

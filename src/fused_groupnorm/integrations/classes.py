@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from .. import modules, quirks
-from ..recomputation import settled
+from ..recomputation import as_in_first_run
 from . import diffusers, subclasses, timm
 from .adapter import Adapter
 from .guards import trust
@@ -77,7 +77,7 @@ def _subclass(stock: Any, adapter: Adapter, known: Any) -> type[nn.Module] | Non
         current = getattr(stock, name)
         if not adapter.is_exact:
             return run(current, module, *args, **kwargs)
-        if settled(module, current is known):
+        if as_in_first_run(module, current is known):
             return run(known, module, *args, **kwargs)
         refuse_if_sharded(module)
         return current(module, *args, **kwargs)

@@ -16,7 +16,7 @@ from ..jit import devices
 from ..norm.spec.dtypes import FLOAT_DTYPES
 from ..quirks.monai import is_meta_tensor
 from ..quirks.offloading import is_own_forward
-from ..recomputation import settled
+from ..recomputation import as_in_first_run
 from .swapping import is_swapped, stock_class
 
 Lookup = tuple[Any, str]  # an owner, and the name of a function that a call finds on it
@@ -59,7 +59,7 @@ def is_plain(module: nn.Module) -> bool:
         is_known = cls.forward is cls._swapped_forward and is_trusted(cls._stock_class)
     else:
         is_known = is_trusted(cls)
-    return settled(module, is_known and not has_hooks(module))
+    return as_in_first_run(module, is_known and not has_hooks(module))
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -75,7 +75,7 @@ def gets_kernels(module: nn.Module, input: object) -> bool:
     answer = (
         is_ordinary(input) and devices.is_usable(input.device) and not context.needs_stock_ops()
     )
-    return settled(module, answer)
+    return as_in_first_run(module, answer)
 
 
 def is_ordinary(tensor: object) -> TypeGuard[Tensor]:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .. import compat, context, modules
 from ..functional import group_norm
-from ..recomputation import settled
+from ..recomputation import as_in_first_run
 from . import layouts
 from .guards import gets_kernels, has_hooks, is_ordinary, is_trusted
 from .swapping import EqualsStock
@@ -43,7 +43,7 @@ def replaces_stock(norm: nn.Module, input: Any) -> bool:
         if not is_trusted(nn.GroupNorm):
             refuse_if_sharded(norm)
         return True
-    if not settled(norm, is_trusted(nn.GroupNorm)):
+    if not as_in_first_run(norm, is_trusted(nn.GroupNorm)):
         return False
     is_dtensor = hasattr(type(input), "device_mesh")
     return is_dtensor or (is_better_than_stock(norm, input) and has_ordinary_parameters(norm))
@@ -61,7 +61,7 @@ def is_better_than_stock(norm: nn.Module, input: Any) -> bool:
         and input.is_cpu
         and not (context.needs_stock_ops() or input.is_contiguous())
     )
-    return settled(norm, is_last_on_cpu)
+    return as_in_first_run(norm, is_last_on_cpu)
 
 
 def _process_group(module: nn.Module) -> Any:

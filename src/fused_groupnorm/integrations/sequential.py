@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from ..recomputation import settled
+from ..recomputation import as_in_first_run
 from .adapter import Pairs
 from .guards import activation_name, is_trusted
 from .norm import GroupNorm
@@ -18,7 +18,7 @@ class Sequential(nn.Sequential, metaclass=Swapped):
     _stock_class = nn.Sequential
 
     def forward(self, input: Any) -> Any:
-        if not settled(self, is_trusted(nn.Sequential)):
+        if not as_in_first_run(self, is_trusted(nn.Sequential)):
             return nn.Sequential.forward(self, input)  # type: ignore[no-untyped-call]
         layers: list[Any] = [*self, None]
         index, bias = 0, None

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..context import is_compiling
 from ..norm.spec.sizes import is_surely
-from ..recomputation import settled
+from ..recomputation import as_in_first_run
 from . import norm
 from .adapter import Adapter
 from .guards import is_ordinary, is_trusted
@@ -69,7 +69,7 @@ def _run(stock: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     is_stock = is_trusted(nn.GroupNorm) and (
         is_compiling() or _functions_now(F) == _PYTORCHS_FUNCTIONS
     )
-    if not (settled(module, is_stock) and norm.is_better_than_stock(module, input)):
+    if not (as_in_first_run(module, is_stock) and norm.is_better_than_stock(module, input)):
         return stock(module, *args, **kwargs)
     with _Catcher(module):
         return stock(module, *args, **kwargs)

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .errors import KernelError
-from .limits import WARP_SIZE
+from .limits import LARGEST_CLUSTER, WARP_SIZE
 from .structs import Struct
 
 SHARED_HEADERS = Path(__file__).parent / "headers"
+_SHARED_CONSTANTS = {"WARP_SIZE": WARP_SIZE, "LARGEST_CLUSTER": LARGEST_CLUSTER}
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +29,7 @@ class Library:
         """The text of the shared, the op's own and the generated headers, by include path."""
         numbers = "".join(
             f"constexpr u32 k{name.title().replace('_', '')} = {value:d};\n"
-            for name, value in {"WARP_SIZE": WARP_SIZE, **self.constants}.items()
+            for name, value in {**_SHARED_CONSTANTS, **self.constants}.items()
         )
         structs = "".join(struct.source() for struct in self.parameters.with_members())
         return {

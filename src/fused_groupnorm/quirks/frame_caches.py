@@ -32,13 +32,13 @@ _LENT = "_fused_groupnorm_lent"
 
 
 def has_caches(function: Any) -> bool:
-    """Only for code that is known to use them in this way."""
+    """Whether the function takes caches, and is from code that is known to use them in this way."""
     names = getattr(getattr(function, "__code__", None), "co_varnames", ())
     return any(function.__module__.startswith(_PACKAGES[n]) for n in _PACKAGES if n in names)
 
 
 def permissions_for(function: Any, may_free: bool) -> Permissions:
-    """``may_free`` if the graph has no other side effect that an error would lose."""
+    """What the pass may do to a function's caches. ``may_free`` allows emptying old ones."""
     if not has_caches(function):
         return Permissions()
     return Permissions(False, _new_caches, _is_old_cache, (_release_old_caches,) * may_free)

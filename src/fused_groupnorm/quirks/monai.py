@@ -20,5 +20,5 @@ def only_carries_metadata(tensor: Tensor, module: nn.Module) -> bool:
 
 
 def with_metadata_of(source: Any, result: Tensor) -> Any:
-    """What MONAI does after each op."""
+    """The result as a ``MetaTensor`` with the source's metadata, as MONAI makes after each op."""
     return source.update_meta([result.as_subclass(type(source))], torch.clone, [source], {})[0]

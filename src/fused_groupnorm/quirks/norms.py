@@ -13,7 +13,7 @@ _RMS_NAME = re.compile("rms_?norm|pixel_?norm", re.IGNORECASE)
 
 
 def norm_modules(modules: Iterable[nn.Module]) -> set[nn.Module]:
-    """Before there is a graph, an RMS norm shows only by its name and a convolution beside it."""
+    """Those that are norms. An RMS norm shows only by its name and a convolution beside it."""
     found = set()
     for module in modules:
         is_leaf = next(module.children(), None) is None

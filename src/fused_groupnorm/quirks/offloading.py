@@ -39,5 +39,5 @@ def holders(module: nn.Module) -> list[dict[str, Any]]:
 
 
 def is_offloaded_by_layer(module: nn.Module) -> bool:
-    """Dynamo can fail inside accelerate's hooks. If any layer has one, the outermost ones have."""
+    """Whether accelerate has hooked the module's children. Dynamo can fail inside such hooks."""
     return any("_hf_hook" in vars(child) for child in module.children())

@@ -11,7 +11,7 @@ _IGNORED_FIELDS = {"annotation", "returns", "type_comment", "type_params", "ctx"
 
 
 def syntax_tree(function: Any) -> ast.FunctionDef | None:
-    """None if there is no source. A wrapper gives its own tree, not the wrapped function's."""
+    """The function's own tree, not that of one that it wraps. None if there is no source."""
     try:
         source = inspect.getsource(function.__code__)
         # Not dedent, which a string or bracket continued further left would defeat.

@@ -22,7 +22,7 @@ def needs_stand_ins(module: nn.Module) -> bool:
 
 
 def _stand_ins(module: nn.Module) -> dict[str, Any]:
-    """By the name of the attribute that each replaces."""
+    """The module's stand-ins, by the name of the attribute that each replaces."""
     return hunyuan.stand_ins(module) | wan.stand_ins(module)
 
 

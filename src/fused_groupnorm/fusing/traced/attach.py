@@ -22,7 +22,7 @@ _lent_bindings = weakref.WeakKeyDictionary[nn.Module, list[Binding]]()
 
 
 def attach(roots: dict[str, nn.Module], named: dict[str, nn.Module]) -> Report:
-    """A second call goes on with the first one's report."""
+    """Binds entries to the model, and returns its report. A second call returns the same one."""
     entries = [
         entry for entry in map(binding.router_of, named.values()) if isinstance(entry, Entry)
     ]
@@ -42,7 +42,7 @@ def attach(roots: dict[str, nn.Module], named: dict[str, nn.Module]) -> Report:
 
 @contextlib.contextmanager
 def attached(root: nn.Module) -> Iterator[None]:
-    """For a model that others use unfused in between. Its graphs last from one time to the next."""
+    """Fuses a shared model for the length of a ``with`` only. Its graphs last until the next."""
     if root not in _lent_bindings:
         named = dict(root.named_modules())
         ledger, names = Ledger(named), {module: name for name, module in named.items()}

@@ -149,7 +149,7 @@ def router_of(module: nn.Module) -> Router | None:
 
 
 def bind(module: nn.Module, router: Router, method_names: Iterable[str]) -> None:
-    """Takes a module that is not bound yet."""
+    """Puts the router and these methods on a module that has none yet."""
     attributes = _Attributes(vars(module))
     methods = [Method(module, name) for name in method_names if name not in attributes]
     attributes.methods = list(map(weakref.ref, methods))

@@ -16,7 +16,7 @@ from torch.fx import Proxy
 
 from ... import compat, context, quirks
 from ...graph.targets import is_target
-from ...recomputation import settled
+from ...recomputation import as_in_first_run
 from .binding import Function, Method, Router
 from .ledger import Ledger
 from .tracing import Rerun, Tracer
@@ -48,7 +48,7 @@ class Entry(Router):
             return compat.call_with_hooks(module, args, kwargs)
 
     def run(self, module: nn.Module, function: Function, args: Any, kwargs: Any) -> Any:
-        if settled(module, _is_all_stock.get() or _is_watched()):
+        if as_in_first_run(module, _is_all_stock.get() or _is_watched()):
             return function(module, *args, **kwargs)
         tensors: list[Any] = [
             x for x in compat.leaves_of([*args, *kwargs.values()]) if isinstance(x, Tensor | Proxy)
@@ -59,11 +59,11 @@ class Entry(Router):
         is_on_gpu = _reaches_gpu(module, tensors)
         reason = self._why_stock(module, function, wrapped)
         shapes = tuple(tensor.shape for tensor in tensors)
-        del tensors  # or no cached frames could be freed during the call
+        del tensors  # the model may want to free one during the call
         if not is_on_gpu:
             self.ledger.skip_waiting(self._name, "it is not on an NVIDIA GPU")
             return _run_all_stock(function, (module, *args), kwargs)
-        if settled(module, bool(reason)):
+        if as_in_first_run(module, bool(reason)):
             self.ledger.note_stock(self._name, reason)
             return function(module, *args, **kwargs)
         if not wrapped:
@@ -97,7 +97,7 @@ class Entry(Router):
 
     @functools.cached_property
     def _structure(self) -> int:
-        """Modules that are built alike share graphs. Dynamo's guards keep that safe."""
+        """A hash of its layers' classes and sizes. Modules that are built alike share graphs."""
         module = self.module()
         return hash((*map(type, module.modules()), *(p.shape for p in module.parameters())))
 
@@ -154,7 +154,7 @@ def _is_lazy(module: nn.Module) -> bool:
 
 
 def _reaches_gpu(module: nn.Module, inputs: list[Tensor]) -> bool:
-    """Offloading may leave either the inputs or the weights elsewhere."""
+    """Whether an input or a weight is on a GPU. Offloading may leave either elsewhere."""
     if any(is_target(input.device) for input in inputs):
         return True
     tensors = *module.parameters(), *module.buffers()

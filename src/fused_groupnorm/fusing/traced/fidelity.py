@@ -11,7 +11,7 @@ from .patches import CALLED_BY_REWRITES, is_patched
 
 
 def why_unfaithful(module: GraphModule, needs_rerun: bool, is_first_frame: bool) -> str:
-    """Empty if the graph may run."""
+    """The reason, for the report, why the graph must not run. Empty if it may."""
     for owner, names in CALLED_BY_REWRITES.items():
         if patched := [name for name in names.split() if is_patched(owner, name)]:
             return f"PyTorch's {patched[0]} is patched"

@@ -15,6 +15,8 @@ _SECTIONS = "fused", "norm_only", "skipped"
 
 
 class Ledger:
+    """One model's report, and the graphs that its entries share."""
+
     def __init__(self, named: dict[str, nn.Module]) -> None:
         self.report = Report()
         self.tracers: dict[object, Any] = {}  # the model's entries share them
@@ -78,7 +80,7 @@ class Ledger:
         self._write_note("waiting", note if waiting else None)
 
     def _write_note(self, subject: object, note: str | None) -> None:
-        """In place of the last one on this subject."""
+        """Puts a note in the report in place of the last on this subject. None removes that."""
         old = self._notes.pop(subject, None)
         self.report.notes[:] = [other for other in self.report.notes if other != old]
         if note is not None:

@@ -48,7 +48,7 @@ class Used:
         self.ops |= {name, f"{name}_"}  # F.relu may call torch.relu_
 
     def add_code(self, code: types.CodeType, scope: dict[str, Any]) -> None:
-        """For the classes that it names, whose class methods need no instance."""
+        """Notes the classes that a function names, since class methods need no instance."""
         self.reads_environment |= not {"environ", "getenv"}.isdisjoint(code.co_names)
         named = [scope.get(name) for name in code.co_names]
         modules = [vars(each) for each in named if isinstance(each, types.ModuleType)]
@@ -61,7 +61,7 @@ def _is_users(cls: type) -> bool:
 
 
 class Watch:
-    """Each call of a model asks whether it ``holds``, so it looks only at what the graphs use."""
+    """Remembers the functions that some graphs stand for, and tells whether they still do."""
 
     def __init__(self) -> None:
         self._used = Used(ops=set(_OPS_OF_REWRITES))
@@ -126,5 +126,5 @@ class _State(NamedTuple):
 
 
 def _is_function(value: Any) -> bool:
-    """Dynamo guards plain data itself. A class counts, since it may be called."""
+    """Whether an attribute needs watching. Dynamo guards plain data itself."""
     return callable(value) or isinstance(value, property | classmethod)

@@ -53,7 +53,7 @@ def failure_of(error: Exception) -> Failure | None:
 
 
 class Plan:
-    """Made from a graph as Dynamo traced it."""
+    """How to undo one graph. It is made before the graph is rewritten."""
 
     def __init__(self, module: GraphModule) -> None:
         self._written = list(_written_inputs(module))
@@ -64,7 +64,7 @@ class Plan:
         self._switches: list[tuple[str, Callable[..., Any], Any, Any]] = []
 
     def guarded(self, module: GraphModule) -> Callable[..., Any]:
-        """Takes the rewritten graph."""
+        """The rewritten graph as a function that undoes its own work when it fails."""
         for node in _switches(module):
             args, kwargs = map_arg((node.args, node.kwargs), _result_of)
             self._switches.append((node.name, node.target, args, kwargs))  # type: ignore[arg-type]

@@ -92,7 +92,7 @@ class _Refusal(Exception):
 
 
 class _WeightsChanged(Exception):
-    """Raised before anything of a call has run."""
+    """A weight's dtype, strides or ``requires_grad`` changed. Nothing of the call has run yet."""
 
 
 _call: ContextVar[_Call | None] = ContextVar("call", default=None)
@@ -105,7 +105,7 @@ def _current() -> _Call:
 
 
 class Tracer:
-    """For one function of modules that are built alike."""
+    """Holds and runs the graphs of one function, for all modules that are built alike."""
 
     def __init__(self) -> None:
         self._versions: list[_Version] = []
@@ -170,7 +170,7 @@ class Tracer:
         return self._versions[0]
 
     def _forget_trace(self, call: _Call) -> None:
-        """It was the error that stopped Dynamo. A good call should not inherit that."""
+        """Drops what a call that raised has left, since its error may have broken the graph."""
         call.version.given_up.difference_update(call.given_up)
         if call.has_broken_graph and call.version in self._versions:
             self._versions.remove(call.version)
@@ -240,7 +240,7 @@ def _on_frame(frame: Any, convert: Callable[[], Any]) -> Any:
 
 
 def _is_helper(frame: Any) -> bool:
-    """Whether it may call norms itself, as the ``_forward`` that a ``forward`` calls does."""
+    """Whether a frame has a fused module at hand, as the ``_forward`` of a ``forward`` does."""
     package = frame.f_globals.get("__name__", "").partition(".")[0]
     modules = (value for value in frame.f_locals.values() if isinstance(value, nn.Module))
     has_entry = any(router_of(module) is not None for module in modules)

@@ -30,7 +30,7 @@ from ..program import Program, only_reader, readers
 
 
 def move_biases_past_views(program: Program) -> None:
-    """For a convolution of frames that are folded into the batch, and then unfolded."""
+    """Adds a convolution's bias after the views that unfold its batch into frames again."""
     for conv in program.nodes(*CONVOLUTIONS):
         end, dim = conv, 1 if _bias(conv) else None
         while dim is not None and (view := only_reader(end)) and input_of(view) is end:
@@ -74,7 +74,7 @@ def defer_biases(program: Program) -> None:
 
 
 def add_bias_separately(program: Program, conv: Node) -> Node | None:
-    """Returns the sum, or None if the convolution has no bias."""
+    """Moves a convolution's bias into a sum after it, which it returns. None without a bias."""
     return _bias(conv) and _settle(program, conv, _take_bias(program, conv, conv))
 
 
@@ -125,7 +125,7 @@ def _readers_take_term(program: Program, node: Node, may_owe: set[Node]) -> bool
 
 
 def _passes_term_on(conv: Node, input: Node) -> bool:
-    """A pointwise convolution maps a per-channel term to another one."""
+    """Whether it is a pointwise convolution, which maps a per-channel term to another one."""
     given = arguments_of(conv, *CONVOLUTIONS)
     roles = [name for name, argument in given.items() if argument is input]
     is_pointwise = roles == ["input"] and has_geometry(conv, 1, 0)
@@ -158,7 +158,7 @@ def _may_skip(program: Program, total: Node) -> bool:
 
 
 def _take_bias(program: Program, conv: Node, result: Node) -> Node:
-    """Shaped to be added to ``result``."""
+    """Removes the convolution's bias, and returns a view of it that can be added to ``result``."""
     bias, ones = _bias(conv), (1,) * (known(result).rank - 2)
     set_argument(conv, "bias", None)
     value = known(bias)._replace(shape=(*known(bias).shape, *ones), order=None)
@@ -180,18 +180,18 @@ def _total(program: Program, place: Node, terms: list[Node]) -> Node:
 
 
 def _settle(program: Program, total: Node, term: Node) -> Node:
-    """Adds what a sum owes."""
+    """Adds the owed ``term`` just after ``total``, and gives its readers that sum."""
     place, value = total.next, known(total)
     term = _cast(program, place, term, value.dtype)
     settled = program.call(place, value, operator.add, total, term)
     total.replace_all_uses_with(settled, lambda user: user is not settled)
     settled.meta["example_value"] = total.meta.get("example_value")
-    program.restrided.add(settled)
+    program.note_restrided(settled, total)
     return settled
 
 
 def _cast(program: Program, place: Node, term: Node, dtype: torch.dtype) -> Node:
-    """Under autocast a bias is wider than the tensor, and would widen it."""
+    """The term in this dtype. Under autocast a bias is wider than the tensor."""
     if known(term).dtype == dtype:
         return term
     return program.call(place, known(term)._replace(dtype=dtype), "to", term, dtype)

@@ -19,7 +19,7 @@ _PADDING, _FRONT = "the padding", "the cached frames"
 
 
 def pad_in_convolutions(program: Program) -> None:
-    """A convolution pads with zeros for free, but both sides of a dimension alike."""
+    """Moves zeros that are the same on both sides into a convolution's own, free padding."""
     for pad in program.nodes("pad"):
         given, conv = _padding_of(pad), only_reader(pad)
         options = arguments_of(conv, "conv1d", "conv2d", "conv3d")
@@ -53,7 +53,7 @@ def pad_in_convolutions(program: Program) -> None:
 
 
 def skip_zero_frames(program: Program) -> None:
-    """A causal convolution of one frame would spend most of its taps on the zeros before it."""
+    """Gives a causal convolution of one frame only its last tap. The others meet zeros."""
     for pad in program.nodes("pad"):
         given, conv = _padding_of(pad), only_reader(pad)
         options = arguments_of(conv, "conv3d")
@@ -81,7 +81,7 @@ def skip_zero_frames(program: Program) -> None:
 
 
 def pad_in_norms(program: Program) -> None:
-    """The norm writes into the larger tensor."""
+    """Has a norm write straight into the padded or joined tensor that is made of its result."""
     for norm in program.norms():
         for user in readers(norm):
             if _take_repeated_frames(program, norm, user) or _take_padding(program, norm, user):
@@ -89,7 +89,7 @@ def pad_in_norms(program: Program) -> None:
 
 
 def _may_skip(program: Program, pad: Node, conv: Node) -> bool:
-    """In training the convolution saves what it reads, which then must never change."""
+    """Whether the convolution may read, and in training save, the unpadded tensor."""
     source, memory = input_of(pad), program.memory
     is_safe = memory.is_private(source) or not known(conv).requires_grad
     return is_safe and bool(known(conv).order) and memory.can_move_read([source], pad, conv)
@@ -116,7 +116,7 @@ def _joined_frames(node: Node) -> list[Node]:
 
 
 def _take_padding(program: Program, norm: Node, user: Node) -> bool:
-    """``F.pad(norm)``, ``cat([front, norm])``, or the first around the second."""
+    """Absorbs ``F.pad(norm)``, ``cat([front, norm])``, or the first around the second."""
     parts, rank = _joined_frames(user), known(norm).rank
     front = parts[0] if len(parts) == 2 and parts[1] is norm and parts[0] is not norm else None
     result: Any = only_reader(user) if front and len(user.users) == 1 else user
@@ -176,7 +176,7 @@ def _take_repeated_frames(program: Program, norm: Node, user: Node) -> bool:
 
 
 def _copies_of_frame(part: Any, norm: Node, frame: slice) -> int:
-    """Zero if the part is anything but copies of this frame of the norm."""
+    """How many copies of this frame of the norm the part is. Zero if it is anything else."""
     count = 1
     if name_of(part) == "repeat" and not part.kwargs:
         part, *repeats = part.args
@@ -211,7 +211,7 @@ def _enlarge(program: Program, norm: Node, result: Node, options: dict[str, Any]
 
 
 def _give_interior(program: Program, norm: Node, users: list[Node]) -> None:
-    """They get the last frames of the enlarged tensor."""
+    """Has these users of the norm read the last frames of its enlarged result."""
     place = norm.next
     frames = program.call(place, None, "size", NormCall.of(norm).input, _FRAMES)
     start = program.call(place, None, operator.neg, frames)

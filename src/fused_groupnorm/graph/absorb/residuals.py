@@ -37,7 +37,7 @@ def choose_sums(program: Program) -> None:
 
 
 def _frees_in_stock(total: Node) -> bool:
-    """Backward frees what our norm has saved. That only shows if stock allows a second pass."""
+    """Whether stock, too, allows only one backward pass through the sum, as after a convolution."""
     return any(
         name_of(side) in CONVOLUTIONS and known(side).requires_grad for side in sides_of(total)
     )

@@ -49,7 +49,7 @@ def fold_upsampling(program: Program) -> None:
 
 
 def fold_upsampling_of_frames(program: Program) -> None:
-    """A video's frames are repeated, joined and padded first, which now happens to small frames."""
+    """The same for videos. Their frames are now repeated, joined and padded while still small."""
     for conv in program.nodes("conv3d"):
         given = arguments_of(conv, "conv3d")
         if not (_is_worth_folding(conv) and known(conv).rank == 5):
@@ -90,7 +90,7 @@ def _transpose(program: Program, conv: Node, source: Node, stride: Any, padding:
 
 
 def _factors(node: Any) -> list[int] | None:
-    """Of a nearest upsampling that doubles the height and width, at every size of its graph."""
+    """Its factors, if the node is a nearest upsampling that always doubles a frame's sides."""
     given = arguments_of(node, "interpolate")
     small = value_of(given.get("input"))
     if not (small and value_of(node) and (given["size"] is None or small.is_static)):
@@ -100,7 +100,7 @@ def _factors(node: Any) -> list[int] | None:
 
 
 def _upsampling_before(node: Any) -> list[Node]:
-    """Last first: the upsampling, and the casts to float32 and back that may surround it."""
+    """The upsampling that ends in this node, with any casts around it, from last to first."""
     steps = [node, input_of(node)] if name_of(node) in CASTS else [node]
     if not (_factors(steps[-1]) and value_of(node)):
         return []

@@ -39,7 +39,7 @@ def dimension_after(view: Node, dim: int) -> int | None:
 
 
 def only_dimension(dims: object, rank: int) -> int | None:
-    """Takes the ``dim`` of an op, which may be negative or in a list."""
+    """An op's ``dim``, which may be negative or in a list, as one index. None for several."""
     if isinstance(dims, tuple | list) and len(dims) == 1:
         dims = dims[0]
     return dims % rank if type(dims) is int and rank else None

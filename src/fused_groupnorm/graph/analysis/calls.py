@@ -135,7 +135,7 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
 
 
 def name_of(node: object) -> str:
-    """Empty for what is not one of PyTorch's own ops, such as a user's replacement for one."""
+    """The op's name, such as "add". Empty unless it is ours or PyTorch's own, and unpatched."""
     if not isinstance(node, Node) or node.kwargs.get("out") is not None:
         return ""
     if node.op == "call_method":
@@ -174,7 +174,7 @@ def input_of(node: Node) -> Any:
 
 
 def set_argument(node: Node, name: str, value: Any) -> None:
-    """Takes a node that ``arguments_of`` knows."""
+    """Replaces an argument by its name, in a node that ``arguments_of`` knows."""
     place = list(arguments_of(node, name_of(node))).index(name)
     if place < len(node.args):
         node.update_arg(place, value)
@@ -210,7 +210,7 @@ def has_geometry(conv: Node, size: int, padding: int | None) -> bool:
 
 
 def is_everywhere(argument: object, number: float) -> bool:
-    """Takes an argument that is one number, or one for each dimension."""
+    """Whether an argument, such as a stride, is this number in every dimension."""
     numbers = argument if isinstance(argument, tuple | list) else [argument]
     return all(is_number(each, number) for each in numbers)
 

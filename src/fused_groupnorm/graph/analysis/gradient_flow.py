@@ -108,7 +108,7 @@ def shared_gradients(graph: Graph) -> dict[Node, set[Share]]:
 def _buffers_from(
     user: Node, node: Node, own: set[tuple[object, bool]]
 ) -> set[tuple[object, bool]]:
-    """Those of the gradient that ``user``, whose own lies in ``own``, gives to ``node``."""
+    """The buffers of the gradient that ``user`` gives to ``node``. ``own`` are the user's."""
     name, value, result = name_of(user), value_of(node), value_of(user)
     if name == NORM and value:
         call = NormCall.of(user)

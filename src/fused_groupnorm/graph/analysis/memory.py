@@ -94,11 +94,11 @@ class Memory:
         return True
 
     def is_written_after(self, value: Node, place: Node) -> bool:
-        """By an in-place op of this graph."""
+        """Whether an in-place op of this graph writes to the value after ``place``."""
         return any(place < write for root in self.roots(value) for write in self._writes[root])
 
     def is_constant_after(self, value: Node, place: Node) -> bool:
-        """As far as this graph's own in-place ops go, also through another input's memory."""
+        """Whether no op after ``place`` can write to the value, even through another input."""
         is_exposed = bool(self.roots(value) & self._exposed)
         may_be_written = is_exposed and any(place < write for write in self._outside_writes)
         return not (may_be_written or self.is_written_after(value, place))
@@ -111,7 +111,7 @@ class Memory:
         )
 
     def may_change_after(self, value: Node, place: Node) -> bool:
-        """In this graph, or after it has returned."""
+        """Whether this graph may write to the value later, or the caller may afterwards."""
         is_reachable = any(r in self._exposed or r in self._returned for r in self.roots(value))
         return is_reachable or self.is_written_after(value, place)
 
@@ -126,7 +126,7 @@ class Memory:
         return True
 
     def last_reader(self, input: Node) -> Node | None:
-        """Of an input of the graph or any view of it. None if it may be used afterwards."""
+        """The last node that reads an input or a view of it. None if it may be used afterwards."""
         sharers = self._sharers[input]
         if input in self._returned or self._writes[input] or any(map(is_opaque, sharers)):
             return None
@@ -194,7 +194,7 @@ def is_opaque(node: Node) -> bool:
 
 
 def is_size(node: Node) -> bool:
-    """A size, or arithmetic on sizes, which no write can change."""
+    """Whether the node is a size or arithmetic on sizes, which no write can change."""
     example = node.meta.get("example_value")
     if is_size_query(node):
         return True
@@ -208,7 +208,7 @@ def _only_reads_state(node: Node) -> bool:
 
 
 def _is_number(node: Node) -> bool:
-    """Sizes, and the arithmetic on them."""
+    """Whether the node's result is a Python number, such as a size."""
     example = node.meta.get("example_value")
     if is_size_query(node):
         return True

@@ -57,12 +57,12 @@ class NormCall:
         return NormCall(**keywords)
 
     def keywords(self) -> dict[str, Any]:
-        """Without the defaults, each of which would cost host time."""
+        """The fields that differ from their defaults. Passing the others would cost host time."""
         values = {field: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {field.name: value for field, value in values.items() if value != field.default}
 
     def tensors(self) -> dict[str, Node]:
-        """Those that the call has."""
+        """The tensor operands that the call has, by name."""
         return {name: node for name in (*NAMES, "front") if (node := getattr(self, name))}
 
     def roles_of(self, node: Node) -> list[str]:

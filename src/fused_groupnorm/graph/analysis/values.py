@@ -46,7 +46,7 @@ class Value(NamedTuple):
         return self.rank <= other.rank and all(size in (1, full) for size, full in pairs)
 
     def is_dense_in(self, order: Order) -> bool:
-        """Whatever the strides of its dimensions of size 1 are."""
+        """Whether it is dense in this order, if dimensions of size 1 are left out."""
         own, other = ([d for d in dims if self.shape[d] > 1] for dims in (self.order or (), order))
         return self.order is not None and own == other
 
@@ -65,7 +65,7 @@ class Value(NamedTuple):
 
 
 def value_of(node: object) -> Value | None:
-    """None for all but a plain dense tensor whose sizes do not depend on data."""
+    """What the node computes. None unless it is a plain tensor of sizes that can be known."""
     if not isinstance(node, Node):
         return None
     if _KEY not in node.meta:
@@ -103,7 +103,7 @@ def _traced(sizes: Any) -> tuple[Any, ...]:
 
 
 def _order(shape: tuple[int, ...], strides: tuple[int, ...]) -> Order | None:
-    """Places dimensions of size 1 by their strides too, since PyTorch guesses layouts from them."""
+    """The dimensions by stride. Those of size 1 count, since PyTorch guesses layouts from them."""
     order = tuple(sorted(range(len(shape)), key=lambda dim: (-strides[dim], shape[dim] == 1)))
     dense = strides_in(order, shape)
     is_dense = all(size == 1 or a == b for size, a, b in zip(shape, strides, dense, strict=True))

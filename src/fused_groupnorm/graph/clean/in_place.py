@@ -54,7 +54,7 @@ def _is_unseen(program: Program, node: Node) -> bool:
 
 
 def _computed_dtype(node: Node) -> torch.dtype:
-    """An in-place op computes in the promoted type too, and then rounds to its target's."""
+    """The dtype that an in-place op computes in, before it rounds to its target's."""
     dtype = known(node).dtype
     for operand in map(known, node.all_input_nodes):
         dtype = torch.promote_types(dtype, operand.dtype) if operand.rank else dtype

@@ -28,7 +28,7 @@ _SAVES_NO_RESULT = CONVOLUTIONS | {"add", "sub", "mul", "div", "cat", "linear", 
 
 
 def drop_identities(program: Program) -> None:
-    """Idle dropout, and a cast to the same type, return the very tensor that they were given."""
+    """Removes idle dropout and casts to the same type, which return the tensor itself."""
     for node in program.nodes(*CASTS, *DROPOUTS, *(f"{name}_" for name in DROPOUTS)):
         source = input_of(node)
         if value_of(node) and value_of(source):
@@ -38,13 +38,13 @@ def drop_identities(program: Program) -> None:
 
 
 def drop_telemetry(program: Program) -> None:
-    """Slicing a ``ModuleList`` leaves a call in the graph that no rewrite could look past."""
+    """Removes the logging call that slicing a ``ModuleList`` leaves, which blocks rewrites."""
     for node in program.nodes(compat.TELEMETRY_FUNCTION):
         program.remove(node)
 
 
 def hoist_size_queries(program: Program) -> None:
-    """Asks the earliest tensor of that shape, so that later ones can be fused away."""
+    """Asks the earliest tensor of a shape for its size, so that later ones can be fused away."""
     for node in [node for node in program.graph.nodes if is_size_query(node)]:
         asked = source = input_of(node)
         while earlier := _source_of_shape(source):
@@ -56,17 +56,14 @@ def hoist_size_queries(program: Program) -> None:
 
 
 def drop_unused_slices(program: Program) -> None:
-    """Those of which the model only wanted the shape."""
+    """Removes the slices of which the model only wanted the shape."""
     for node in program.nodes("getitem"):
         if value_of(node):
             program.remove(node)
 
 
 def share_repeats(program: Program) -> None:
-    """CogVideoX slices, upsamples and joins the same latent for each of its norms.
-
-    And each block of a UNet activates the same time embedding.
-    """
+    """Computes a repeated op once, such as each block's activation of one time embedding."""
     earlier: dict[str, Node] = {}
     ends = ends_of_gradients(program.graph)
     for node in program.nodes("getitem", "interpolate", "cat", "silu"):
@@ -83,7 +80,7 @@ def share_repeats(program: Program) -> None:
 
 
 def split_into_slices(program: Program) -> None:
-    """The account of layouts knows of no op with several results."""
+    """Turns ``split`` into ``narrow``, since the layout phase knows no op with several results."""
     for split in program.nodes("split"):
         source, sizes, dim = arguments_of(split, "split").values() or (None, None, None)
         if not (value_of(source) and isinstance(sizes, tuple | list)):
@@ -99,7 +96,7 @@ def split_into_slices(program: Program) -> None:
 
 
 def drop_copies(program: Program) -> None:
-    """Division by 1, empty padding and the like, unless the copy's own memory matters."""
+    """Removes division by 1, empty padding and the like, unless the copy's own memory matters."""
     for node in program.nodes("div", "mul", "pad", "clone"):
         source, value = _copied_by(node), value_of(node)
         if source is None or value is None or value != value_of(source) or not value.order:
@@ -116,7 +113,7 @@ def drop_copies(program: Program) -> None:
 
 
 def drop_idle_contiguous(program: Program) -> None:
-    """Only before a norm, where it would hide a residual sum. It returns the very tensor."""
+    """Removes a ``contiguous`` that copies nothing, where it hides a residual sum from a norm."""
     for node in program.nodes("contiguous"):
         value, users = value_of(node), readers(node)
         names = set(map(name_of, users))

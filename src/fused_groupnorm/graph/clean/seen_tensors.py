@@ -30,7 +30,7 @@ def unmark_seen_tensors(program: Program) -> None:
 
 
 def unmarked_readers(node: Node) -> list[Node]:
-    """Empty unless the node has a gradient, and is seen from outside."""
+    """The ops that read a tensor directly, if it has a gradient and is seen from outside."""
     value, users = value_of(node), readers(node)
     outside = [user for user in users if user.op == "output" or is_opaque(user)]
     if not (outside and value and value.requires_grad) or node.op == "placeholder":

@@ -36,7 +36,7 @@ def use_our_kernel(program: Program) -> None:
 
 
 def _saved_in_stock(norm: Node, call: NormCall) -> list[Node]:
-    """PyTorch's GroupNorm saves its input and weight, unless it makes a copy of them first."""
+    """What the stock norm saves for backward: its input and weight, unless it copies them."""
     if name_of(norm) not in ("group_norm", "instance_norm"):
         return list(call.tensors().values())
     given = filter(None, [call.input, call.weight if name_of(norm) == "group_norm" else None])
@@ -49,7 +49,7 @@ def _saved_in_stock(norm: Node, call: NormCall) -> list[Node]:
 
 
 def why_skipped(node: Node) -> str:
-    """Takes a norm. Empty if our kernel can run it."""
+    """Why our kernel cannot run this norm, for the report. Empty if it can."""
     if name_of(node) == "instance_norm":
         given = arguments_of(node, "instance_norm")
         if (
@@ -72,7 +72,7 @@ def why_skipped(node: Node) -> str:
 
 
 def _arguments(node: Node) -> dict[str, Any]:
-    """By the names of ``NormCall``'s fields."""
+    """A norm's arguments, by the names of ``NormCall``'s fields."""
     given = arguments_of(node, "group_norm", "instance_norm")
     names = "input", "num_groups", "weight", "bias", "eps"
     return _our_own_call(node) or {name: given.get(name) for name in names}

@@ -40,7 +40,7 @@ class _Spelling:
 
 
 def may_be_rms_norm(node: Node) -> bool:
-    """A quick look, before the ops that could hide the rest of it are gone."""
+    """Whether the op could be part of an RMS norm. It needs no cleaned graph."""
     value = value_of(node) if name_of(node) in ("normalize", "rms_norm", "sqrt", "rsqrt") else None
     return bool(value and value.rank >= 3 and is_target(value.device))
 
@@ -70,7 +70,7 @@ def use_rms_kernel(program: Program) -> None:
 
 
 def _saved_in_stock(found: _Spelling) -> list[Node]:
-    """Its products save their factors, but of a tensor that is widened first, only the copy."""
+    """What the stock ops save for backward: the weight, and the input unless it is widened."""
     source = known(found.input)
     is_widened = any(known(part).dtype.itemsize > source.dtype.itemsize for part in found.parts)
     factors = [found.options.get("weight"), None if is_widened else found.input]
@@ -78,7 +78,7 @@ def _saved_in_stock(found: _Spelling) -> list[Node]:
 
 
 def _spelling_at(node: Node) -> _Spelling | None:
-    """Takes the op that divides by the norm."""
+    """The RMS norm in which this node divides by the root, if there is one."""
     value = value_of(node)
     found = _division(node) if value and value.rank >= 3 and value.elements > 1 else None
     if found is None or not (value and value.is_float and is_target(value.device)):

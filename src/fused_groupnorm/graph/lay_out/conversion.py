@@ -76,12 +76,12 @@ class _Layouts:
                 self._pin(node)
 
     def _reads_other_layout(self, node: Node) -> bool:
-        """Our norm keeps the layout of its input, where PyTorch's may not."""
+        """Whether this is our norm, keeping an input's layout that PyTorch's would not."""
         source = value_of(input_of(node)) if name_of(node) == NORM else None
         return bool(source and source.order != known(node).order)
 
     def _is_one_of_many_clones(self, node: Node) -> bool:
-        """If they all need stock's strides, their source is better restored once."""
+        """Whether it is a clone that needs stock's strides, of a source better restored once."""
         source: Any = input_of(node) if name_of(node) == "clone" else None
         if not (value_of(node) and value_of(source) and known(source).order):
             return False
@@ -171,7 +171,7 @@ class _Layouts:
             user.replace_input_with(node, restored)
 
     def _order_now(self, node: Node) -> Order | None:
-        """For its gradient, where a wrong guess costs only time."""
+        """The node's present layout, if known. It is for its gradient, where a miss costs time."""
         if node in self._turned:
             return channels_last(known(node).rank)
         return None if node in self._changed else known(node).order
@@ -224,7 +224,7 @@ class _Layouts:
 
 
 def _gradient_order(input: Node, user: Node) -> Order:
-    """In the stock model, where those of a convolution or norm have the layout of its result."""
+    """The layout of the gradient that ``user`` gives to ``input`` in the stock model."""
     rank, result = known(input).rank, known(user)
     contiguous = tuple(range(rank))
     if known(input).order == contiguous and name_of(user) not in (NORM, *CONVOLUTIONS):

@@ -31,7 +31,7 @@ def shuffle_in_one_copy(program: Program) -> None:
 
 
 def _views_into_region(program: Program, permute: Node) -> list[Node]:
-    """Those that leave the batch and the channels alone, if only a region reads their result."""
+    """The views from the permute to a channels-last region. Empty if anything else reads them."""
     chain = [permute]
     while len(chain[-1].users) == 1 and program.memory.is_private(chain[-1]):
         (user,) = chain[-1].users

@@ -64,6 +64,6 @@ def takes_any_layout(program: Program, node: Node) -> bool:
 
 
 def _is_known(node: Node) -> bool:
-    """A tensor subclass may handle an op in its own way."""
+    """Whether it is a plain tensor or no tensor. A subclass may handle an op in its own way."""
     example = node.meta.get("example_value")
     return value_of(node) is not None or not hasattr(example, "stride")

@@ -23,14 +23,14 @@ def multiply_pointwise(program: Program) -> None:
 
 
 def convolve_frames_as_images(program: Program) -> None:
-    """For a volume of one frame, cuDNN may have only a kernel without tensor cores."""
+    """Uses ``conv2d`` for volumes of one frame, where cuDNN's may lack tensor cores."""
     for conv in program.nodes("conv3d"):
         if conv in program.single_frames:
             program.retarget(conv, conv_ops.frame_convolution, **arguments_of(conv, "conv3d"))
 
 
 def fork_for_autocast(program: Program) -> None:
-    """In training, for a float32 result that convolutions cast while it has other readers too."""
+    """In training, casts a float32 result once for all convolutions that read it."""
     for norm in program.norms():
         value, users = known(norm), readers(norm)
         dtypes = {user: dtype_read_by(user, norm) for user in users}

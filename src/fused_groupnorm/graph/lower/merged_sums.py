@@ -39,7 +39,7 @@ def merge_sums(program: Program) -> None:
 
 
 def _before_cast(program: Program, term: Node, norm: Node) -> Node:
-    """The kernel takes a float32 bias as it is."""
+    """The float32 bias behind a cast to the sum's dtype, which the kernel takes as it is."""
     source: Any = input_of(term) if name_of(term) in CASTS else None
     value = value_of(source)
     is_wider = value and value.is_float and value.dtype.itemsize == 4

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import compat
-from ...context import is_transforming, needs_graph
+from ...context import is_transforming, needs_autograd
 from .orders import Order, strides_in
 
 
@@ -40,13 +40,13 @@ def _reordered(tensor: Tensor, order: Order, gradient_order: Order | None) -> Te
         permuted = tensor.permute(order)
         dense = permuted.contiguous().flatten().view(permuted.shape)
         return dense.movedim(tuple(range(len(order))), order)
-    if needs_graph((tensor,)):
+    if needs_autograd((tensor,)):
         return _reorder(tensor, order, gradient_order)
     return _in_order(tensor, order)
 
 
 def _in_order(tensor: Tensor, order: Order) -> Tensor:
-    """Without autograd. Where only dimensions of size 1 have other strides, nothing is copied."""
+    """``reordered`` without autograd. If only dimensions of size 1 differ, nothing is copied."""
     strides = strides_in(order, tensor.shape)
     if tensor.permute(order).is_contiguous():
         return tensor.as_strided(tensor.shape, strides).detach()
@@ -54,7 +54,7 @@ def _in_order(tensor: Tensor, order: Order) -> Tensor:
 
 
 class _Reorder(torch.autograd.Function):
-    """PyTorch's own copy would pass the gradient on in the layout of the other side."""
+    """A copy into one layout whose gradient goes back in another. ``None`` leaves a layout."""
 
     @staticmethod
     def forward(
@@ -81,7 +81,7 @@ def forked(tensor: Tensor, dtype: torch.dtype, count: int) -> tuple[Tensor, ...]
 
 
 class _Fork(torch.autograd.Function):
-    """Autograd would widen each narrow gradient in a pass of its own, and then add them up."""
+    """Widens and adds up the readers' gradients together, where autograd takes two passes."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, dtype: torch.dtype, count: int) -> tuple[Tensor, ...]:

@@ -10,7 +10,7 @@ from ...norm.spec.dtypes import real_dtype
 
 
 def pointwise_convolution(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """A matrix product adds its bias as it writes, where a convolution takes another pass."""
+    """A 1x1 convolution as a matrix product, which adds its bias without another pass."""
     return F.linear(input.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
 
 

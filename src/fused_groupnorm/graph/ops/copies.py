@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...context import is_plain_eager, needs_graph
+from ...context import is_plain_eager, needs_autograd
 from ...norm import reference
 from ...norm.spec.form import Form
 from .autograd_ops import reordered
@@ -31,7 +31,7 @@ def joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
 
 
 def stacked(tensors: Sequence[Tensor], dim: int) -> Tensor:
-    """Along a spatial dimension. Channels stay innermost if they are."""
+    """``torch.stack`` along a spatial dimension. Channels stay innermost if they are."""
     if tensors[0].stride(1) != 1:
         return torch.stack(tuple(tensors), dim)
     return torch.stack([tensor.movedim(1, -1) for tensor in tensors], dim - 1).movedim(-1, 1)
@@ -44,7 +44,7 @@ def repeated_channels(input: Tensor, repeats: int) -> Tensor:
 def shuffled(input: Tensor, bias: Tensor | None) -> Tensor:
     """A copy of a permuted tensor of any rank, plus a bias of its shape."""
     moved = input.movedim(1, -1)
-    if needs_graph((input, bias)) or not is_plain_eager():
+    if needs_autograd((input, bias)) or not is_plain_eager():
         moved = moved if bias is None else moved + bias.movedim(1, -1)
         dense = moved.clone(memory_format=torch.contiguous_format)
     elif bias is None:
@@ -66,14 +66,14 @@ def padded(input: Tensor, pad: Sequence[int], mode: str, value: float | None) ->
 
 
 def upsampled(input: Tensor, **options: Any) -> Tensor:
-    """Takes the arguments of ``F.interpolate``."""
+    """``F.interpolate``, with a channels-last result."""
     factors = nearest_factors(input.shape, options) if is_plain_eager() else None
     if factors is None:
         is_volume = input.dim() == 5  # whose kernels are contiguous ones
         result = F.interpolate(input.contiguous() if is_volume else input, **options)
         return reordered(result, channels_last(input.dim()))
     moved = input.movedim(1, -1)
-    source = moved if needs_graph((input,)) else _in_words(moved)
+    source = moved if needs_autograd((input,)) else _in_words(moved)
     samples, *sizes, width = source.shape
     pairs = list(zip(sizes, factors, strict=True))
     source = source.reshape(samples, *(n for size in sizes for n in (size, 1)), width)
@@ -133,7 +133,7 @@ class _PadEdges(torch.autograd.Function):
 
 
 def _in_words(tensor: Tensor) -> Tensor:
-    """PyTorch's strided copy moves one element per load, so wide elements make it fast."""
+    """A view in 8-byte words if possible. PyTorch's strided copy moves one element per load."""
     per_word = _WORD.itemsize // tensor.itemsize
     counts = tensor.shape[-1], tensor.storage_offset(), *tensor.stride()[:-1]
     fits = tensor.stride(-1) == 1 and not any(count % per_word for count in counts)

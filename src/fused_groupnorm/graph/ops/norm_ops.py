@@ -84,7 +84,7 @@ def kernel_arguments(
 
 
 def _with_rms_parameters(operands: Operands, length: float | None) -> Operands:
-    """Spelled out in PyTorch's ops, they may have any dtype, and dimensions of size 1."""
+    """Flattens and casts an RMS norm's weight and bias, and folds ``length`` into the weight."""
     input, residual, weight, bias = (
         operands.input,
         operands.residual,

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import compat
-from ...context import is_plain_eager, is_plain_gradient, is_transforming, needs_graph
+from ...context import is_plain_eager, is_plain_gradient, is_transforming, needs_autograd
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -20,7 +20,7 @@ def snapshots(*tensors: Tensor) -> Sequence[Tensor]:
     """Copies for a norm to save, in place of tensors that may change before backward."""
     if not is_plain_eager():
         return [tensor.clone() for tensor in tensors]
-    return _snapshots(*tensors) if needs_graph(tensors) else compat.copies_of(tensors)
+    return _snapshots(*tensors) if needs_autograd(tensors) else compat.copies_of(tensors)
 
 
 class _Snapshots(torch.autograd.Function):
@@ -51,7 +51,7 @@ class _OwnGradients(torch.autograd.Function):
 
 
 def channels_last_weights(*weights: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
-    """For convolutions in that layout and dtype. The weights and their gradients are contiguous."""
+    """Readies contiguous weights for channels-last convolutions. Gradients stay contiguous."""
     return weights if is_transforming() else _weights(dtype, *weights)
 
 
@@ -94,7 +94,7 @@ def projections(
 
 def _joined(parameters: Sequence[Tensor]) -> Tensor:
     """``torch.cat``, whose own backward would give them all slices of one gradient."""
-    if is_transforming() or not needs_graph(parameters):
+    if is_transforming() or not needs_autograd(parameters):
         return torch.cat(tuple(parameters))
     return _join(*parameters)
 

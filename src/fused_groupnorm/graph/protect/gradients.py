@@ -17,9 +17,9 @@ _MOST_IN_BATCH = 16
 
 
 def copy_what_may_change(program: Program) -> None:
-    """Our norm saves more than the ops that it replaces: biases, terms and what they are added to.
+    """Gives each norm copies of what the program may overwrite before backward.
 
-    A program may overwrite those before backward, so the norm gets a copy.
+    Our norm saves more than the ops that it replaces: biases, terms and what they are added to.
     """
     for norm in program.norms():
         for name, operand in operands_that_may_change(program, norm).items():
@@ -27,7 +27,7 @@ def copy_what_may_change(program: Program) -> None:
 
 
 def operands_that_may_change(program: Program, norm: Node) -> dict[str, Node]:
-    """Of those that the norm saves, and stock does not."""
+    """The operands that our norm saves and stock does not, and that may change before backward."""
     call = NormCall.of(norm)
     unsaved = ("front", "input", "residual") if call.residual else ("front",)  # it saves their sum
     return {
@@ -41,7 +41,7 @@ def operands_that_may_change(program: Program, norm: Node) -> dict[str, Node]:
 
 
 def _snapshot(program: Program, norm: Node, name: str, operand: Node) -> None:
-    """Of a bias rather than of its view, so that it can be batched with the other parameters."""
+    """Gives the norm a copy. That of a bias is made before its view, so that it can be batched."""
     source = input_of(operand) if name_of(operand) == "view" and len(operand.users) == 1 else None
     if source and value_of(source) and program.memory.can_move_read([source], operand, norm):
         copy = program.call(operand, known(source), parameter_ops.snapshot, source)

@@ -31,7 +31,7 @@ def apply_registered(
     arguments: ops.ForwardArguments, keeps_sum: bool
 ) -> tuple[Tensor, Tensor | None]:
     has_sum = keeps_sum and arguments.operands.residual is not None
-    if not has_sum and not context.needs_graph(arguments.operands):
+    if not has_sum and not context.needs_autograd(arguments.operands):
         return ops.infer_op(*arguments.flat()), None
     output, total, _ = ops.forward_op(*arguments.flat())
     return output, total if has_sum else None

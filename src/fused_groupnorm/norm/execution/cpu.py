@@ -46,16 +46,16 @@ class CpuCall:
         add, scale, shift = operands.add, operands.scale, operands.shift
         weight = self._widened(input.new_ones(input.shape[1]) if weight is None else weight)
         bias = torch.zeros_like(weight) if bias is None else self._widened(bias)
-        has_graph = context.needs_graph(operands)
+        has_autograd = context.needs_autograd(operands)
         has_terms = add is not None or scale is not None or shift is not None
-        if len(self._pieces) > 1 and not (has_graph or has_terms):
+        if len(self._pieces) > 1 and not (has_autograd or has_terms):
             output = self._in_pieces(input, weight, bias, eps)
         else:
             values = input if add is None else input.to(self._real) + add.to(self._real)
-            output = self._normalised(values, weight, bias, eps, has_graph)
+            output = self._normalised(values, weight, bias, eps, has_autograd)
             if output is not None:
                 output = reference.modulated(output, scale, shift, None)
-                output = activate(output, *self._activation, in_place=not has_graph)
+                output = activate(output, *self._activation, in_place=not has_autograd)
         if output is None:
             options = self._activation, self._out_dtype
             return reference.forward(operands, self._num_groups, eps, *options)
@@ -84,10 +84,10 @@ class CpuCall:
         return output
 
     def _normalised(
-        self, input: Tensor, weight: Tensor, bias: Tensor, eps: float, has_graph: bool
+        self, input: Tensor, weight: Tensor, bias: Tensor, eps: float, has_autograd: bool
     ) -> Tensor | None:
         """Returns the norm with weight and bias, or None if a mean is too large for accuracy."""
-        if self._is_last and not has_graph:
+        if self._is_last and not has_autograd:
             return self._last.forward(input, weight, bias, eps)[0]
         values = self._widened(input, self._format)
         if self._is_last:

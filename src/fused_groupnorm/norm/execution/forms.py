@@ -73,7 +73,7 @@ def _in_steps(
     """Leaves the outermost step to PyTorch's ops, and tries the rest as one kernel again."""
     options = num_groups, eps, activation, out_dtype
     # Gradients summed in a 16-bit tensor would be rounded twice, so training keeps it in float32.
-    trains = context.needs_graph(operands)
+    trains = context.needs_autograd(operands)
     if form.pad:
         adds_up = trains and form.pad_mode in ("replicate", "reflect")
         dtype = torch.promote_types(out_dtype, torch.float32) if adds_up else out_dtype

@@ -96,7 +96,7 @@ def run_on_slice(
             num_groups=num_groups,
             eps=eps,
             is_float64=input.dtype == torch.float64,
-            needs_gradients=context.needs_graph(operands),
+            needs_gradients=context.needs_autograd(operands),
         )
         # A term may be fused on one rank and applied outside on another. Passing it in either
         # case gives all ranks a backward, and so its collective, if only that term needs one.

@@ -48,7 +48,7 @@ _FIELD_NAMES = (
 )
 
 
-class _Channel:
+class _GroupState:
     """This rank's state for one process group: the message size, and the headers it has seen."""
 
     def __init__(self) -> None:
@@ -57,14 +57,14 @@ class _Channel:
         self.unread: collections.deque[tuple[torch.cuda.Event, Tensor]] = collections.deque()
 
 
-_channels: "weakref.WeakKeyDictionary[ProcessGroup, _Channel]" = weakref.WeakKeyDictionary()
+_channels: "weakref.WeakKeyDictionary[ProcessGroup, _GroupState]" = weakref.WeakKeyDictionary()
 
 
 def gather(stack: Tensor, header: Header, group: "ProcessGroup") -> Tensor:
     """Every rank's ``stack``, joined on the first dimension. Raises if their headers differ."""
     if not _can_be_read(stack, group):
         return _all_gather(stack, group).flatten(0, 1)
-    channel = _channels.setdefault(group, _Channel())
+    channel = _channels.setdefault(group, _GroupState())
     payload = stack.reshape(-1).view(torch.uint8)
     size = len(payload)
     key = header, size, stack.device
@@ -110,7 +110,7 @@ def _waits_anyway(stack: Tensor, group: "ProcessGroup") -> bool:
     return not (stack.is_cuda and "nccl" in dist.get_backend(group))
 
 
-def _check_what_has_arrived(channel: _Channel) -> None:
+def _check_what_has_arrived(channel: _GroupState) -> None:
     while channel.unread and channel.unread[0][0].query():
         _check(channel.unread.popleft()[1], "in an earlier call, whose result is NaN")
 

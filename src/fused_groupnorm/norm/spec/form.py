@@ -16,7 +16,7 @@ CLAMPED_RMS = "clamped_rms"  # like RMS, but eps is a lower bound on the L2 norm
 NO_NORM = "none"  # only sums the operands, and has no backward; used by the graph pass
 
 _MOST_POSITIONS = 2**31 - 1
-_MOST_IMAGES = 1024  # border elements per corner element, all of which one thread writes
+_MOST_CORNER_COPIES = 1024  # border elements per corner element, all of which one thread writes
 
 
 class Form(NamedTuple):
@@ -80,7 +80,7 @@ def kernels_can_pad(form: Form, shape: Sequence[int]) -> bool:
         and all(amount >= 0 for amount in form.pad)
         and math.prod(shape[2:]) > 1
         and math.prod(form.padded(shape)[2:]) <= _MOST_POSITIONS
-        and math.prod([1 + before + after for before, after in margins]) <= _MOST_IMAGES
+        and math.prod([1 + before + after for before, after in margins]) <= _MOST_CORNER_COPIES
     )
 
 
