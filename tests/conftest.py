@@ -30,8 +30,6 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_finish():
-    """The libraries' millions of objects never die, and searching them took a sixth of the time."""
-    gc.freeze()
     gc.set_threshold(50_000)
 
 
@@ -40,6 +38,9 @@ def pytest_report_header():
 
 
 def pytest_runtest_setup(item):
+    # The libraries' millions of objects never die, and each trace ends with a search of them.
+    gc.collect()
+    gc.freeze()
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("simulator") and HAS_GPU:

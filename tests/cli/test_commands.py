@@ -17,7 +17,7 @@ from fused_groupnorm.__main__ import main
 from fused_groupnorm.cli import accuracy
 from fused_groupnorm.cli.bench import command, precompile
 from fused_groupnorm.cli.bench.cases import Case, scorecard
-from fused_groupnorm.graph import backend
+from fused_groupnorm.graph import phases
 from fused_groupnorm.jit import compiler, devices
 from fused_groupnorm.norm.launching import launcher
 
@@ -44,7 +44,8 @@ def test_doctor_fails_on_a_wrong_rewrite(capsys, monkeypatch):
         for norm in program.norms():
             norm.update_kwarg("residual", norm.kwargs["input"])
 
-    monkeypatch.setattr(backend, "REWRITES", (*backend.REWRITES, forgets_the_residual))
+    wrong = phases.Phase("wrong", [forgets_the_residual], [])
+    monkeypatch.setattr(phases, "PHASES", (*phases.PHASES, wrong))
     torch.compiler.reset()
     assert main(["doctor"]) == 1
     assert "small block:\nFAILED: the output is off" in capsys.readouterr().out

@@ -207,6 +207,14 @@ def test_gradients_have_stock_strides(name, rank):
     assert_same(program, function, 1e-3, rank)
 
 
+def test_gradients_of_a_pointwise_convolution_in_half_precision():
+    def program(model):
+        loss_of(model(sample(dtype=torch.bfloat16))).backward()
+        return grads(model)
+
+    assert_same(program, Parts(LAYOUTS["pointwise"]).bfloat16(), 0.1)
+
+
 def test_contiguous_summand_of_a_channels_last_tensor():
     def program(model):
         other = sample().requires_grad_()

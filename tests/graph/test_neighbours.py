@@ -248,11 +248,12 @@ def test_bias_passes_a_pointwise_shortcut():
     assert conv_ops.convolved_term in targets(result)
 
 
-def test_pointwise_convolution_adds_its_bias_as_it_writes():
+@both_modes
+def test_pointwise_convolution_adds_its_bias_as_it_writes(trains):
     def function(m, x):
         return m.second(m.shortcut(activated(m, x)))
 
-    result = compare(function, trains=False, dtype=torch.bfloat16, limit=3e-2)
+    result = compare(function, trains=trains, dtype=torch.bfloat16, limit=3e-2)
     assert conv_ops.pointwise_convolution in targets(result)
 
 

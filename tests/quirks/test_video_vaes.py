@@ -57,7 +57,7 @@ def test_one_video_after_another(family):
 
 
 @pytest.mark.models
-@pytest.mark.parametrize("family", VIDEO_VAES)
+@pytest.mark.parametrize("family", ["Wan", "HunyuanVideo15", "LTXVideo"])  # Qwen-Image's is Wan's
 def test_tiles(family):
     model, stock, _ = pair(family)
     for vae in (model, stock):

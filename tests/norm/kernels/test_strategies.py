@@ -177,7 +177,7 @@ def test_split_backward_skips_a_sweep_that_nobody_wants(
     force(WAYS["ring-split"])
     input, weight, bias = make((2, 8, 16, 16), device)
     check_general(2, "silu", input=input, weight=weight, bias=bias, frozen=frozen)
-    teams = [getattr(launcher.variant, "team", None) for launch in kernel_launches(launches[-1])]
+    teams = [getattr(launch.variant, "team", None) for launch in kernel_launches(launches[-1])]
     assert (teams.count("SplitReduce"), teams.count("SplitApply")) == (1, second_sweeps)
 
 

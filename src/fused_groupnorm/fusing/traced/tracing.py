@@ -283,7 +283,7 @@ class _Graph:
 
     def __call__(self, *arguments: Any) -> Any:
         call = _current()
-        if tensors := [arguments[place] for place in self._unguarded]:
+        if tensors := list(map(arguments.__getitem__, self._unguarded)):
             self._matches = self._matches or compat.matcher(tensors)
             if not self._matches(*tensors):
                 raise _WeightsChanged

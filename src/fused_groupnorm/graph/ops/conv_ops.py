@@ -9,7 +9,7 @@ from torch import Tensor
 from ...norm.spec.dtypes import real_dtype
 
 
-def pointwise_convolution(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def pointwise_convolution(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A 1x1 convolution as a matrix product, which adds its bias without another pass."""
     return F.linear(input.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
 
