@@ -83,7 +83,7 @@ def shared_gradients(graph: Graph) -> dict[Node, set[Share]]:
             if user.op == "output":
                 buffers[node].add((outputs.index(node), False))
             elif name_of(user) == SNAPSHOT and len(user.args) > 1:  # a batch: one result for each
-                for item in (item for item in user.users if user.args[item.args[1]] is node):  # type: ignore[index]
+                for item in (item for item in user.users if user.args[item.args[1]] is node):
                     buffers[node] |= buffers[item]
             else:
                 buffers[node] |= _buffers_from(user, node, buffers[user])
