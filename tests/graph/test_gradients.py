@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fused_groupnorm.graph.ops import conv_ops
+
 import tiny_diffusers as tiny
 from fusing import fused_copy, without_tf32
 from graphs import Parts, any_kernel, fresh_dynamo, fused_calls, sample, sharing  # noqa: F401
@@ -62,6 +64,30 @@ def test_gradients_accumulate_apart(name):
         return grads(model)
 
     assert_same(program, SUMS[name])
+
+
+def test_hook_that_changes_one_gradient_in_place():
+    def program(model):
+        for parameter in model.parameters():
+            parameter.register_post_accumulate_grad_hook(lambda p: (p.grad.mul_(0.5), None)[1])
+        loss_of(model(sample())).backward()
+        return grads(model)
+
+    assert_same(program, SUMS["three biases"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_weights_that_move_to_other_memory_before_backward(dtype):
+    def program(model):
+        output = model(sample(dtype=dtype))
+        for weight in model.parameters():
+            old, weight.data = weight.data, weight.data.clone()
+            old.fill_(7)  # as block swapping reuses a buffer
+        loss_of(output).backward()
+        return grads(model)
+
+    limit = 1e-4 if dtype == torch.float32 else 0.1
+    assert_same(program, Parts(LAYOUTS["pointwise"]).to(dtype), limit)
 
 
 def test_micro_batches_of_a_unet():
@@ -213,6 +239,14 @@ def test_gradients_of_a_pointwise_convolution_in_half_precision():
         return grads(model)
 
     assert_same(program, Parts(LAYOUTS["pointwise"]).bfloat16(), 0.1)
+
+
+def test_gradient_of_a_1x1_kernel_gets_contiguous_strides():
+    """cuDNN's has channels-last ones, which the CPU's never has."""
+    assert conv_ops._contiguous(torch.empty_strided((4, 8, 1, 1), (8, 1, 8, 8))).stride()[2:] == (
+        1,
+        1,
+    )
 
 
 def test_contiguous_summand_of_a_channels_last_tensor():

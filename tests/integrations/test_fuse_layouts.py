@@ -175,3 +175,24 @@ def test_fused_optimizer_follows_its_weights_into_each_layout(kind):
         for each, optimizer in zip((model, stock), optimizers, strict=True):
             train(each, run, optimizer)
         assert error(model[0].weight, stock[0].weight) < 1e-4
+
+
+def test_fused_optimizer_of_a_copy_with_gradients_that_were_assigned():
+    stock, _ = sandwich()
+    model = copy.deepcopy(fused_copy(stock, channels_last=True))
+    gradient = torch.randn_like(stock[0].weight)
+    for each in (stock, model):
+        each[0].weight.grad = gradient.clone()
+        optimizer = torch.optim.SGD(each.parameters(), 0.1, momentum=0.9, fused=True)
+        optimizer.step()
+    assert error(model[0].weight, stock[0].weight) < 1e-6
+    assert optimizer.state_dict()["state"][0]["momentum_buffer"].is_contiguous()
+
+
+def test_model_under_ddp_is_refused():
+    wrapper = object.__new__(nn.parallel.DistributedDataParallel)  # which needs no process group
+    nn.Module.__init__(wrapper)
+    wrapper.module = sandwich()[0]
+    with pytest.raises(ValueError, match="before wrapping"):
+        fuse(wrapper, channels_last=True)
+    assert wrapper.module[0].weight.is_contiguous()

@@ -13,6 +13,7 @@ from fused_groupnorm.jit.structs import U32, WRITTEN, Struct
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="a CPU build brings no NVRTC")
 
+THREADS = 128  # wgmma needs four whole warps
 Start = Struct("Start", value=U32)
 Counting = Struct("Counting", start=Start, output=WRITTEN)
 HEADER = """
@@ -36,7 +37,9 @@ class Count(NamedTuple):
 
     def source(self):
         body = f"count<{self.fences:d}>(parameters);"
-        return f'#include "count.cuh"\nFG_KERNEL({ENTRY_POINT}, Counting, 32, 1) {{ {body} }}\n'
+        return (
+            f'#include "count.cuh"\nFG_KERNEL({ENTRY_POINT}, Counting, {THREADS}, 1) {{ {body} }}\n'
+        )
 
 
 @pytest.fixture
@@ -61,11 +64,11 @@ def test_instructions_of_one_architecture_need_its_own_target(library_for):
 
 @pytest.mark.gpu
 def test_it_runs(library_for):
-    output = torch.zeros(32, dtype=torch.int32, device="cuda:0")
+    output = torch.zeros(THREADS, dtype=torch.int32, device="cuda:0")
     is_hopper = torch.cuda.get_device_capability(0) == (9, 0)
-    launch = KernelLaunch(Count(library_for(90 if is_hopper else None), is_hopper), 1, 32, 0)
+    launch = KernelLaunch(Count(library_for(90 if is_hopper else None), is_hopper), 1, THREADS, 0)
     buffer = ParameterBuffer(Counting)
     memory, pointers = buffer.memory_and_pointers
     memory.raw = Counting(start=Start(value=5), output=output.data_ptr())
     devices.open_device(output.device).bind(launch, "counting")(pointers)
-    assert output.tolist() == list(range(5, 101, 3))
+    assert output.tolist() == [5 + 3 * thread for thread in range(THREADS)]

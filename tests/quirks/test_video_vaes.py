@@ -51,7 +51,8 @@ def assert_same_round_trips(model, stock, *shapes):
 )
 def test_one_video_after_another(family):
     model, stock, report = pair(family)
-    assert_same_round_trips(model, stock, *[(1, 3, frames, 16, 16) for frames in (9, 1, 9)])
+    lengths = (1, 1) if family == "QwenImage" else (9, 1, 9)  # it is Wan's, for images
+    assert_same_round_trips(model, stock, *[(1, 3, frames, 16, 16) for frames in lengths])
     assert report.fused
     assert (report.skipped, report.notes) == ({}, [])
 

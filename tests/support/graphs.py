@@ -174,7 +174,11 @@ def compare(function, *inputs, trains=True, limit=1e-4, dtype=None, **options):
         raise AssertionError("\n".join([str(error), *(graph.code for graph in graphs)])) from error
     nodes = [node for graph in graphs for node in graph.graph.nodes]
     # Less those that only prepare a parameter for backward.
-    hidden = {node for node in nodes if calls.name_of(node) in (calls.SNAPSHOT, calls.PREPARED)}
+    hidden = {
+        node
+        for node in nodes
+        if calls.name_of(node) in (calls.SNAPSHOT, calls.PREPARED, "our_hook")
+    }
     hidden |= {n for n in nodes if calls.name_of(n) == "getitem" and calls.input_of(n) in hidden}
     return SimpleNamespace(
         norms=norms,

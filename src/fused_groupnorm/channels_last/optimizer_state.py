@@ -41,16 +41,22 @@ def _match_weights(optimizer: Optimizer, *_: object) -> None:
         for weight in group["params"] if is_fused or group.get("fused") else ():
             if weight.dim() < 4 or type(weight) is not nn.Parameter:
                 continue
+            if _is_like(weight.grad, weight) and not _has_layout_of(weight, weight.grad):
+                weight.grad = _in_layout_of(weight, weight.grad)
             state = optimizer.state.get(weight, {})
             for name, value in state.items():
-                if _is_like(value, weight) and value.stride() != weight.stride():
+                if _is_like(value, weight) and not _has_layout_of(weight, value):
                     state[name] = _in_layout_of(weight, value)
             if is_moved(weight) and optimizer not in _saving_in_stock_layout:
                 _saving_in_stock_layout.add(optimizer)
                 optimizer.register_state_dict_post_hook(_save_in_stock_layout)
 
 
-def _in_layout_of(weight: Tensor, value: Tensor) -> Tensor:
+def _has_layout_of(weight: Tensor, value: Any) -> bool:
+    return bool(value.layout != torch.strided or value.stride() == weight.stride())
+
+
+def _in_layout_of(weight: Tensor, value: Any) -> Tensor:
     with torch.no_grad():
         return torch.empty_like(weight, dtype=value.dtype, device=value.device).copy_(value)
 

@@ -1,8 +1,9 @@
 """Moves convolution weights to channels-last and back. cuDNN's output follows the weight."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,18 @@ from . import optimizer_state
 _MARK = "_was_contiguous_before_fuse"
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTIONS = nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d
+
+
+class Moved:
+    """Marks a convolution, and its weight, also in each copy. Pickles name this class."""
+
+    def __init__(self, parameters: Mapping[str, nn.Parameter | None]) -> None:
+        self._parameters_of_module = parameters
+        if (weight := parameters.get("weight")) is not None:
+            optimizer_state.mark(weight, True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Moved, (self._parameters_of_module,)
 
 
 def to_channels_last(module: nn.Module) -> str | None:
@@ -28,8 +41,7 @@ def to_channels_last(module: nn.Module) -> str | None:
     if weight.is_contiguous():
         _restride(weight, _FORMATS[weight.dim()])
     if weight.stride() != strides:
-        vars(module)[_MARK] = True
-        optimizer_state.mark(weight, True)
+        vars(module)[_MARK] = Moved(compat.own_parameters(module))
     return None
 
 

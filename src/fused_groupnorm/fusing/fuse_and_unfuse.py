@@ -5,6 +5,7 @@ from collections.abc import Container
 from typing import Any
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from .. import integrations, quirks
 from ..channels_last import choice, weights
@@ -30,6 +31,11 @@ def fuse(
         With ``graph=True`` it fills as the model runs.
     """
     roots, named = roots_of(model), named_modules(model)
+    if channels_last and any(isinstance(m, DistributedDataParallel) for m in named.values()):
+        raise ValueError(
+            "channels_last=True would make DistributedDataParallel misread the gradients, since it "
+            "has laid them out already. Call fuse() before wrapping the model"
+        )
     if not graph:
         report, norms = integrations.swap_modules(named, process_group)
     elif process_group is None:

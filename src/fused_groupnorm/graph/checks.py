@@ -61,5 +61,7 @@ def backward_is_as_in_stock(program: Program) -> None:
     for norm in program.norms():
         for name in operands_that_may_change(program, norm):
             raise CheckError(f"{norm} saves its {name}, which may change before backward")
+    for conv in program.mends_weight_gradient:
+        raise CheckError(f"{conv} gives its weight a gradient in another layout")
     for input in with_new_shares(program):
         raise CheckError(f"{input} may share its gradient")

@@ -98,6 +98,7 @@ PROTECT = Phase(
     [
         gradients.copy_what_may_change,
         seen_tensors.unmark_seen_tensors,
+        gradients.mend_weight_gradients,
         gradients.separate_gradients,
         gradients.batch_parameter_ops,
     ],

@@ -45,6 +45,7 @@ class Program:
         self.saved_in_stock: set[Node] = set()  # for backward, by the ops that our norms replace
         self.narrowed: set[Node] = set()  # norms that have taken a cast which rounds
         self.channels_last: set[Node] = set()
+        self.mends_weight_gradient: set[Node] = set()  # convolutions, once they are lowered
         self.single_frames: set[Node] = set()  # convolutions of one frame, with one tap in time
         self.summing_norms: set[Node] = set()  # will take the residual sum that they read
         self.absorbed: dict[Node, list[str]] = {}  # for each of our norms, in a report's words

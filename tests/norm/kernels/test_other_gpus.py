@@ -31,7 +31,7 @@ def test_code_for_the_oldest_gpu(device, monkeypatch, layout, dtype):
     gpu = Gpu(device.index)
     gpu.capability = 75
     gpu.limits = GPUS["T4"]._replace(sm_count=min(gpu.limits.sm_count, 40))
-    monkeypatch.setattr(compiler, "target_for", lambda _: "compute_75")
+    monkeypatch.setattr(compiler, "target_for", lambda *_: "compute_75")
     monkeypatch.setattr(devices, "open_device", lambda _: gpu)
     input, weight, bias = make((2, 320, 63, 63), device, dtype, layout)
     check(input, 32, weight, bias)

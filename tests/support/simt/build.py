@@ -12,6 +12,7 @@ from build_cache import cached
 
 HERE = Path(__file__).parent
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-Wno-unknown-pragmas"]
+QUICKLY = ["-O0", "-pipe", "-nostdlib", "-fno-exceptions", "-fno-asynchronous-unwind-tables"]
 
 
 def own_sources(*names):
@@ -51,4 +52,4 @@ def kernel(source, headers):
     machine()
     files = {**headers, **own_sources("machine.h"), "kernel.cpp": source}
     files["common/ptx.cuh"] = (HERE / "ptx.cuh").read_text()
-    return ctypes.CDLL(str(build(files, "kernel.cpp", "-O0", "-nostdlib", "-fno-exceptions")))
+    return ctypes.CDLL(str(build(files, "kernel.cpp", *QUICKLY)))

@@ -68,6 +68,7 @@ _OPERATORS: dict[Any, str] = {
     parameter_ops.channels_last_weights: PREPARED,
     parameter_ops.with_own_gradients: PREPARED,
     copies.contiguous_above: REORDER,
+    conv_ops.with_contiguous_weight_gradient: "our_hook",
     conv_ops.pointwise_convolution: "our_convolution",
     conv_ops.frame_convolution: "our_convolution",
     norm_ops.summed: SUM,

@@ -212,14 +212,16 @@ class _Layouts:
             if node in self._turned and order == channels_last(value.rank):
                 continue
             is_weight = is_convolution and input is not input_of(node)
-            if is_weight and order == value.order == contiguous and value.rank in (4, 5):
-                dtype, op = known(node).dtype, parameter_ops.channels_last_weight
+            if not (is_weight and order == value.order == contiguous and value.rank in (4, 5)):
                 shielded = self._program.call(
-                    node, value._replace(dtype=dtype), op, input, dtype=dtype
+                    node, value, autograd_ops.with_gradient_in, input, order
                 )
+            elif (dtype := known(node).dtype) != value.dtype:
+                op, cast = parameter_ops.channels_last_weight, value._replace(dtype=dtype)
+                shielded = self._program.call(node, cast, op, input, dtype=dtype)
             else:
-                arguments = autograd_ops.with_gradient_in, input, order
-                shielded = self._program.call(node, value, *arguments)
+                self._program.mends_weight_gradient.add(node)
+                continue
             node.replace_input_with(input, shielded)
 
 

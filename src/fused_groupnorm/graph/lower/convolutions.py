@@ -3,12 +3,11 @@
 import operator
 
 import torch
-from torch.fx import Node
 
-from ..analysis.calls import arguments_of, has_geometry, input_of, name_of
+from ..analysis.calls import arguments_of, has_geometry, name_of
 from ..analysis.dtypes import HALF_DTYPES, dtype_read_by
-from ..analysis.values import Value, known
-from ..ops import autograd_ops, conv_ops, parameter_ops
+from ..analysis.values import known
+from ..ops import autograd_ops, conv_ops
 from ..program import Program, readers
 
 
@@ -17,30 +16,23 @@ def multiply_pointwise(program: Program) -> None:
     for conv in program.nodes("conv2d", "conv3d"):
         if conv in program.channels_last and has_geometry(conv, 1, 0):
             given, value = arguments_of(conv, name_of(conv)), known(conv)
-            weight = _weight_to_multiply(given["weight"], value)
+            # In training it also gives the weight's gradient the right strides by itself.
+            trains = conv in program.mends_weight_gradient and all(
+                known(input).dtype == value.dtype for input in conv.all_input_nodes
+            )
             # In float32, only convolutions use tensor cores by default.
-            if weight and value.dtype in HALF_DTYPES and (given["bias"] or value.requires_grad):
-                arguments = given["input"], weight, given["bias"]
+            if value.dtype in HALF_DTYPES and (
+                trains or (given["bias"] and not value.requires_grad)
+            ):
+                arguments = given["input"], given["weight"], given["bias"]
                 program.retarget(conv, conv_ops.pointwise_convolution, *arguments)
-                program.remove(given["weight"])
-
-
-def _weight_to_multiply(weight: Node, result: Value) -> Node | None:
-    """In training, only a weight that would need its gradient's strides mended, and no cast.
-
-    A ``linear`` gives that gradient the right strides by itself, and takes less of the host.
-    """
-    if not result.requires_grad:
-        return weight
-    source: Node = input_of(weight)
-    is_prepared = weight.target is parameter_ops.channels_last_weight
-    return source if is_prepared and known(source).dtype == result.dtype else None
+                program.mends_weight_gradient.discard(conv)
 
 
 def convolve_frames_as_images(program: Program) -> None:
     """Uses ``conv2d`` for volumes of one frame, where cuDNN's may lack tensor cores."""
     for conv in program.nodes("conv3d"):
-        if conv in program.single_frames:
+        if conv in program.single_frames - program.mends_weight_gradient:
             program.retarget(conv, conv_ops.frame_convolution, **arguments_of(conv, "conv3d"))
 
 

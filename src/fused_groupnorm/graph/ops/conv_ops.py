@@ -1,17 +1,85 @@
 """Other forms of a convolution, and of its weight and bias."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ... import compat
+from ...context import is_plain_eager, needs_autograd
 from ...norm.spec.dtypes import real_dtype
+
+
+def with_contiguous_weight_gradient(result: Tensor) -> Tensor:
+    """Takes a convolution's result, and returns it. Its weight's gradient will be contiguous.
+
+    It is a hook, because the convolution must save the weight itself. An op before it would leave
+    an alias to be saved, which would miss a later ``weight.data = ...``.
+    """
+    if is_plain_eager() and result.grad_fn is not None:
+        result.grad_fn.register_hook(_mend_gradients)
+    return result
+
+
+def _mend_gradients(gradients: tuple[Any, ...], _: object) -> tuple[Any, ...]:
+    input, weight, *bias = gradients
+    if input is not None and input.grad_fn is not None:  # backward itself will be differentiated
+        input.grad_fn.register_hook(_mend_second_gradients)
+    return input, _contiguous(weight), *bias
+
+
+def _mend_second_gradients(gradients: tuple[Any, ...], _: object) -> tuple[Any, ...]:
+    *others, weight = gradients
+    return *others, _contiguous(weight)
+
+
+def _contiguous(gradient: Tensor | None) -> Tensor | None:
+    if gradient is None:
+        return None
+    if gradient.is_contiguous():  # as a 1x1 kernel is in either layout, but with other strides
+        return gradient.view(-1).view(gradient.shape)
+    return gradient.contiguous()
 
 
 def pointwise_convolution(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A 1x1 convolution as a matrix product, which adds its bias without another pass."""
+    if needs_autograd((input, weight, bias)) and is_plain_eager():
+        return _pointwise(input, weight, bias)
+    return _multiplied(input, weight, bias)
+
+
+def _multiplied(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(input.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
+
+
+class _Pointwise(torch.autograd.Function):
+    """Saves the weight itself, as a convolution does, where ``linear`` would save a view of it."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(input, weight)
+        return _multiplied(input, weight, bias).detach()  # a view could not be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (input, weight), (needs_input, needs_weight, needs_bias) = (
+            ctx.saved_tensors,
+            ctx.needs_input_grad,
+        )
+        moved = gradient.movedim(1, -1)
+        rows = moved.reshape(-1, weight.shape[0])
+        by_input = by_weight = None
+        if needs_input:
+            by_input = rows.mm(weight.flatten(1)).view(*moved.shape[:-1], -1).movedim(-1, 1)
+        if needs_weight:
+            by_weight = rows.t().mm(input.movedim(1, -1).reshape(-1, weight.shape[1]))
+            by_weight = by_weight.view(weight.shape)
+        return by_input, by_weight, rows.sum(0) if needs_bias else None
+
+
+_pointwise: Callable[..., Tensor] = compat.direct_apply(_Pointwise)
 
 
 def frame_convolution(input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:

@@ -51,30 +51,21 @@ class _OwnGradients(torch.autograd.Function):
 
 
 def channels_last_weights(*weights: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
-    """Readies contiguous weights for channels-last convolutions. Gradients stay contiguous."""
+    """Autocast's copies of contiguous weights, in channels-last. Gradients stay contiguous."""
     return weights if is_transforming() else _weights(dtype, *weights)
 
 
 class _Weights(torch.autograd.Function):
-    """Where autocast would copy a weight anyway, that copy changes its layout too."""
-
     @staticmethod
     def forward(ctx: Any, dtype: torch.dtype, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.dtype = weights[0].dtype
-        if dtype == ctx.dtype:
-            return tuple(map(Tensor.detach, weights))
         return tuple(w.to(dtype, memory_format=_CHANNELS_LAST[w.dim()]) for w in weights)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *(g if g is None else _contiguous(g, ctx.dtype) for g in gradients)
-
-
-def _contiguous(gradient: Tensor, dtype: torch.dtype) -> Tensor:
-    if gradient.dtype == dtype and gradient.is_contiguous():
-        return gradient.view(gradient.shape)  # which mends the strides of a 1x1 kernel
-    return gradient.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        options: dict[str, Any] = {"dtype": ctx.dtype, "memory_format": torch.contiguous_format}
+        return None, *(g if g is None else g.to(**options) for g in gradients)
 
 
 def projections(

@@ -9,7 +9,7 @@ from ..analysis.calls import REORDER, SEEN, input_of, name_of
 from ..analysis.gradient_flow import ends_of_gradients, shared_gradients
 from ..analysis.norm_call import NormCall
 from ..analysis.values import known, value_of
-from ..ops import autograd_ops, parameter_ops
+from ..ops import autograd_ops, conv_ops, parameter_ops
 from ..program import Program, readers
 
 # A batch's gradients are ready only together, and DDP, or an optimizer in a hook, waits for them.
@@ -64,6 +64,13 @@ def _is_safe(program: Program, operand: Any) -> bool:
     )
 
 
+def mend_weight_gradients(program: Program) -> None:
+    """Has channels-last convolutions give a contiguous weight a contiguous gradient."""
+    for conv in filter(program.mends_weight_gradient.__contains__, list(program.graph.nodes)):
+        program.call(conv.next, known(conv), conv_ops.with_contiguous_weight_gradient, conv)
+    program.mends_weight_gradient.clear()
+
+
 def separate_gradients(program: Program) -> None:
     """Gives an input a gradient of its own, if it would share one that it does not in stock.
 
@@ -78,13 +85,13 @@ def separate_gradients(program: Program) -> None:
 
 
 def with_new_shares(program: Program) -> list[Node]:
-    """The inputs to separate. Of those that share one gradient, the last can keep it."""
-    found: list[Node] = []
-    for input, shares in shared_gradients(program.graph).items():
-        new = {share.other for share in shares - program.shared_in_stock[input]}
-        if new.difference(found) and not program.memory.is_written_after(input, input):
-            found.append(input)
-    return found
+    """The inputs to separate. None may keep the shared gradient, which its hooks could change."""
+    return [
+        input
+        for input, shares in shared_gradients(program.graph).items()
+        if shares - program.shared_in_stock[input]
+        and not program.memory.is_written_after(input, input)
+    ]
 
 
 def batch_parameter_ops(program: Program) -> None:
