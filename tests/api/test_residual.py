@@ -165,7 +165,11 @@ def test_gradcheck_and_gradgradcheck(device):
     assert torch.autograd.gradgradcheck(function, tensors, fast_mode=True)
 
 
-@pytest.mark.parametrize(("backend", "dynamic"), [("aot_eager", True), ("inductor", False)])
+@pytest.mark.parametrize(
+    ("backend", "dynamic"),
+    # Inductor takes a minute to compile for the CPU.
+    [("aot_eager", True), pytest.param("inductor", False, marks=pytest.mark.gpu)],
+)
 def test_compiles_whole(device, launches, backend, dynamic):
     torch.compiler.reset()
     compiled = torch.compile(add_group_norm, backend=backend, fullgraph=True, dynamic=dynamic)

@@ -352,6 +352,7 @@ def test_other_tracers_get_the_stock_model(pair, tool):
     assert activations(traced, stock) == 0
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="its Dynamo keeps weak references")
 def test_conversion_that_swaps_tensors(pair):
     activations(*pair)
     torch.__future__.set_swap_module_params_on_conversion(True)

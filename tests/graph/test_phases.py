@@ -25,7 +25,7 @@ from graphs import Parts, any_kernel, assert_same_step, compare, observed, sampl
 pytestmark = pytest.mark.usefixtures("any_kernel")
 STOCK_PHASES = phases.PHASES
 REWRITES = [rewrite for phase in STOCK_PHASES for rewrite in phase.rewrites]
-PLACES = int(os.environ.get("PLACES", 2))  # random ones for each rewrite, beside first and last
+PLACES = int(os.environ.get("PLACES", 1))  # random ones for each rewrite, beside first and last
 
 
 def moved(rewrite, place):

@@ -28,6 +28,7 @@ def _is_before(release: str) -> bool:
 
 _IS_BEFORE_2_8 = _is_before("2.8")
 _IS_BEFORE_2_10 = _is_before("2.10")
+_IS_BEFORE_2_11 = _is_before("2.11")
 
 # Before 2.15, PyTorch's GroupNorm on CUDA returns a contiguous tensor for any input.
 STOCK_NORM_KEEPS_LAYOUT = not _is_before("2.15")
@@ -246,6 +247,11 @@ def inference_mode_change(target: object) -> int:
 def was_written(example: Tensor) -> bool:
     """Takes Dynamo's example of a graph's input."""
     return not example.is_inference() and example._version > 0
+
+
+def unguarded_state(module: nn.Module) -> object:
+    """Changes when a submodule gets a method of its own, which older releases do not notice."""
+    return sum(map(len, map(vars, module.modules()))) if _IS_BEFORE_2_11 else None
 
 
 def is_users_compile(module: nn.Module) -> bool:

@@ -154,7 +154,7 @@ def has_handler() -> bool:
     while frame is not None:
         if frame.block_stack or getattr(frame.current_instruction, "exn_tab_entry", None):
             return True
-        frame = frame.parent
+        frame = getattr(frame, "parent", None)  # the outermost has none in PyTorch 2.7
     return False
 
 

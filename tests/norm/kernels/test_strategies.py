@@ -12,7 +12,7 @@ from fused_groupnorm.norm.planner import ranking, size_classes
 from fused_groupnorm.norm.planner.plan import Plan, bundles_are_groups
 
 from checks import check, check_general, make, results
-from hardware import TINY
+from hardware import HAS_GPU, TINY
 from ways import WAYS
 
 
@@ -29,7 +29,7 @@ def test_each_dtype(any_path, dtype, layout):
 def test_random_plans(device, force, way, layout):
     rng = random.Random(0)
     force(way)
-    for _ in range(25):
+    for _ in range(25 if HAS_GPU else 12):  # the simulator builds each plan's kernel anew
         groups, per_group = rng.choice([2, 4, 6]), rng.choice([2, 4, 10, 12])
         samples, height = rng.randint(1, 3 if way.in_registers else 5), rng.randint(11, 40)
         height = height // 2 if way.in_registers else height

@@ -26,6 +26,7 @@ Function = Callable[..., Any]
 class Binding:
     """An attribute of ours, under this name in this module's ``__dict__``."""
 
+    # A subclass repeats those that are traced, since PyTorch 2.7 misses an inherited slot.
     __slots__ = "__weakref__", "attribute", "module"
 
     def __init__(self, module: nn.Module, attribute: str) -> None:
@@ -36,7 +37,7 @@ class Binding:
 class Router(Binding, abc.ABC):
     """Takes the calls of its module, and decides how each of the module's functions runs."""
 
-    __slots__ = ()
+    __slots__ = ("module",)
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module, compat.CALL_OVERRIDE)
@@ -54,7 +55,7 @@ class Router(Binding, abc.ABC):
 class Method(Binding):
     """Passes for a bound method of the module's class, and sends its calls to the ``Router``."""
 
-    __slots__ = "follows_class", "function", "module_class"
+    __slots__ = "attribute", "follows_class", "function", "module", "module_class"
 
     def __init__(self, module: nn.Module, name: str, function: Function | None = None) -> None:
         super().__init__(module, name)

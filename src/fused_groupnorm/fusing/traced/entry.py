@@ -73,7 +73,7 @@ class Entry(Router):
         return compat.map_tensors(lambda x: quirks.with_metadata_of(wrapped[0], x), output)
 
     def _run_traced(self, function: Function, args: Any, kwargs: Any, shapes: object) -> Any:
-        key = function.__code__, self._structure
+        key = function.__code__, self._structure, compat.unguarded_state(args[0])
         tracer = self.ledger.tracers.get(key) or self.ledger.tracers.setdefault(key, Tracer())
         with quirks.standing_in(self._untraceable) if self._untraceable else _AS_IT_IS:
             result = tracer.run(self.ledger, self._name, function, args, kwargs, shapes)
