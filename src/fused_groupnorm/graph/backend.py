@@ -52,7 +52,7 @@ def fused_groupnorm_inductor(
 
 def for_python(module: GraphModule, permissions: Permissions) -> tuple[Compiled, list[Outcome]]:
     results = _rewrite(module, permissions)
-    for graph in _graph_modules(module):
+    for graph in repairs.graph_modules(module):
         repairs.restore_checkpoints(graph)
         graph.recompile()
     return repairs.python_of(module), results
@@ -61,7 +61,7 @@ def for_python(module: GraphModule, permissions: Permissions) -> tuple[Compiled,
 def _rewrite(module: GraphModule, permissions: Permissions) -> list[Outcome]:
     programs: list[Program] = []
     results = _rewrite_with_checkpoints(module, permissions, programs)
-    for graph in _graph_modules(module):
+    for graph in repairs.graph_modules(module):
         repairs.bracket_powers(graph)
         graph.recompile()
     compile_kernels(programs)
@@ -125,7 +125,3 @@ def _copy_of(graph: Graph) -> Graph:
         # Inductor needs the attributes that Dynamo has put on the inputs.
         vars(new).update({name: v for name, v in vars(old).items() if name not in vars(new)})
     return twin
-
-
-def _graph_modules(module: GraphModule) -> list[GraphModule]:
-    return [child for child in module.modules() if isinstance(child, GraphModule)]

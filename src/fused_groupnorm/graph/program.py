@@ -37,9 +37,7 @@ class Program:
         self.memory = Memory(graph)
         self.permissions = permissions
         self.shared_in_stock = shared_gradients(graph)
-        self.restrided: set[Node] = (
-            set()
-        )  # may have lost stock's strides, and await the layout phase
+        self.restrided: set[Node] = set()  # may lack stock's strides, until the layout phase
         self.in_other_layout: set[Node] = set()  # those that the layout phase has left so
         self.outputs_in_any_layout: set[Node] = set()
         self.saved_in_stock: set[Node] = set()  # for backward, by the ops that our norms replace

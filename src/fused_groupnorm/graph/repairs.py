@@ -12,9 +12,8 @@ from torch.fx import GraphModule, Node
 
 from .. import compat
 
-_OF_A_MODULE = re.compile(
-    r"^l_self_|_(parameters|buffers|modules)_"
-)  # in Dynamo's name for an input
+# In Dynamo's name for an input.
+_OF_A_MODULE = re.compile(r"^l_self_|_(parameters|buffers|modules)_")
 
 
 def bracket_powers(module: GraphModule) -> None:
@@ -29,6 +28,11 @@ def python_of(module: GraphModule) -> Callable[..., Any]:
     module.recompile()
     assert module.code  # Dynamo's kind of module makes its ``forward`` only when asked for this
     return module.forward
+
+
+def graph_modules(module: GraphModule) -> list[GraphModule]:
+    """The module, and the bodies nested in it, such as those of checkpoints."""
+    return [child for child in module.modules() if isinstance(child, GraphModule)]
 
 
 def checkpoints(module: GraphModule) -> list[tuple[Node, GraphModule]]:

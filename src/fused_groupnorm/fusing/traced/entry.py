@@ -40,9 +40,12 @@ class Entry(Router):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Hooks, and the wrappers that offloading puts around ``forward``, stay outside graphs."""
         module = self.module()
-        if torch.compiler.is_compiling() or compat.is_dynamo_watching() or not self._takes_calls:
-            return compat.call_with_hooks(module, args, kwargs)
-        if isinstance(vars(module).get("forward"), Method):
+        if (
+            torch.compiler.is_compiling()
+            or compat.is_dynamo_watching()
+            or not self._takes_calls
+            or isinstance(vars(module).get("forward"), Method)  # which routes itself
+        ):
             return compat.call_with_hooks(module, args, kwargs)
         with _routing_forward(module):
             return compat.call_with_hooks(module, args, kwargs)

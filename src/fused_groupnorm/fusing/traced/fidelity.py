@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.fx import GraphModule
 
 from ... import compat
+from ...graph.repairs import graph_modules
 from . import rollback
 from .patches import CALLED_BY_REWRITES, is_patched
 
@@ -15,8 +16,8 @@ def why_unfaithful(module: GraphModule, needs_rerun: bool, is_first_frame: bool)
     for owner, names in CALLED_BY_REWRITES.items():
         if patched := [name for name in names.split() if is_patched(owner, name)]:
             return f"PyTorch's {patched[0]} is patched"
-    for graph in filter(lambda child: isinstance(child, GraphModule), module.modules()):
-        for node in graph.graph.nodes:  # type: ignore[union-attr]
+    for graph in graph_modules(module):
+        for node in graph.graph.nodes:
             # The graph's code calls an op by its name, and would apply a patch a second time.
             origin, name = (getattr(node.target, a, None) or "" for a in ("__module__", "__name__"))
             if origin in ("torch", F.__name__) and is_patched(sys.modules[origin], name):

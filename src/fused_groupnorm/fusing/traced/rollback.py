@@ -31,7 +31,7 @@ class Failure(NamedTuple):
 
 
 def has_handlers(module: GraphModule) -> bool:
-    graphs = (child.graph for child in module.modules() if isinstance(child, GraphModule))
+    graphs = (child.graph for child in repairs.graph_modules(module))
     return any(node.meta.get(HAS_HANDLER) for graph in graphs for node in graph.nodes)
 
 
