@@ -8,6 +8,7 @@ import random
 import pytest
 import torch
 
+from fused_groupnorm.fusing.traced import tracing, versions
 from fused_groupnorm.jit import devices
 from fused_groupnorm.norm.execution import dispatch
 from fused_groupnorm.norm.launching import launcher, tuned_plans
@@ -51,6 +52,8 @@ def pytest_runtest_setup(item):
 def _fresh_state(request, monkeypatch):
     torch.manual_seed(0)
     dispatch.forget_calls()
+    versions.forget_all()
+    monkeypatch.setattr(tracing, "_have_adapters_changed", False)
     monkeypatch.setattr(dispatch, "_warned", set())
     monkeypatch.setattr(devices, "_failed", set())
     if request.path.name != "test_autotune.py":  # what the user has tuned must not steer a test

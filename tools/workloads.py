@@ -19,6 +19,7 @@ class Workload(NamedTuple):
     trains: bool = False
     has_float32_weights: bool = False  # under bfloat16 autocast. Otherwise they are bfloat16
     breaks_graph: bool = False  # under plain torch.compile
+    added_conditions: dict[str, tuple[int, ...]] | None = None  # the shapes of SDXL's
 
     def build(self, device: torch.device) -> tuple[nn.Module, Callable[..., Tensor]]:
         """The model, and a function that does one step with it."""
@@ -31,13 +32,17 @@ class Workload(NamedTuple):
                 torch.randn(x, dtype=dtype) if isinstance(x, tuple) else torch.tensor(x)
                 for x in self.inputs
             ]
+            shapes = self.added_conditions or {}
+            added = {name: torch.randn(shape, dtype=dtype) for name, shape in shapes.items()}
 
         def step(model: nn.Module, in_float32: bool = False) -> Tensor:
             given = [x.float() if in_float32 and x.is_floating_point() else x for x in inputs]
+            conditions = {name: x.float() if in_float32 else x for name, x in added.items()}
+            options = {"added_cond_kwargs": conditions} if added else {}
             is_mixed = self.has_float32_weights and not in_float32
             cast = torch.autocast(device.type, torch.bfloat16) if is_mixed else None
             with torch.set_grad_enabled(self.trains), cast or contextlib.nullcontext():
-                output = getattr(model, self.method)(*given)
+                output = getattr(model, self.method)(*given, **options)
             output = output if isinstance(output, Tensor) else output[0]
             if self.trains:
                 output.float().square().mean().backward()
@@ -117,6 +122,19 @@ _SD_VAE = maker(
 )
 _SD15 = maker("diffusers.UNet2DConditionModel", cross_attention_dim=768)
 _SD15_INPUTS = (8, 4, 64, 64), [500] * 8, (8, 77, 768)
+sdxl_unet = functools.partial(
+    lambda **options: maker("diffusers.UNet2DConditionModel", **options)(),
+    block_out_channels=(320, 640, 1280),
+    down_block_types=("DownBlock2D", *["CrossAttnDownBlock2D"] * 2),
+    up_block_types=(*["CrossAttnUpBlock2D"] * 2, "UpBlock2D"),
+    transformer_layers_per_block=(1, 2, 10),
+    attention_head_dim=(5, 10, 20),
+    cross_attention_dim=2048,
+    use_linear_projection=True,
+    addition_embed_type="text_time",
+    addition_time_embed_dim=256,
+    projection_class_embeddings_input_dim=2816,
+)
 _DDPM = maker(
     "diffusers.UNet2DModel",
     block_out_channels=(128, 128, 256, 256, 512, 512),
@@ -148,6 +166,11 @@ WORKLOADS = {
     "hunyuan15-vae": _decoder("HunyuanVideo15", (1, 32, 5, 16, 16), breaks_graph=True),
     "ltx-vae": _decoder("LTXVideo", (1, 128, 7, 16, 24)),
     "sd15-b8": Workload(_SD15, _SD15_INPUTS),
+    "sdxl-b2": Workload(
+        sdxl_unet,
+        ((2, 4, 128, 128), [500] * 2, (2, 77, 2048)),
+        added_conditions={"text_embeds": (2, 1280), "time_ids": (2, 6)},
+    ),
     "sd15-b8-train": Workload(_SD15, _SD15_INPUTS, trains=True),
     "ddpm-256-train": _mixed_training(_DDPM, ((8, 3, 256, 256), [500] * 8)),
     "segresnet-train": _mixed_training(_SEGRESNET, ((1, 4, 160, 160, 128),)),

@@ -1,8 +1,18 @@
 """What ``fuse`` did to each norm."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 _NAMES_SHOWN = 3
+_TRACES_SHOWN = 8  # the latest
+
+
+class Trace(NamedTuple):
+    """One run of Dynamo, with the rewrites after it."""
+
+    module: str
+    seconds: float
+    cause: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -14,6 +24,7 @@ class Report:
     skipped: dict[str, str] = field(default_factory=dict)
     # Not compared, so that reports of one model are equal whichever options made them.
     notes: list[str] = field(default_factory=list, compare=False)
+    traces: list[Trace] = field(default_factory=list, compare=False)
 
     def __repr__(self) -> str:
         sections = {
@@ -29,4 +40,10 @@ class Report:
                 more = ", ..." if len(names) > _NAMES_SHOWN else ""
                 lines.append(f"  {len(names):3} {description}")
                 lines.append(f"      {', '.join(names[:_NAMES_SHOWN])}{more}")
+        if self.traces:
+            seconds = sum(trace.seconds for trace in self.traces)
+            lines.append(f"Traces: {len(self.traces)}, in {seconds:.1f} s")
+            lines += ["  ..."] * (len(self.traces) > _TRACES_SHOWN)
+        for module, seconds, cause in self.traces[-_TRACES_SHOWN:]:
+            lines.append(f"  {seconds:4.1f} s {module or '(the model)'}: {cause}")
         return "\n".join([*lines, *self.notes])

@@ -56,6 +56,7 @@ def outcome(model, *inputs):
     torch.manual_seed(1)
     random.seed(1)
     np.random.seed(1)
+    model.log.clear()
     try:
         with without_tf32():
             output, raised = model(*inputs), None

@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fused_groupnorm.graph.lower import leftover_sums
 from fused_groupnorm.graph.ops import norm_ops
 from fused_groupnorm.norm.planner.problem import Norm
 
@@ -13,7 +12,8 @@ from graphs import any_kernel, autocast, compare, fresh_dynamo  # noqa: F401
 
 
 @pytest.mark.parametrize("has_residual", [False, True])
-def test_kernel_rounds_once(device, launches, layout, dtype, has_residual):
+def test_kernel_rounds_once(device, launches, layout, dtype, has_residual, monkeypatch):
+    monkeypatch.setattr(norm_ops, "FEWEST_TO_SUM", 0)
     for shape in (2, 24, 7, 8), (1, 4104, 3, 1, 8):  # the second has too many channels for a block
         input, residual = (in_layout(torch.randn(shape).to(device, dtype), layout) for _ in "ab")
         add = torch.randn(*shape[:2], *[1] * (len(shape) - 2)).to(device, dtype)
@@ -51,7 +51,7 @@ SUMS = {  # and the operands of each kernel
 @pytest.mark.usefixtures("any_kernel")
 @pytest.mark.parametrize("name", SUMS)
 def test_sum_before_another_op(name, monkeypatch):
-    monkeypatch.setattr(leftover_sums, "_FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(norm_ops, "FEWEST_TO_SUM", 0)
     total, expected = SUMS[name]
 
     def function(m, x):

@@ -11,13 +11,12 @@ import torch
 import torch.nn.functional as F
 
 from fused_groupnorm.graph import backend, phases
-from fused_groupnorm.graph.absorb import epilogues, padding, upsampling
+from fused_groupnorm.graph.absorb import epilogues, padding
 from fused_groupnorm.graph.analysis.norm_call import NormCall, NoRoomError
 from fused_groupnorm.graph.checks import CheckError
 from fused_groupnorm.graph.clean import seen_tensors
 from fused_groupnorm.graph.lay_out import conversion
-from fused_groupnorm.graph.lower import leftover_sums
-from fused_groupnorm.graph.ops import norm_ops
+from fused_groupnorm.graph.ops import conv_ops, norm_ops
 from fused_groupnorm.graph.protect import gradients
 
 from graphs import Parts, any_kernel, assert_same_step, compare, observed, sample  # noqa: F401
@@ -87,8 +86,8 @@ def traced(function, input, trains):
 @pytest.mark.parametrize("trains", [False, True], ids=["inference", "training"])
 @pytest.mark.parametrize(("function", "size"), [(blocks, (6, 4)), (video, (1, 4, 4))])
 def test_each_rewrite_in_other_places(monkeypatch, function, size, trains):
-    monkeypatch.setattr(leftover_sums, "_FEWEST_ELEMENTS", 0)
-    monkeypatch.setattr(upsampling, "_FEWEST_POSITIONS", 0)
+    monkeypatch.setattr(norm_ops, "FEWEST_TO_SUM", 0)
+    monkeypatch.setattr(conv_ops, "FEWEST_TO_FOLD", 0)
     check, rng, refusals = traced(function, sample(*size), trains), random.Random(0), 0
     check()
     for rewrite in REWRITES:

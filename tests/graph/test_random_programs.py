@@ -8,8 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fused_groupnorm.graph.absorb import upsampling
-from fused_groupnorm.graph.lower import leftover_sums
+from fused_groupnorm.graph.ops import conv_ops, norm_ops
 
 from checks import in_layout
 from graphs import Parts, any_kernel, compare, observed, sample  # noqa: F401
@@ -128,8 +127,8 @@ def random_source(rng, convolutions, norms, others):
 @pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_random_program(seed, monkeypatch):
     if seed % 4 < 2:  # as if the tensors were large
-        monkeypatch.setattr(leftover_sums, "_FEWEST_ELEMENTS", 0)
-        monkeypatch.setattr(upsampling, "_FEWEST_POSITIONS", 0)
+        monkeypatch.setattr(norm_ops, "FEWEST_TO_SUM", 0)
+        monkeypatch.setattr(conv_ops, "FEWEST_TO_FOLD", 0)
     rng, trains = random.Random(seed), seed % 2 == 0
     lines, size = (VIDEOS, (rng.choice([1, 3]), 4, 4)) if seed % 5 < 2 else (IMAGES, (6, 6))
     input = in_layout(sample(*size), rng.choice(["contiguous"] * 3 + ["channels_last"]))

@@ -4,8 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fused_groupnorm.graph.absorb import upsampling
-from fused_groupnorm.graph.ops import copies
+from fused_groupnorm.graph.ops import conv_ops, copies
 
 from fusing import DEVICE
 from graphs import any_kernel, compare, fresh_dynamo, sample, split_and_upsampled, targets  # noqa: F401
@@ -20,7 +19,7 @@ def activated(m, x):
 
 @pytest.fixture
 def folds_small_images(monkeypatch):
-    monkeypatch.setattr(upsampling, "_FEWEST_POSITIONS", 0)
+    monkeypatch.setattr(conv_ops, "FEWEST_TO_FOLD", 0)
 
 
 @both_modes

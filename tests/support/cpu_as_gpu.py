@@ -1,6 +1,6 @@
 """Has the package take CPU tensors for GPU ones, with PyTorch's ops in place of the kernels."""
 
-from fused_groupnorm.graph import backend
+from fused_groupnorm.graph import warm_up
 from fused_groupnorm.jit import devices
 from fused_groupnorm.norm.execution import dispatch
 
@@ -16,5 +16,5 @@ def install(set_attribute):
 
     set_attribute(devices, "KERNEL_DEVICE_TYPES", (*devices.KERNEL_DEVICE_TYPES, "cpu"))
     set_attribute(dispatch.Call, "__init__", without_kernels)
-    set_attribute(backend, "compile_kernels", lambda _: None)
+    set_attribute(warm_up, "compile_kernels", lambda *_: None)
     dispatch.forget_calls()

@@ -1,9 +1,10 @@
 """Every private name of PyTorch that this package uses, and every test of PyTorch's version.
 
 Each name exists from PyTorch 2.7 on, unless its comment says otherwise. Those of Dynamo's tracer
-are in dynamo.py, which is slow to import.
+are in dynamo.py and the files that it imports, which is slow.
 """
 
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -194,6 +195,10 @@ def may_have_hooks(module: nn.Module) -> bool:
     )
 
 
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def call_with_hooks(module: nn.Module, args: Any, kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
 
@@ -201,6 +206,10 @@ def call_with_hooks(module: nn.Module, args: Any, kwargs: Any) -> Any:
 def own_parameters(module: nn.Module) -> Mapping[str, nn.Parameter | None]:
     """Unlike ``getattr``, this never runs a parametrization."""
     return module._parameters
+
+
+def own_children(module: nn.Module) -> Mapping[str, Any]:
+    return module._modules
 
 
 def unshare_children(copy: nn.Module) -> None:
@@ -218,6 +227,50 @@ def convolve(conv: Any, input: Tensor, bias: Tensor | None) -> Tensor:
 
 TELEMETRY_FUNCTION = "_log_api_usage_once"
 POOLS_MODULE = "torch._jit_internal"  # it makes F.max_pool2d and its like
+
+
+BATCH_SYMBOL = "fused_groupnorm_batch_of_one"  # an attribute that sizes.py gives to a ``ShapeEnv``
+
+
+def is_free(size: Any) -> bool:
+    """Whether a size of Dynamo's example may be another in the next call."""
+    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
+
+
+def is_fixed(example: Tensor) -> bool:
+    """Whether Dynamo has taken all of its sizes and strides for constants."""
+    return all(type(size) is int for size in (*example.shape, *example.stride()))
+
+
+def has_batch_of_one(size: Any) -> bool:
+    """Whether a size depends on a batch that is free, but was 1 in the call that was traced."""
+    return (
+        is_free(size)
+        and getattr(size.node.shape_env, BATCH_SYMBOL, None) in size.node.expr.free_symbols
+    )
+
+
+def typical_size(size: Any) -> Any:
+    """What it was in the call that was traced, but for a batch of 2 in place of such a one."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    if not has_batch_of_one(size):
+        return size.node.hint
+    shapes: Any = size.node.shape_env
+    doubled = size.node.expr.subs(getattr(shapes, BATCH_SYMBOL), 2)
+    return typical_size(shapes.create_symintnode(doubled, hint=None))
+
+
+def path_in(source: str, variable: str) -> tuple[str, ...] | None:
+    """The names of the children through which a guard's text leads from a module in a variable."""
+    step = r"\._modules\['([^']*)'\]"
+    is_plain = re.fullmatch(rf"L\['{variable}'\](?:{step})*", source)
+    return tuple(re.findall(step, source)) if is_plain else None
+
+
+def may_enable_gradients(target: object) -> bool:
+    """Whether a graph's node switches between modes with and without gradients."""
+    return target is _C._set_grad_enabled or bool(inference_mode_change(target))
 
 
 def is_checkpoint(target: object) -> bool:

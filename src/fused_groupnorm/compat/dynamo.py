@@ -3,9 +3,13 @@
 Importing this takes seconds, so it waits for the first call of a traced model.
 """
 
+import collections
 import contextlib
+import gc
 import itertools
 import random
+import re
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
@@ -13,13 +17,22 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch._dynamo import config, convert_frame, exc, symbolic_convert, trace_rules, utils
+from torch import Tensor, nn
+from torch._dynamo import config, convert_frame, exc, pgo, symbolic_convert, trace_rules, utils
 from torch._dynamo.source import LocalSource
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables import user_defined
 from torch._dynamo.variables.base import AttributeMutationNew
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
-from torch.fx import Graph, Node
+from torch._subclasses import fake_tensor
+from torch.fx import Graph, GraphModule, Node
+
+from . import calls, guards
+from .guards import exempt_from_limit as exempt_from_limit
+from .guards import failed_guard as failed_guard
+from .guards import graph_for as graph_for
+from .guards import name_of_input as name_of_input
+from .sizes import FreeSizes as FreeSizes
 
 # What Dynamo answers for a frame that it has not traced, or could not.
 RUN_AS_STOCK = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), False)
@@ -33,8 +46,11 @@ _SETTINGS = {
     "trace_numpy": False,  # Dynamo has its own NumPy, with other dtypes and random numbers
     "invalidate_compile_context_weakrefs": True,  # or ``to`` fails on quantised weights
     "suppress_errors": False,
+    "allow_unspec_int_on_nn_module": True,  # or a counter would need a graph for each value
+    "record_runtime_overhead": False,  # marks for a profiler, in each call
+    "recompile_limit": sys.maxsize,  # the caller has limits of its own
+    "accumulated_recompile_limit": sys.maxsize,
 }
-_FEWEST_RECOMPILES = 64  # each size, mode and LoRA may need a graph, and Dynamo stops at 8
 # Newer releases rewind Python's generator from C++, once their callback has returned.
 _REWINDS_AFTER_CALLBACK = (
     "setstate" not in convert_frame.preserve_global_state(id).__code__.co_names
@@ -43,7 +59,18 @@ _REWINDS_AFTER_CALLBACK = (
 Frame = Any  # has ``f_code``
 Convert = Callable[[], Any]  # traces the frame
 OnCode = Callable[[CodeType, dict[str, Any]], None]  # each traced function, with its globals
-OnOp = Callable[[Node, Any, Any, Any], Any]  # from a node, its arguments and its example
+# Returns a node's example, from its arguments' and from the function with which Dynamo would.
+OnOp = Callable[[Node, Any, Any, Callable[[Any, Any], Any]], Any]
+
+
+class Hooks(NamedTuple):
+    """How the caller follows and steers one trace."""
+
+    on_op: OnOp
+    on_code: OnCode
+    may_hide: Callable[[nn.Module], bool]  # whether to offer a module's call to ``on_module``
+    on_module: calls.OnModule
+    sizes: FreeSizes
 
 
 class TraceError(Exception):
@@ -86,17 +113,20 @@ def intercepting(backend: Callable[..., Any], on_frame: Callable[[Frame, Convert
     return context(call)
 
 
-def trace(convert: Convert, on_op: OnOp, on_code: OnCode, guards_weights: bool) -> tuple[Any, str]:
+def trace(convert: Convert, hooks: Hooks, guards_weights: bool, history: Any) -> tuple[Any, str]:
     """The result for ``on_frame``, or None if Dynamo gave up. And why the graph broke, if so.
 
-    Unless it ``guards_weights``, Dynamo may check a parameter only when that is replaced.
+    Unless it ``guards_weights``, Dynamo may check a parameter only when that is replaced. It keeps
+    the numbers that it has seen in the dictionary ``history``, and frees those that have changed.
     """
+    obstacles, new_error = list[str](), exc.Unsupported.__init__
+    history = history.setdefault(None, collections.defaultdict(pgo.CodeState))
     run_node, frames = utils.run_node, symbolic_convert.InstructionTranslatorBase
     start_frame, call_wrapped = frames.__init__, WrapperUserFunctionVariable.call_function
 
     def start_and_report(frame: Any, *args: Any, **kwargs: Any) -> None:
         start_frame(frame, *args, **kwargs)
-        on_code(frame.f_code, frame.f_globals)
+        hooks.on_code(frame.f_code, frame.f_globals)
 
     def call_unless_cached(function: Any, frame: Any, *args: Any) -> Any:
         """Dynamo looks past ``lru_cache``, and would make a cached tensor anew in each call."""
@@ -107,12 +137,15 @@ def trace(convert: Convert, on_op: OnOp, on_code: OnCode, guards_weights: bool) 
             raise exc.Unsupported("a cached function that makes tensors")
         return result
 
+    def note_obstacle(error: Any, message: Any, *args: Any, **kwargs: Any) -> None:
+        obstacles.append(str(message))
+        new_error(error, message, *args, **kwargs)
+
     def run_and_report(output: Any, node: Node, args: Any, kwargs: Any, module: Any) -> Any:
-        return on_op(node, args, kwargs, run_node(output, node, args, kwargs, module))
+        return hooks.on_op(node, args, kwargs, lambda a, k: run_node(output, node, a, k, module))
 
     settings: dict[str, Any] = {k: v for k, v in _SETTINGS.items() if hasattr(config, k)}
     settings["skip_tensor_guards_with_matching_dict_tags"] = not guards_weights
-    settings["recompile_limit"] = max(config.recompile_limit, _FEWEST_RECOMPILES)
     # No other thread traces while the lock is held, so none meets these patches.
     with (
         convert_frame.compile_lock,
@@ -120,8 +153,15 @@ def trace(convert: Convert, on_op: OnOp, on_code: OnCode, guards_weights: bool) 
         mock.patch.object(utils, "run_node", run_and_report),
         mock.patch.object(frames, "__init__", start_and_report),
         mock.patch.object(WrapperUserFunctionVariable, "call_function", call_unless_cached),
+        mock.patch.object(exc.Unsupported, "__init__", note_obstacle),
         mock.patch.object(user_defined, "call_random_fn", _refuse_random),
+        mock.patch.object(pgo, "get_code_state", return_value=history),
+        # It logs each op that fails, though that may only show that a guess was wrong.
+        mock.patch.object(fake_tensor.log, "disabled", True),
+        hooks.sizes.applied(),
+        calls.offering_modules(hooks.may_hide, hooks.on_module),
         _leaving_random_state(),
+        _without_collections(),
     ):
         before = utils.counters["graph_break"].copy()
         try:
@@ -129,7 +169,15 @@ def trace(convert: Convert, on_op: OnOp, on_code: OnCode, guards_weights: bool) 
         except Exception as error:
             raise TraceError(error) from error
         breaks = utils.counters["graph_break"] - before
-    return result if result.guarded_code else None, _first_line(next(iter(breaks), ""))
+    if result.guarded_code:
+        return result, _first_line(next(iter(breaks), ""))
+    # A break in a loop ends the trace, and is not counted. A frame without ops has no reason.
+    return None, _first_line(next(iter([*breaks, *obstacles]), ""))
+
+
+def blames_free_sizes(reason: str) -> bool:
+    """Whether this reason for a failed trace or a graph break might not hold for fixed sizes."""
+    return bool(re.search(r"\bSym[A-Z]|[Ss]ymbolic|non-constant|Constraint|\bs\d+\b", reason))
 
 
 def forget(codes: Iterable[CodeType]) -> None:
@@ -175,6 +223,21 @@ def classes_met() -> set[type]:
     return set(map(type, _output().side_effects.keepalive))
 
 
+def guard_only_types(inputs: list[Node]) -> None:
+    guards.guard_only_types(_output(), inputs)
+
+
+def guard_index_range(module: GraphModule, most_elements: int) -> None:
+    """Keeps a graph to calls whose largest image or volume is on the same side of this size."""
+    examples = (node.meta.get("example_value") for node in module.graph.nodes)
+    counts = (x.numel() for x in examples if isinstance(x, Tensor) and x.dim() > 3)
+    free: list[Any] = [
+        count for count in counts if isinstance(count, torch.SymInt) and count.node.has_hint()
+    ]
+    if free:  # Dynamo guards each answer that it gives
+        bool(max(free, key=lambda count: count.node.hint) <= most_elements)
+
+
 def _output() -> Any:
     return symbolic_convert.InstructionTranslator.current_tx().output
 
@@ -205,6 +268,18 @@ def _leaving_random_state() -> Iterator[None]:
         for_other_threads(torch.cuda, "set_rng_state"),
     ):
         yield
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """They would take a seventh of a trace's time, and find little before its end."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _skip_next_rewind() -> None:

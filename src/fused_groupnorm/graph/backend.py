@@ -17,7 +17,7 @@ from .find.group_norms import is_norm, why_skipped
 from .find.rms_norms import may_be_rms_norm
 from .outcomes import Outcome, outcomes
 from .program import Permissions, Program
-from .warm_up import compile_kernels
+from .warm_up import Kernels, Shapes
 
 Compiled = Callable[..., Any]
 
@@ -46,28 +46,34 @@ def fused_groupnorm_inductor(
     options: dict[str, Any] | None = None,
 ) -> Compiled:
     """Rewrites the graph, and hands it to Inductor."""
-    _rewrite(module, Permissions(may_change_dropout=True))  # Inductor draws other masks anyway
+    permissions = Permissions(may_change_dropout=True)  # Inductor draws other masks anyway
+    _rewrite(module, permissions)[1].compile_as_traced()
+    repairs.python_of(module)
     return compat.compile_with_inductor(module, inputs, mode, options)
 
 
-def for_python(module: GraphModule, permissions: Permissions) -> tuple[Compiled, list[Outcome]]:
-    results = _rewrite(module, permissions)
+def for_python(
+    module: GraphModule,
+    permissions: Permissions,
+    last_edits: Sequence[Callable[[GraphModule], None]] = (),
+) -> tuple[Compiled, list[Outcome]]:
+    results, kernels = _rewrite(module, permissions)
     for graph in repairs.graph_modules(module):
         repairs.restore_checkpoints(graph)
-        graph.recompile()
-    return repairs.python_of(module), results
+    for edit in last_edits:
+        edit(module)
+    return kernels.ahead_of(repairs.python_of(module)), results
 
 
-def _rewrite(module: GraphModule, permissions: Permissions) -> list[Outcome]:
+def _rewrite(module: GraphModule, permissions: Permissions) -> tuple[list[Outcome], Kernels]:
     programs: list[Program] = []
+    shapes = Shapes(module)
     results = _rewrite_with_checkpoints(module, permissions, programs)
     for graph in repairs.graph_modules(module):
         repairs.bracket_powers(graph)
-        graph.recompile()
-    compile_kernels(programs)
     for outcome in results:
         _log.debug("%s: %s", ".".join(outcome.path) or "a norm", outcome.description)
-    return results
+    return results, Kernels(programs, shapes)
 
 
 def _rewrite_with_checkpoints(
@@ -90,12 +96,14 @@ def _rewritten(module: GraphModule, permissions: Permissions) -> Program:
         if id(node.meta.get("example_value")) in outdated:
             set_value(node, None)
     program = Program(module.graph, permissions)
-    has_group_norm = any(is_norm(node) and not why_skipped(node) for node in nodes)
-    if not (has_group_norm or any(map(may_be_rms_norm, nodes))):
+    is_wanted = permissions.is_part_of_fused_graph or any(
+        is_norm(node) and not why_skipped(node) for node in nodes
+    )
+    if not (is_wanted or any(map(may_be_rms_norm, nodes))):
         return program
     original = _copy_of(module.graph)
     try:
-        if has_group_norm or _has_rms_norm(module.graph):
+        if is_wanted or _has_rms_norm(module.graph):
             phases.run(phases.PHASES, program, is_strict())
             for rewrite in permissions.last_rewrites:
                 rewrite(program)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from . import checks
 from .absorb import biases, casts, epilogues, padding, residuals, upsampling
-from .clean import in_place, no_ops, seen_tensors
+from .clean import in_place, no_ops, seen_tensors, sizes
 from .find import group_norms, rms_norms
 from .lay_out import conversion, shuffles
 from .lower import convolutions, embeddings, leftover_sums, merged_sums
@@ -29,6 +29,7 @@ CLEAN = Phase(
     "clean",
     [
         no_ops.drop_telemetry,
+        sizes.simplify_sizes,
         in_place.make_out_of_place,
         no_ops.drop_identities,
         no_ops.hoist_size_queries,
@@ -86,6 +87,7 @@ LOWER = Phase(
         convolutions.multiply_pointwise,
         merged_sums.merge_sums,
         leftover_sums.add_in_one_pass,  # those that no norm has taken
+        convolutions.choose_folding_in_each_call,
         convolutions.convolve_frames_as_images,
         embeddings.project_embeddings_together,  # once each norm has its final term
     ],

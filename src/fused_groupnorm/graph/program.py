@@ -29,6 +29,7 @@ class Permissions(NamedTuple):
     # Whether an input will be such an output of an earlier call, and so channels-last already.
     is_earlier_output: Callable[[Node], bool] = lambda _: False
     last_rewrites: tuple[Rewrite, ...] = ()  # they follow all phases
+    is_part_of_fused_graph: bool = False  # so it is cleaned, even if it has no norm
 
 
 class Program:

@@ -25,7 +25,8 @@ def bracket_powers(module: GraphModule) -> None:
 
 def python_of(module: GraphModule) -> Callable[..., Any]:
     """The graph as a plain function. The module's own call would print each error that passes."""
-    module.recompile()
+    for graph in graph_modules(module):
+        graph.recompile()
     assert module.code  # Dynamo's kind of module makes its ``forward`` only when asked for this
     return module.forward
 

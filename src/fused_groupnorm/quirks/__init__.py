@@ -1,31 +1,49 @@
 """All that is known of particular models and libraries. The rest of the package asks here.
 
-- Finding models and norms: ``pipeline_models``, ``other_entrances`` and ``norm_modules``.
-- Before a traced call: ``needs_stand_ins``, ``standing_in`` and ``Loan``.
-- What a graph may change: ``permissions_for``.
+- Finding models and norms: ``pipeline_models``, ``other_entrances``, ``norm_modules`` and
+  ``may_normalise``.
+- Before a traced call: ``needs_stand_ins``, ``standing_in``, ``with_dense_chunk`` and ``Loan``.
+- What a graph may change, and which sizes it keeps: ``permissions_for`` and ``fixed_dims``.
+- LoRA layers: all of adapters.py.
 - Offloading's wrappers, and MONAI's tensors.
 """
 
+from .adapters import (
+    adapted_layer,
+    is_adapter,
+    names_adapter_state,
+    only_computes,
+    with_scaling_outside,
+)
 from .containers import other_entrances, pipeline_models
-from .frame_caches import Loan, permissions_for
+from .frame_caches import Loan, fixed_dims, has_caches, permissions_for, with_dense_chunk
 from .monai import only_carries_metadata, with_metadata_of
-from .norms import calls_group_norm, norm_modules
+from .norms import calls_group_norm, may_normalise, norm_modules
 from .offloading import follows_class, holders, is_offloaded_by_layer, saved_forwards
 from .stand_ins import needs_stand_ins, standing_in
 
 __all__ = [
     "Loan",
+    "adapted_layer",
     "calls_group_norm",
+    "fixed_dims",
     "follows_class",
+    "has_caches",
     "holders",
+    "is_adapter",
     "is_offloaded_by_layer",
+    "may_normalise",
+    "names_adapter_state",
     "needs_stand_ins",
     "norm_modules",
     "only_carries_metadata",
+    "only_computes",
     "other_entrances",
     "permissions_for",
     "pipeline_models",
     "saved_forwards",
     "standing_in",
+    "with_dense_chunk",
     "with_metadata_of",
+    "with_scaling_outside",
 ]

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from .. import compat
 from ..graph.analysis.calls import NORM, input_of, name_of
 from ..graph.analysis.norm_call import NormCall
 from ..graph.analysis.values import value_of
@@ -35,6 +36,22 @@ def has_caches(function: Any) -> bool:
     """Whether the function takes caches, and is from code that is known to use them in this way."""
     names = getattr(getattr(function, "__code__", None), "co_varnames", ())
     return any(function.__module__.startswith(_PACKAGES[n]) for n in _PACKAGES if n in names)
+
+
+def fixed_dims(function: Any, argument: str) -> tuple[int, ...]:
+    """The sizes to trace as constants. A cache's frames say how much a convolution pads."""
+    return (2,) if argument == _ARGUMENT and has_caches(function) else ()
+
+
+def with_dense_chunk(function: Any, args: Any) -> Any:
+    """The arguments, with a chunk that is a slice of the whole video copied out of it.
+
+    Tiles are dense, and a slice's strides and offset would each need graphs of their own.
+    """
+    chunk = args[1] if len(args) > 1 and has_caches(function) else None
+    if type(chunk) is not Tensor or not compat.is_view(chunk):
+        return args
+    return args[0], chunk.clone(), *args[2:]
 
 
 def permissions_for(function: Any, may_free: bool) -> Permissions:

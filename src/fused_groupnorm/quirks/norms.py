@@ -1,14 +1,22 @@
 """Recognises the modules that are norms, before any of them has run."""
 
+import functools
+import gc
 import inspect
 import re
+import sys
+import types
 from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
+from .. import compat
+
 _NORMS = nn.GroupNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
 _CONVOLUTIONS = nn.Conv2d, nn.Conv3d
+_NORM_OPS = {"group_norm", "instance_norm", "rms_norm", "normalize"}
+_ROOTS = {"sqrt", "rsqrt"}
 _RMS_NAME = re.compile("rms_?norm|pixel_?norm", re.IGNORECASE)
 
 
@@ -23,6 +31,60 @@ def norm_modules(modules: Iterable[nn.Module]) -> set[nn.Module]:
         if named and any(isinstance(part, _CONVOLUTIONS) for part in module.modules()):
             found.update(named)
     return found
+
+
+def may_normalise(modules: Iterable[nn.Module]) -> bool:
+    """Whether any code that these modules lead to names an op from which a norm can be spelled."""
+    pending: list[Any] = [
+        value
+        for module in modules
+        for value in (type(module), *vars(module).values(), *compat.forward_hooks(module))
+    ]
+    seen: dict[int, Any] = {}
+    while pending:
+        value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, types.CodeType):
+            names = set(value.co_names)
+            if names & _NORM_OPS or ("mean" in names and names & _ROOTS):
+                return True
+        elif isinstance(value, types.FunctionType | types.BuiltinFunctionType) and (
+            value.__name__ in _NORM_OPS
+        ):
+            return True
+        pending += _code_behind(value)
+    return False
+
+
+def _code_behind(value: Any) -> list[Any]:
+    """What may run when a value is used. Inside PyTorch, only a module's ``forward`` counts."""
+    if isinstance(value, types.CodeType):
+        return list(value.co_consts)
+    if isinstance(value, list | tuple | dict):
+        return list(value.values() if isinstance(value, dict) else value)
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args]
+    if isinstance(value, types.MethodType | staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, type):
+        own = [cls for cls in value.__mro__ if not _is_library(cls)]
+        methods = [method for cls in own for method in vars(cls).values()]
+        return [*methods, getattr(getattr(value, "forward", None), "__code__", None)]
+    if not isinstance(value, types.FunctionType):
+        return [type(value)]
+    if _is_library(value):
+        return []
+    names, scope = value.__code__.co_names, value.__globals__
+    named = [scope.get(name) for name in names]
+    files = [vars(each) for each in named if isinstance(each, types.ModuleType)]
+    cells = [gc.get_referents(cell) for cell in value.__closure__ or ()]  # a cell may be empty
+    return [value.__code__, *named, *cells, *(file.get(name) for file in files for name in names)]
+
+
+def _is_library(value: Any) -> bool:
+    return str(value.__module__).partition(".")[0] in ("torch", *sys.stdlib_module_names)
 
 
 def calls_group_norm(cls: Any) -> bool:

@@ -11,48 +11,43 @@ from collections.abc import Iterator
 from torch import nn
 
 from ... import compat
-from ...quirks import norm_modules, other_entrances
+from ...quirks import may_normalise, norm_modules, other_entrances
 from ...report import Report
 from . import binding
 from .binding import Binding, Method
 from .entry import Entry
-from .ledger import Ledger
+from .ledger import Ledger, Reporter
 
 _lent_bindings = weakref.WeakKeyDictionary[nn.Module, list[Binding]]()
 
 
 def attach(roots: dict[str, nn.Module], named: dict[str, nn.Module]) -> Report:
     """Binds entries to the model, and returns its report. A second call returns the same one."""
-    entries = [
-        entry for entry in map(binding.router_of, named.values()) if isinstance(entry, Entry)
-    ]
-    if entries and entries[0].ledger.is_for(named):
-        return entries[0].ledger.report
+    routers = {module: binding.router_of(module) for module in named.values()}
+    earlier = {m: entry.reporter.places for m, entry in routers.items() if isinstance(entry, Entry)}
+    for ledger in {ledger for places in earlier.values() for ledger, _ in places}:
+        if ledger.is_for(named):
+            return ledger.report
     for module in named.values():
         binding.unbind(module)
-    ledger, names = Ledger(named), {module: name for name, module in named.items()}
-    norms = norm_modules(names)
-    for root_name, root in roots.items():
-        if root_name and norms.isdisjoint(root.modules()):
-            continue  # such as a pipeline's text encoder
-        for module, takes_calls, methods in _entry_points(root, norms):
-            binding.bind(module, Entry(module, ledger, names[module], takes_calls), methods)
+    ledger = Ledger(named)
+    entries = list(_entries(roots, named, ledger, earlier))
+    for module, entry, methods in entries:
+        binding.bind(module, entry, methods)
+    if not entries:
+        ledger.report.notes.append("Nothing is traced: the model has no norm to fuse.")
     return ledger.report
 
 
 @contextlib.contextmanager
 def attached(root: nn.Module) -> Iterator[None]:
-    """Fuses a shared model for the length of a ``with`` only. Its graphs last until the next."""
+    """Fuses a shared model for the length of a ``with`` only."""
     if root not in _lent_bindings:
         named = dict(root.named_modules())
-        ledger, names = Ledger(named), {module: name for name, module in named.items()}
         _lent_bindings[root] = [
             lent
-            for module, takes_calls, methods in _entry_points(root, norm_modules(names))
-            for lent in (
-                Entry(module, ledger, names[module], takes_calls),
-                *(Method(module, name) for name in methods),
-            )
+            for module, entry, methods in _entries({"": root}, named, Ledger(named), {})
+            for lent in (entry, *(Method(module, name) for name in methods))
         ]
     with contextlib.ExitStack() as undo:
         for lent in _lent_bindings[root]:
@@ -61,6 +56,24 @@ def attached(root: nn.Module) -> Iterator[None]:
                 vars(module)[lent.attribute] = lent
                 undo.callback(vars(module).pop, lent.attribute, None)
         yield
+
+
+def _entries(
+    roots: dict[str, nn.Module],
+    named: dict[str, nn.Module],
+    ledger: Ledger,
+    earlier: dict[nn.Module, list[tuple[Ledger, str]]],
+) -> Iterator[tuple[nn.Module, Entry, list[str]]]:
+    """``earlier`` has the reports that a module is in already, and its names there."""
+    names = {module: name for name, module in named.items()}
+    norms = norm_modules(names)
+    for root_name, root in roots.items():
+        # A pipeline's text encoder may spell an RMS norm, but has no convolution beside it.
+        if norms.isdisjoint(root.modules()) and (root_name or not may_normalise(root.modules())):
+            continue
+        for module, takes_calls, methods in _entry_points(root, norms):
+            reporter = Reporter([*earlier.get(module, ()), (ledger, names[module])])
+            yield module, Entry(module, reporter, takes_calls), methods
 
 
 def _entry_points(

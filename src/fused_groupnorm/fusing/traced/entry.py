@@ -18,8 +18,8 @@ from ... import compat, context, quirks
 from ...graph.targets import is_target
 from ...recomputation import as_in_first_run
 from .binding import Function, Method, Router
-from .ledger import Ledger
-from .tracing import Rerun, Tracer
+from .ledger import Reporter
+from .site import Rerun, Site
 
 _AS_IT_IS = contextlib.nullcontext()
 
@@ -30,12 +30,13 @@ _is_all_stock = ContextVar("is_all_stock", default=False)
 class Entry(Router):
     """Runs one module's functions through their graphs, where that does what stock code would."""
 
-    def __init__(self, module: nn.Module, ledger: Ledger, name: str, takes_calls: bool) -> None:
+    def __init__(self, module: nn.Module, reporter: Reporter, takes_calls: bool) -> None:
         super().__init__(module)
-        self.ledger, self._name, self._takes_calls = ledger, name, takes_calls
+        self.reporter, self._takes_calls = reporter, takes_calls
+        self._sites: dict[object, Site] = {}
 
     def for_copy(self, twin: nn.Module) -> "Entry":
-        return Entry(twin, self.ledger, self._name, self._takes_calls)
+        return Entry(twin, self.reporter, self._takes_calls)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Hooks, and the wrappers that offloading puts around ``forward``, stay outside graphs."""
@@ -59,15 +60,18 @@ class Entry(Router):
         if any(isinstance(tensor, Proxy) for tensor in tensors):  # torch.fx is tracing
             return function(module, *args, **kwargs)
         wrapped = [tensor for tensor in tensors if type(tensor) not in context.PLAIN_TYPES]
-        is_on_gpu = _reaches_gpu(module, tensors)
-        reason = self._why_stock(module, function, wrapped)
-        shapes = tuple(tensor.shape for tensor in tensors)
+        is_on_gpu, shapes = _reaches_gpu(module, tensors), tuple([x.shape for x in tensors])
         del tensors  # the model may want to free one during the call
         if not is_on_gpu:
-            self.ledger.skip_waiting(self._name, "it is not on an NVIDIA GPU")
+            self.reporter.skip_waiting("it is not on an NVIDIA GPU")
             return _run_all_stock(function, (module, *args), kwargs)
-        if as_in_first_run(module, bool(reason)):
-            self.ledger.note_stock(self._name, reason)
+        reason = _why_stock(module, function, wrapped)
+        is_lazy = bool(self._lazy) and any(map(_is_lazy, self._lazy))
+        if as_in_first_run(module, bool(reason) or is_lazy):
+            if reason:
+                self.reporter.note_loss(reason)
+            else:
+                self.reporter.note_stock("its first call makes the weights of a lazy module")
             return function(module, *args, **kwargs)
         if not wrapped:
             return self._run_traced(function, (module, *args), kwargs, shapes)
@@ -76,33 +80,19 @@ class Entry(Router):
         return compat.map_tensors(lambda x: quirks.with_metadata_of(wrapped[0], x), output)
 
     def _run_traced(self, function: Function, args: Any, kwargs: Any, shapes: object) -> Any:
-        key = function.__code__, self._structure, compat.unguarded_state(args[0])
-        tracer = self.ledger.tracers.get(key) or self.ledger.tracers.setdefault(key, Tracer())
+        if wrapper := quirks.with_scaling_outside(
+            function, functools.partial(self._run_traced, shapes=shapes)
+        ):
+            return wrapper(*args, **kwargs)
+        code = function.__code__
+        site = self._sites.get(code) or self._sites.setdefault(code, Site(self.reporter))
         with quirks.standing_in(self._untraceable) if self._untraceable else _AS_IT_IS:
-            result = tracer.run(self.ledger, self._name, function, args, kwargs, shapes)
+            result = site.run(function, args, kwargs, shapes)
         if not isinstance(result, Rerun):
             return result
         output = _run_all_stock(function, args, kwargs)
         result.on_success()
         return output
-
-    def _why_stock(self, module: nn.Module, function: Function, wrapped: list[Tensor]) -> str:
-        if not inspect.isfunction(function):
-            return "its method is not a Python function"
-        if quirks.is_offloaded_by_layer(module):
-            return "accelerate has wrapped the modules in it"
-        # Dynamo can confuse one op of a subclass with another, whatever the backend.
-        if wrapped and not (len(wrapped) == 1 and quirks.only_carries_metadata(wrapped[0], module)):
-            return f"an input is a {type(wrapped[0]).__name__}. Pass a plain tensor"
-        if self._lazy and any(map(_is_lazy, self._lazy)):
-            return "its first call makes the weights of a lazy module"
-        return ""
-
-    @functools.cached_property
-    def _structure(self) -> int:
-        """A hash of its layers' classes and sizes. Modules that are built alike share graphs."""
-        module = self.module()
-        return hash((*map(type, module.modules()), *(p.shape for p in module.parameters())))
 
     @functools.cached_property
     def _lazy(self) -> weakref.WeakSet[nn.Module]:
@@ -111,6 +101,17 @@ class Entry(Router):
     @functools.cached_property
     def _untraceable(self) -> weakref.WeakSet[nn.Module]:
         return weakref.WeakSet(filter(quirks.needs_stand_ins, self.module().modules()))
+
+
+def _why_stock(module: nn.Module, function: Function, wrapped: list[Tensor]) -> str:
+    if not inspect.isfunction(function):
+        return "its method is not a Python function"
+    if quirks.is_offloaded_by_layer(module):
+        return "accelerate has wrapped the modules in it"
+    # Dynamo can confuse one op of a subclass with another, whatever the backend.
+    if wrapped and not (len(wrapped) == 1 and quirks.only_carries_metadata(wrapped[0], module)):
+        return f"an input is a {type(wrapped[0]).__name__}. Pass a plain tensor"
+    return ""
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Keeps a model's report up to date as its graphs are compiled and run."""
 
+import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -9,17 +10,22 @@ from torch import nn
 from ... import compat
 from ...graph.outcomes import Outcome
 from ...quirks import norm_modules
-from ...report import Report
+from ...report import Report, Trace
 
 _SECTIONS = "fused", "norm_only", "skipped"
+_MOST_REPORTS = 8  # of the pipelines that share a module, the latest
 
 
 class Ledger:
-    """One model's report, and the graphs that its entries share."""
+    """One model's report, and what its entries have learnt about tracing it."""
 
     def __init__(self, named: dict[str, nn.Module]) -> None:
         self.report = Report()
-        self.tracers: dict[object, Any] = {}  # the model's entries share them
+        # For each version of a function, why Dynamo cannot trace a frame, by code and grad mode.
+        self.given_up = weakref.WeakKeyDictionary[Any, dict[object, str]]()
+        self.own_versions: set[object] = set()  # those that would keep the model alive
+        self.warned: set[str] = set()
+        self.restless: set[str] = set()  # see ``Patience``
         self._notes: dict[object, str] = {}
         self._stock: dict[object, tuple[str, set[str]]] = {}  # the first module, and all, by cause
         self._named = weakref.WeakValueDictionary(named)
@@ -88,17 +94,47 @@ class Ledger:
             self.report.notes.append(note)
 
 
-class Recorder:
-    """Tells a ledger what one graph's norms got, the first time that it runs for each module."""
+class Reporter:
+    """Writes what happens to one module into the report of each model that it is part of."""
 
-    def __init__(self, outcomes: list[Outcome]) -> None:
-        self._outcomes = outcomes
-        self._seen: set[str] = set()
+    def __init__(self, places: list[tuple[Ledger, str]]) -> None:
+        """Each ledger comes with its name for the module. The last is from the latest ``fuse``."""
+        self.places = places[-_MOST_REPORTS:]
+        self.ledger = places[-1][0]
+        self._recorded = weakref.WeakSet[Any]()
 
-    def record(self, ledger: Ledger, name: str, arguments: Sequence[object]) -> None:
-        if name not in self._seen:
-            self._seen.add(name)
-            ledger.record(self._outcomes, arguments, name)
+    def inside(self, path: tuple[str, ...]) -> "Reporter":
+        return Reporter([(to, ".".join(filter(None, (name, *path)))) for to, name in self.places])
+
+    def is_first_run(self, graph: object) -> bool:
+        if is_first := graph not in self._recorded:
+            self._recorded.add(graph)
+        return is_first
+
+    def record(self, outcomes: list[Outcome], arguments: Sequence[object]) -> None:
+        for ledger, name in self.places if outcomes else ():
+            ledger.record(outcomes, arguments, name)
+
+    def note_stock(self, reason: str, scope: str = "") -> None:
+        for ledger, name in self.places:
+            ledger.note_stock(name, reason, scope)
+
+    def note_loss(self, reason: str) -> None:
+        """Also warns, once for each reason: all of the module's own code runs outside graphs."""
+        self.note_stock(reason)
+        if reason not in self.ledger.warned:
+            self.ledger.warned.add(reason)
+            where = self.places[-1][1] or "the model"
+            message = f"fused_groupnorm runs stock code in {where}, which is slower: {reason}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def note_trace(self, seconds: float, cause: str) -> None:
+        for ledger, name in self.places:
+            ledger.report.traces.append(Trace(name, seconds, cause))
+
+    def skip_waiting(self, reason: str) -> None:
+        for ledger, name in self.places:
+            ledger.skip_waiting(name, reason)
 
 
 def _is_within(name: str, prefix: str) -> bool:

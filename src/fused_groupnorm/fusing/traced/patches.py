@@ -4,6 +4,7 @@ Dynamo takes it for granted that the methods of a class, PyTorch's own functions
 environment never change.
 """
 
+import gc
 import operator
 import os
 import sys
@@ -22,6 +23,7 @@ CALLED_BY_REWRITES: dict[Any, str] = {
 }
 _OPS_OF_REWRITES = " ".join(CALLED_BY_REWRITES.values()).split()
 _NOT_PYTHON_FUNCTIONS = types.BuiltinFunctionType, types.MethodDescriptorType, type
+_MOST_SEARCHED = 100_000  # objects
 _IS_PATCHABLE = 1 << 9  # the flag of a class that is written in Python
 
 _Functions = dict[Any, dict[str, Any]]  # by their class or Python module, and their name
@@ -42,6 +44,7 @@ class Used:
     classes: set[type] = field(default_factory=set)
     ops: set[str] = field(default_factory=set)
     reads_environment: bool = False
+    reads_requires_grad: bool = False
 
     def add_op(self, target: object) -> None:
         name = getattr(target, "__name__", str(target))
@@ -50,6 +53,7 @@ class Used:
     def add_code(self, code: types.CodeType, scope: dict[str, Any]) -> None:
         """Notes the classes that a function names, since class methods need no instance."""
         self.reads_environment |= not {"environ", "getenv"}.isdisjoint(code.co_names)
+        self.reads_requires_grad |= "requires_grad" in code.co_names
         named = [scope.get(name) for name in code.co_names]
         modules = [vars(each) for each in named if isinstance(each, types.ModuleType)]
         named += [module.get(name) for module in modules for name in code.co_names]
@@ -91,6 +95,24 @@ class Watch:
             return list(map(operator.getitem, state.holders, state.names)) == state.values
         except KeyError:
             return False
+
+    def holds_weights(self) -> bool:
+        """Whether a function leads to a module or tensor, as a patch or a parametrization may."""
+        pending, seen = list(self._state.values), set()
+        while pending:
+            value = pending.pop()
+            if id(value) in seen or isinstance(value, type | types.ModuleType | types.CodeType):
+                continue
+            seen.add(id(value))
+            if isinstance(value, torch.nn.Module | torch.Tensor) or len(seen) > _MOST_SEARCHED:
+                return True
+            if isinstance(value, types.FunctionType):  # its globals live on in any case
+                pending += filter(
+                    None, (value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value))
+                )
+            else:
+                pending += gc.get_referents(value)
+        return False
 
     def _functions(self) -> _Functions:
         classes = [cls for cls in self._used.classes if cls.__flags__ & _IS_PATCHABLE]

@@ -37,16 +37,16 @@ def has_handlers(module: GraphModule) -> bool:
 
 def why_not_undoable(module: GraphModule) -> str:
     for _, body in repairs.checkpoints(module):
-        if _switches(body) or _written_inputs(body) or why_not_undoable(body):
+        if _switches(body) or written_inputs(body) or why_not_undoable(body):
             return "changes a mode or a tensor inside a checkpoint"
-    for input in _written_inputs(module).values():
+    for input in written_inputs(module).values():
         value = value_of(input)
         if value is None or value.requires_grad:
             return "overwrites a tensor that needs a gradient"
     return ""
 
 
-def failure_of(error: Exception) -> Failure | None:
+def failure_of(error: BaseException) -> Failure | None:
     """None unless the error comes from a graph that has been undone."""
     failure: Failure | None = vars(error).pop(_UNDONE, None)
     return failure
@@ -55,22 +55,26 @@ def failure_of(error: Exception) -> Failure | None:
 class Plan:
     """How to undo one graph. It is made before the graph is rewritten."""
 
-    def __init__(self, module: GraphModule) -> None:
-        self._written = list(_written_inputs(module))
+    def __init__(self, module: GraphModule, may_draw_later: bool) -> None:
+        """With ``may_draw_later``, a run that draws no random number says nothing of the next."""
+        self._written = list(written_inputs(module))
         self._has_handlers = has_handlers(module)
         values = filter(None, map(value_of, module.graph.nodes))
         self._gpus = {value.device for value in values if value.device.type == "cuda"}
         self._may_draw = True  # until a run has shown otherwise
+        self._may_draw_later = may_draw_later
         self._switches: list[tuple[str, Callable[..., Any], Any, Any]] = []
 
-    def guarded(self, module: GraphModule) -> Callable[..., Any]:
-        """The rewritten graph as a function that undoes its own work when it fails."""
+    def prepare(self, module: GraphModule) -> None:
+        """Has the rewritten graph note each mode that it enters or leaves."""
         for node in _switches(module):
             args, kwargs = map_arg((node.args, node.kwargs), _result_of)
             self._switches.append((node.name, node.target, args, kwargs))  # type: ignore[arg-type]
             with module.graph.inserting_after(node):
                 module.graph.call_function(note_switch, (node.name, node))
-        forward = repairs.python_of(module)
+
+    def guarded(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """The prepared graph as a function that undoes its own work when it fails."""
         return lambda *arguments: self._run(forward, arguments)
 
     def _run(self, forward: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -89,11 +93,13 @@ class Plan:
             for generator, state in random_state:
                 generator.set_state(state)
             is_suspect = not (self._has_handlers or isinstance(error, torch.OutOfMemoryError))
+            if inner := failure_of(error):  # of a hidden block, which may have a handler
+                is_suspect &= inner.is_suspect
             setattr(error, _UNDONE, Failure(type(error).__name__, is_suspect))
             raise
         finally:
             _switched.reset(token)
-        if random_state:
+        if random_state and not self._may_draw_later:
             self._may_draw = not all(g.get_state().equal(state) for g, state in random_state)
         return result
 
@@ -141,7 +147,7 @@ def _switches(module: GraphModule) -> list[Node]:
     return list(found)
 
 
-def _written_inputs(module: GraphModule) -> dict[int, Node]:
+def written_inputs(module: GraphModule) -> dict[int, Node]:
     memory, inputs = Memory(module.graph), module.graph.find_nodes(op="placeholder")
     return {
         place: input

@@ -4,239 +4,154 @@ Dynamo gets a private copy of the function's code. Where a graph breaks or is re
 runs, and the modules that it calls try on their own.
 """
 
-import collections
 import functools
-import gc
-import weakref
+import time
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from ... import compat, context, quirks
-from ...graph.analysis.values import value_of
+from ...graph.analysis.calls import IS_HIDDEN
+from ...graph.analysis.values import MOST_ELEMENTS, value_of
 from ...graph.backend import Compiled, for_python
 from ...graph.program import HAS_HANDLER
-from ...jit.errors import KernelError, is_strict
-from . import rollback, true_strides
+from ...jit.errors import is_strict
+from . import hiding, rollback, true_strides
 from .binding import Function, router_of
 from .fidelity import why_unfaithful
-from .ledger import Ledger, Recorder
-from .patches import Used, Watch
+from .hiding import CannotHideError, Survey
+from .patches import Used
+from .patience import Miss
+from .quick_examples import quick_example
+from .running import Call, Graph, StaleError, current, hidden_call
+from .single_sample import Op, SingleSample
+from .versions import FIRST_ARGUMENT, dynamo
+from .weight_check import WeightCheck
 
-_MOST_VERSIONS = 16  # a program that makes new patches for each step would trace forever
-_MOST_FAILURES = 2  # in a row, of a graph whose stock code then worked
-
-
-@functools.cache
-def _dynamo() -> Any:
-    from ...compat import dynamo
-
-    return dynamo
-
-
-@dataclass(eq=False)
-class _Version:
-    """A function's graphs, for one state of the classes and functions that they stand for."""
-
-    code: CodeType  # Dynamo keeps the graphs on it
-    # Dynamo's check of each weight would add a tenth to a UNet's step. So a graph makes a quicker
-    # one, which can only tell that a weight was converted or unfrozen, until that happens.
-    guards_weights: bool
-    # Its own, since Dynamo tells by this whose graphs those of a helper function are.
-    run: Function = field(default_factory=lambda: _dynamo().intercepting(_backend, _on_frame))
-    watch: Watch = field(default_factory=Watch)
-    given_up: set[tuple[CodeType, bool]] = field(default_factory=set)  # by frame and grad mode
-    private_codes: set[CodeType] = field(default_factory=set)  # that have graphs
-
-    def __post_init__(self) -> None:
-        weakref.finalize(self, _dynamo().forget, self.private_codes).atexit = False
-
-
-@dataclass
-class _Call:
-    """One call of a function, which Dynamo's callbacks report back to."""
-
-    ledger: Ledger
-    name: str  # of the module
-    module: nn.Module
-    version: _Version
-    function: Function
-    is_first_frame: bool = True  # of the frame being traced. The others follow a graph break
-    refusal: str = ""
-    used: Used = field(default_factory=Used)
-    given_up: list[tuple[CodeType, bool]] = field(default_factory=list)
-    has_traced: bool = False
-    has_broken_graph: bool = False
-    undone: rollback.Failure | None = None  # set if the call failed, and has left no trace
-
-    @property
-    def guards_weights(self) -> bool:
-        return self.version.guards_weights or not self.is_first_frame
-
-
-@dataclass
-class Rerun:
-    """Asks for the call to be made again, as stock code. Nothing shows of the first attempt."""
-
-    on_success: Callable[[], None]
+_have_adapters_changed = False  # in this process. Until then, graphs may contain them
 
 
 class _Refusal(Exception):
     pass
 
 
-class _WeightsChanged(Exception):
-    """A weight's dtype, strides or ``requires_grad`` changed. Nothing of the call has run yet."""
+@dataclass
+class _Trace:
+    """What one frame's trace has met so far."""
+
+    call: Call
+    survey: Survey | None  # of the first frame. The others follow a graph break, and hide nothing
+    sizes: Any  # its ``FreeSizes``
+    single_sample: SingleSample
+    used: Used = field(default_factory=Used)
+    hidden: set[nn.Module] = field(default_factory=set)
+    graphs: list[Graph] = field(default_factory=list)
+    refusal: Exception | None = None
 
 
-_call: ContextVar[_Call | None] = ContextVar("call", default=None)
-
-
-def _current() -> _Call:
-    call = _call.get()
-    assert call is not None
-    return call
-
-
-class Tracer:
-    """Holds and runs the graphs of one function, for all modules that are built alike."""
-
-    def __init__(self) -> None:
-        self._versions: list[_Version] = []
-        self._have_weights_changed = False
-        self._failures = collections.Counter[object]()  # by the shapes of the inputs
-
-    def run(
-        self,
-        ledger: Ledger,
-        name: str,
-        function: Function,
-        args: Any,
-        kwargs: dict[str, Any],
-        shapes: object,
-    ) -> Any:
-        """The function's result, or a ``Rerun``. The first of ``args`` is the module."""
-        version = self._matching_version(function)
-        if version is None:
-            ledger.note_stock(name, "its classes or PyTorch's functions are patched anew too often")
-        if version is None or self._failures.get(shapes, 0) >= _MOST_FAILURES:
-            return function(*args, **kwargs)
-        call = _Call(ledger, name, args[0], version, function)
-        outer = _call.get()
-        token = _call.set(call)
-        try:
-            result = self._attempt(call, function, args, kwargs)
-        except _WeightsChanged:
-            self._versions, self._have_weights_changed = [], True
-            result = _WeightsChanged
-        finally:
-            _call.reset(token)
-            if call.has_traced and outer is not None:
-                outer.has_traced = True
-            elif call.has_traced:
-                gc.collect()  # a trace leaves cycles behind, which hold the model and its inputs
-        if result is _WeightsChanged:
-            return self.run(ledger, name, function, args, kwargs, shapes)
-        if call.undone is None:
-            self._failures.pop(shapes, None)
-            return result
-        return Rerun(functools.partial(self._note_failure, call, call.undone, shapes))
-
-    def _attempt(self, call: _Call, function: Function, args: Any, kwargs: Any) -> Any:
-        loan = quirks.Loan(function, kwargs)
-        try:
-            with loan:
-                return call.version.run(*_private_call(call.version.code, function, args), kwargs)
-        except Exception as error:
-            if call.undone is not None and not loan.is_spent:
-                return None
-            if not compat.ends_recomputation(error):
-                self._forget_trace(call)
-            raise
-
-    def _matching_version(self, function: Function) -> _Version | None:
-        for version in self._versions:
-            if version.watch.holds():
-                return version
-        if len(self._versions) >= _MOST_VERSIONS:
-            return None
-        self._versions.insert(0, _Version(_private_code(function), self._have_weights_changed))
-        return self._versions[0]
-
-    def _forget_trace(self, call: _Call) -> None:
-        """Drops what a call that raised has left, since its error may have broken the graph."""
-        call.version.given_up.difference_update(call.given_up)
-        if call.has_broken_graph and call.version in self._versions:
-            self._versions.remove(call.version)
-
-    def _note_failure(self, call: _Call, failure: rollback.Failure, shapes: object) -> None:
-        if failure.is_suspect and is_strict():
-            raise RuntimeError(f"a graph failed where stock code does not: {failure.description}")
-        self._failures[shapes] += 1
-        call.ledger.note_stock(call.name, f"its graph met {failure.description}")
-
-
-def _through(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
-
-
-def _private_code(function: Function) -> CodeType:
-    if _dynamo().starts_in(function):
-        return function.__code__.replace()
-    return _through.__code__.replace(co_name=function.__qualname__.replace(".", "_"))
-
-
-def _private_call(code: CodeType, function: Any, args: Any) -> tuple[Function, Any]:
-    """A function with this code that does what ``function`` does, and its arguments."""
-    if code.co_filename == _through.__code__.co_filename:
-        return FunctionType(code, globals()), (function, *args)
-    twin = FunctionType(
-        code, function.__globals__, None, function.__defaults__, function.__closure__
-    )
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin, args
+def new_runner() -> Function:
+    """Calls a function under Dynamo, with graphs that no other runner's functions get."""
+    return dynamo().intercepting(_backend, _on_frame)  # type: ignore[no-any-return]
 
 
 def _on_frame(frame: Any, convert: Callable[[], Any]) -> Any:
-    call, dynamo = _current(), _dynamo()
-    key = frame.f_code, torch.is_grad_enabled()
-    call.is_first_frame = frame.f_code is call.version.code
-    is_ours = call.is_first_frame or dynamo.is_resumed(frame.f_code) or _is_helper(frame)
-    if not is_ours or key in call.version.given_up or context.needs_stock_ops():
-        return dynamo.RUN_AS_STOCK
-    call.has_traced, call.refusal = True, ""
+    """Dynamo has no graph for this frame."""
+    call, code = current(), frame.f_code
+    is_first = code is call.version.code
+    is_ours = is_first or dynamo().is_resumed(code) or _is_helper(frame)
+    if not is_ours:
+        return dynamo().RUN_AS_STOCK
+    key, patience = (code, torch.is_grad_enabled()), call.site.patience_for(code)
+    if key in call.given_up or context.needs_stock_ops() or patience.is_waiting():
+        return _run_as_stock(call, call.given_up.get(key, ""))
+    survey = call.site.survey(call) if is_first else None
+    guard = dynamo().failed_guard(frame, call.version.graphs.__contains__)
+    miss = Miss.of(guard, _plain_arguments(frame)) if guard else None
+    if quirks.names_adapter_state(guard):
+        global _have_adapters_changed
+        _have_adapters_changed = True
+    if reason := patience.why_not(miss, call.number):
+        return _run_as_stock(call, reason)
+    if is_first and call.shelf.drop_if_full(call.version):
+        raise StaleError("the graphs of other models had filled the cache")
+    cause = f"this no longer held: {miss.text}" if miss else call.cause
+    arguments = {name: frame.f_locals[name] for name in _plain_arguments(frame)}
+    for free_dims in (_free_dims(call.function, arguments), []):
+        start, sizes = time.perf_counter(), dynamo().FreeSizes(free_dims)
+        trace = _Trace(call, survey, sizes, SingleSample(sizes))
+        try:
+            result, reason = _trace(trace, convert)
+        finally:
+            call.reporter.note_trace(time.perf_counter() - start, cause)
+        if not (free_dims and dynamo().blames_free_sizes(reason)):
+            break
+        cause = f"it needs fixed sizes: {reason}"
+    if result is None:
+        call.give_up(key, reason)
+        return _run_as_stock(call, reason)
+    if reason and call.is_block:
+        raise CannotHideError(type(call.module))
+    for graph in trace.graphs:
+        graph.why_broken = reason
+    call.has_broken_graph |= bool(reason)
+    call.version.graphs.append(result.guarded_code.code)
+    if is_first or dynamo().is_resumed(code):
+        call.version.private_codes.add(code)
+    else:
+        dynamo().exempt_from_limit(result, frame)
+    return result
+
+
+def _run_as_stock(call: Call, reason: str = "") -> Any:
+    if call.is_block:
+        raise CannotHideError(type(call.module))
+    if reason:
+        call.reporter.note_stock(reason)
+        call.losses += (reason,)  # for a warning, unless the model is only raising an error
+    return dynamo().RUN_AS_STOCK
+
+
+def _trace(trace: _Trace, convert: Callable[[], Any]) -> tuple[Any, str]:
+    """Dynamo's result, or None if it gave up. And why that was, or why the graph broke."""
+    call, is_first = trace.call, trace.survey is not None
+    call.has_traced, call.trace = True, trace
+    hooks = dynamo().Hooks(
+        on_op=_on_op,
+        on_code=trace.used.add_code,
+        may_hide=trace.survey.may_hide if trace.survey else lambda _: False,
+        on_module=functools.partial(_on_module, trace),
+        sizes=trace.sizes,
+    )
+    guards_weights = call.version.guards_weights or not is_first
     try:
         if any(map(compat.is_users_compile, call.module.modules())):
             raise _Refusal("it holds a module that torch.compile has compiled")
-        result, reason = dynamo.trace(convert, _on_op, call.used.add_code, call.guards_weights)
+        result, reason = dynamo().trace(convert, hooks, guards_weights, call.version.numbers_seen)
     except _Refusal as refusal:
         result, reason = None, str(refusal)
-    except dynamo.TraceError as error:
-        if error.is_in_backend and not call.refusal and is_strict():
+    except dynamo().TraceError as error:
+        if isinstance(trace.refusal, CannotHideError):
+            raise trace.refusal from None
+        if error.is_in_backend and not trace.refusal and is_strict():
             raise
-        if error.is_the_models and call.is_first_frame:  # stock code raises it, or handles it
+        if error.is_the_models and trace.hidden:  # perhaps only because of a wrong prediction
+            raise CannotHideError(*map(type, trace.hidden)) from None
+        if error.is_the_models and is_first:  # stock code raises it, or handles it
             call.undone = rollback.Failure(str(error), is_suspect=False)
             raise
-        result, reason = None, call.refusal or str(error)
-    call.used.classes.update(map(type, call.module.modules()))
-    call.version.watch.add(call.used)
-    if reason:
-        scope = "" if result is None else "a part of "
-        call.ledger.note_stock(call.name, reason, scope)
-    if result is None:
-        call.version.given_up.add(key)
-        call.given_up.append(key)
-        return dynamo.RUN_AS_STOCK
-    call.has_broken_graph |= bool(reason)
-    if call.is_first_frame or dynamo.is_resumed(frame.f_code):
-        call.version.private_codes.add(frame.f_code)
-    return result
+        result, reason = None, str(trace.refusal or error)
+    finally:
+        call.trace = None
+    trace.used.classes |= hiding.classes_in(call.module, trace.hidden)
+    call.version.watch.add(trace.used)
+    if call.version.watch.holds_weights():
+        call.shelf.hold_weakly(call.version)
+        call.reporter.ledger.own_versions.add(call.version)
+    return result, reason
 
 
 def _is_helper(frame: Any) -> bool:
@@ -247,50 +162,124 @@ def _is_helper(frame: Any) -> bool:
     return has_entry and package not in ("torch", "fused_groupnorm")
 
 
-def _on_op(node: Node, args: Any, kwargs: Any, example: Any) -> Any:
-    _current().used.add_op(node.target)
-    node.meta[HAS_HANDLER] = _dynamo().has_handler()
-    return true_strides.corrected(node, args, kwargs, example)
+def _plain_arguments(frame: Any) -> set[str]:
+    """The variables that are neither modules nor a closure's."""
+    named = frame.f_locals.items()
+    plain = {name for name, value in named if not isinstance(value, nn.Module)}
+    return plain - set(frame.f_code.co_freevars)
+
+
+def _free_dims(function: Function, arguments: dict[str, Any]) -> list[tuple[Tensor, list[int]]]:
+    """Each tensor among the arguments, with the sizes that one graph is to serve all values of."""
+    found = []
+    for name, argument in arguments.items():
+        fixed = quirks.fixed_dims(function, name)
+        for tensor in compat.tensors_in([argument]):
+            channels = (1,) if tensor.dim() > 3 else ()  # in rank 3, the weights will tell
+            found.append((tensor, [d for d in range(tensor.dim()) if d not in (*channels, *fixed)]))
+    return found
+
+
+def _on_op(node: Node, args: Any, kwargs: Any, run: Op) -> Any:
+    def example_of(args: Any, kwargs: Any) -> Any:
+        quick = quick_example(node.target, args, kwargs)
+        return true_strides.corrected(
+            node, args, kwargs, run(args, kwargs) if quick is None else quick
+        )
+
+    trace: _Trace = current().trace
+    trace.used.add_op(node.target)
+    node.meta[HAS_HANDLER] = dynamo().has_handler()
+    node.meta[IS_HIDDEN] = hasattr(node.target, IS_HIDDEN)
+    name = getattr(node.target, "__name__", str(node.target))
+    return trace.single_sample.example(name, example_of, args, kwargs)
+
+
+def _on_module(trace: _Trace, module: nn.Module, source: str, input: Tensor) -> Any:
+    """The function that stands for the module in the graph. None to trace the module."""
+    call, is_adapter = trace.call, quirks.is_adapter(module)
+    assert trace.survey is not None
+    # A graph with adapters in it saves their Python, but must be traced again when they change.
+    # That is quick only for a block, and training seldom changes them.
+    if is_adapter and not _have_adapters_changed and (call.is_block or torch.is_grad_enabled()):
+        return None
+    path = trace.survey.path_to(module, source, call.version.module_variable)
+    prediction = hiding.predict(module, input)
+    # The module would not see a side effect, which Dynamo keeps for the graph's end.
+    if path is None or prediction is None or dynamo().side_effects().exist:
+        return None
+    if quirks.has_caches(call.function) or (is_adapter and not quirks.only_computes(module)):
+        return None  # the first could not be undone
+    trace.hidden.add(module)
+    return hidden_call(path, prediction, is_adapter, not is_adapter and hiding.is_transposed(input))
 
 
 def _backend(module: GraphModule, inputs: Sequence[object]) -> Compiled:
-    call, dynamo = _current(), _dynamo()
-    call.used.classes |= dynamo.classes_met()
-    effects = dynamo.side_effects()
+    trace: _Trace = current().trace
+    try:
+        graph = _compiled(trace, module, inputs)
+    except (_Refusal, CannotHideError) as refusal:
+        trace.refusal = refusal
+        raise
+    trace.graphs.append(graph)
+    return graph
+
+
+def _compiled(trace: _Trace, module: GraphModule, inputs: Sequence[Any]) -> Graph:
+    call, is_first = trace.call, trace.survey is not None
+    trace.used.classes |= dynamo().classes_met()
+    effects = dynamo().side_effects()
+    hides = any(node.meta.get(IS_HIDDEN) for node in module.graph.nodes)
+    if hides and rollback.why_not_undoable(module):
+        raise CannotHideError(*map(type, trace.hidden))
+    if call.is_block and (effects.exist or not hiding.only_computes(module)):
+        raise CannotHideError(type(call.module))
     # If such a graph fails, the only way to do as Python would is to start again in Python.
-    needs_rerun = effects.exist or rollback.has_handlers(module)
-    if refusal := why_unfaithful(module, needs_rerun, call.is_first_frame):
-        call.refusal = refusal
+    needs_rerun = hides or effects.exist or rollback.has_handlers(module)
+    if refusal := why_unfaithful(module, needs_rerun, is_first):
         raise _Refusal(refusal)
-    permissions = quirks.permissions_for(
-        call.function, call.is_first_frame and effects.are_on_arguments
+
+    permissions = quirks.permissions_for(call.function, is_first and effects.are_on_arguments)
+    permissions = permissions._replace(is_part_of_fused_graph=call.is_block)
+    trace.single_sample.before_rewriting(module, permissions.outputs_in_any_layout(module.graph))
+    hiding.give_tokens_in_order(module)
+    dynamo().guard_index_range(module, MOST_ELEMENTS)
+    names = {
+        node: dynamo().name_of_input(node) for node in module.graph.find_nodes(op="placeholder")
+    }
+    ignores_layout = all(hiding.ignores_layout(n) for n in names if names[n] == FIRST_ARGUMENT)
+    weights = _take_over_weights(trace, module, names, inputs)
+
+    plan = rollback.Plan(module, may_draw_later=hides) if needs_rerun else None
+    edits = [trace.single_sample.after_rewriting, *([plan.prepare] if plan else [])]
+    forward, outcomes = for_python(module, permissions, edits)
+    return Graph(
+        plan.guarded(forward) if plan else forward, outcomes, weights, hides, ignores_layout
     )
-    values = map(value_of, module.graph.find_nodes(op="placeholder"))
-    static_inputs = [place for place, value in enumerate(values) if value and value.is_static]
-    plan = rollback.Plan(module) if needs_rerun else None
-    forward, outcomes = for_python(module, permissions)
-    unguarded = [] if call.guards_weights else static_inputs
-    return _Graph(plan.guarded(module) if plan else forward, Recorder(outcomes), unguarded)
 
 
-class _Graph:
-    """What Dynamo calls. It must not hold the model's ledger, since Dynamo holds it globally."""
+def _take_over_weights(
+    trace: _Trace, module: GraphModule, names: dict[Node, str], inputs: Sequence[Any]
+) -> WeightCheck:
+    """The graph's own check of its fixed inputs. Dynamo drops its guards where that says all."""
+    if trace.survey is None or trace.call.version.guards_weights:
+        return WeightCheck({}, set())
+    fixed = {
+        place: node
+        for place, node in enumerate(names)
+        if value_of(node) and compat.is_fixed(node.meta["example_value"])
+    }
+    may_freeze = {
+        place
+        for place, node in (fixed.items() if _ignores_requires_grad(trace, module) else ())
+        if type(inputs[place]) is nn.Parameter and not quirks.names_adapter_state(names[node])
+    }
+    dynamo().guard_only_types([fixed[place] for place in may_freeze])
+    return WeightCheck({place: inputs[place] for place in fixed}, may_freeze)
 
-    def __init__(self, forward: Compiled, recorder: Recorder, unguarded: list[int]) -> None:
-        self._forward, self._recorder = forward, recorder
-        self._unguarded = unguarded
-        self._matches: Callable[..., bool] | None = None
 
-    def __call__(self, *arguments: Any) -> Any:
-        call = _current()
-        if tensors := list(map(arguments.__getitem__, self._unguarded)):
-            self._matches = self._matches or compat.matcher(tensors)
-            if not self._matches(*tensors):
-                raise _WeightsChanged
-        self._recorder.record(call.ledger, call.name, arguments)
-        try:
-            return self._forward(*arguments)
-        except Exception as error:
-            is_ours = isinstance(error, KernelError) or compat.ends_recomputation(error)
-            call.undone = None if is_ours else rollback.failure_of(error)
-            raise
+def _ignores_requires_grad(trace: _Trace, module: GraphModule) -> bool:
+    """Whether the graph is the same for frozen weights, as they are once a LoRA is added."""
+    if current().has_gradients or trace.used.reads_requires_grad:
+        return False
+    return not any(map(compat.may_enable_gradients, (node.target for node in module.graph.nodes)))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ...norm.spec.sizes import is_surely
 from ..analysis.axes import only_dimension
 from ..analysis.calls import (
     CASTS,
@@ -26,8 +27,6 @@ from ..ops import conv_ops
 from ..ops.copies import nearest_factors
 from ..program import Program
 
-# The weight is folded in each call, since LoRA merges change it unseen. That has to pay.
-_FEWEST_POSITIONS = 2**15
 _FRAMES = 2  # the dimension
 
 
@@ -73,9 +72,12 @@ def fold_upsampling_of_frames(program: Program) -> None:
 
 def _is_worth_folding(conv: Node) -> bool:
     result = value_of(conv)
-    if not (result and result.order and result.elements <= MOST_ELEMENTS):
+    if not (result and result.order and result.traced_elements <= MOST_ELEMENTS):
         return False
-    return result.elements // result.shape[1] >= _FEWEST_POSITIONS
+    # Another call may be larger. The phase "lower" leaves the choice for small images to each call.
+    if not (result.is_static or result.requires_grad):
+        return True
+    return result.traced_elements // result.shape[1] >= conv_ops.FEWEST_TO_FOLD
 
 
 def _transpose(program: Program, conv: Node, source: Node, stride: Any, padding: Any) -> None:
@@ -93,9 +95,17 @@ def _factors(node: Any) -> list[int] | None:
     """Its factors, if the node is a nearest upsampling that always doubles a frame's sides."""
     given = arguments_of(node, "interpolate")
     small = value_of(given.get("input"))
-    if not (small and value_of(node) and (given["size"] is None or small.is_static)):
+    if not (small and value_of(node)):
         return None
+    if given["size"] is not None:
+        given["size"] = known(node).shape[2:]
     factors = nearest_factors(small.shape, given)
+    if factors and given["size"] is not None and not (small.is_static and known(node).is_static):
+        old, new = (each.meta.get("example_value") for each in (given["input"], node))
+        if old is None or new is None:
+            return None
+        pairs = zip(old.shape[2:], factors, new.shape[2:], strict=True)
+        factors = factors if all(is_surely(a * f == b) for a, f, b in pairs) else None
     return factors if factors and factors[-2:] == [2, 2] else None
 
 

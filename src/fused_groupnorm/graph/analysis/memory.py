@@ -20,6 +20,7 @@ from .calls import (
     CONVOLUTIONS,
     COPY,
     ELEMENTWISE,
+    HIDDEN,
     NORM,
     POOLS,
     REORDER,
@@ -39,7 +40,7 @@ _ALLOCATES = (
     | ELEMENTWISE
     | POOLS
     | {NORM, "group_norm", "instance_norm", "batch_norm", "layer_norm", "rms_norm", "normalize"}
-    | {COPY, SUM, SMALL_OP, SNAPSHOT, "our_convolution"}
+    | {COPY, HIDDEN, SUM, SMALL_OP, SNAPSHOT, "our_convolution"}
     | {"linear", "matmul", "bmm", "baddbmm", "scaled_dot_product_attention", "softmax"}
     | {"cat", "stack", "clone", "repeat", "repeat_interleave", "pad", "interpolate"}
     | {"mean", "sum", "var", "std"}

@@ -2,7 +2,8 @@
 
 Sizes here are those of the call that was traced, as plain numbers, so reading them adds no guard
 to Dynamo's. They may be used to estimate costs, and to tell whether an op broadcasts, which Dynamo
-has guarded itself. They must never be written into the graph.
+has guarded itself. They must never be written into the graph. A batch of 1 counts as 2 here if the
+graph serves others too, so that it is never taken for a dimension that broadcasts.
 """
 
 import math
@@ -28,6 +29,7 @@ class Value(NamedTuple):
     requires_grad: bool
     order: Order | None  # in the stock model; None if the tensor is not dense there
     is_static: bool  # whether the graph is for this shape alone
+    has_doubled_batch: bool = False
 
     @property
     def rank(self) -> int:
@@ -36,6 +38,11 @@ class Value(NamedTuple):
     @property
     def elements(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def traced_elements(self) -> int:
+        """To compare with a limit."""
+        return self.elements // (1 + self.has_doubled_batch)
 
     @property
     def is_float(self) -> bool:
@@ -92,13 +99,14 @@ def value_of_example(example: object) -> Value | None:
     shape, strides = _traced(example.shape), _traced(example.stride())
     if None in shape or None in strides:
         return None
-    is_static = all(isinstance(size, int) for size in example.shape)
-    order = _order(shape, strides)
-    return Value(shape, example.dtype, example.device, example.requires_grad, order, is_static)
+    is_static = not any(map(compat.is_free, example.shape))
+    is_doubled = any(map(compat.has_batch_of_one, example.shape))
+    described = example.dtype, example.device, example.requires_grad, _order(shape, strides)
+    return Value(shape, *described, is_static, is_doubled)
 
 
 def _traced(sizes: Any) -> tuple[Any, ...]:
-    hints = (size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes)
+    hints = map(compat.typical_size, sizes)
     return tuple(None if hint is None else int(hint) for hint in hints)
 
 

@@ -73,7 +73,7 @@ def _may_join(program: Program, node: Node) -> bool:
         value.is_float
         and value.dtype != torch.float64
         and is_target(value.device)
-        and all(known(n).elements <= MOST_ELEMENTS for n in (node, *activations_of(node)))
+        and all(known(n).traced_elements <= MOST_ELEMENTS for n in (node, *activations_of(node)))
     )
 
 

@@ -1,12 +1,13 @@
 """Chooses cheaper forms of some convolutions, and of the casts that autocast puts before them."""
 
 import operator
+from typing import Any
 
 import torch
 
-from ..analysis.calls import arguments_of, has_geometry, name_of
+from ..analysis.calls import arguments_of, has_geometry, input_of, name_of
 from ..analysis.dtypes import HALF_DTYPES, dtype_read_by
-from ..analysis.values import known
+from ..analysis.values import known, value_of
 from ..ops import autograd_ops, conv_ops
 from ..program import Program, readers
 
@@ -27,6 +28,23 @@ def multiply_pointwise(program: Program) -> None:
                 arguments = given["input"], given["weight"], given["bias"]
                 program.retarget(conv, conv_ops.pointwise_convolution, *arguments)
                 program.mends_weight_gradient.discard(conv)
+
+
+def choose_folding_in_each_call(program: Program) -> None:
+    """Where the size is not fixed, folded upsampling may be too small to pay for its weight."""
+    for conv in program.nodes("conv_transpose2d"):
+        given, value = arguments_of(conv, "conv_transpose2d"), value_of(conv)
+        folded: Any = given.get("weight")
+        is_folded = getattr(folded, "target", None) is conv_ops.upsampling_weight
+        if (
+            is_folded
+            and conv in program.channels_last
+            and value
+            and not (value.is_static or value.requires_grad)
+        ):
+            arguments = given["input"], input_of(folded), given["bias"]
+            program.retarget(conv, conv_ops.upsampling_convolution, *arguments)
+            program.graph.erase_node(folded)
 
 
 def convolve_frames_as_images(program: Program) -> None:

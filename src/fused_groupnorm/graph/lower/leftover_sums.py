@@ -15,7 +15,6 @@ from ..analysis.values import known
 from ..ops import norm_ops
 from ..program import Program
 
-_FEWEST_ELEMENTS = 2**23  # below it, our call's host time outweighs the gain
 _CHANNELS_IN_VECTOR = 8
 
 
@@ -40,7 +39,8 @@ def _is_worth_it(program: Program, node: Node) -> bool:
         return False
     value = known(node)
     has_vectors = value.shape[1] % _CHANNELS_IN_VECTOR == 0
-    return has_vectors and value.elements >= _FEWEST_ELEMENTS and not value.requires_grad
+    may_be_large = value.elements >= norm_ops.FEWEST_TO_SUM or not value.is_static
+    return has_vectors and may_be_large and not value.requires_grad
 
 
 def _has_one_dtype(total: Node) -> bool:

@@ -10,6 +10,11 @@ from torch import Tensor
 from ... import compat
 from ...context import is_plain_eager, needs_autograd
 from ...norm.spec.dtypes import real_dtype
+from .copies import upsampled
+
+# Output positions. The weight is folded in each call, since LoRA merges change it unseen.
+FEWEST_TO_FOLD = 2**15
+_NEAREST_2X = {"size": None, "scale_factor": 2.0, "mode": "nearest"}
 
 
 def with_contiguous_weight_gradient(result: Tensor) -> Tensor:
@@ -99,6 +104,13 @@ def upsampling_weight(weight: Tensor) -> Tensor:
     taps = F.pad(weight.flip(*range(2, weight.dim())), (1, 1, 1, 1)).to(real_dtype(weight))
     rows = taps[..., :-1, :] + taps[..., 1:, :]
     return (rows[..., :-1] + rows[..., 1:]).to(weight.dtype).transpose(0, 1)
+
+
+def upsampling_convolution(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Nearest 2x upsampling of channels-last images and a 3x3 convolution, folded if that pays."""
+    if 4 * input.numel() >= FEWEST_TO_FOLD * input.shape[1]:
+        return torch.conv_transpose2d(input, upsampling_weight(weight), bias, 2, 1)
+    return F.conv2d(upsampled(input, **_NEAREST_2X), weight, bias, 1, 1)
 
 
 def expanded_bias(bias: Tensor, like: Tensor) -> Tensor:

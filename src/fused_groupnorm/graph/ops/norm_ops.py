@@ -16,6 +16,7 @@ from ...norm.spec.dtypes import real_dtype, sum_dtype
 from ...norm.spec.form import GROUP, NO_NORM, PLAIN, UNSET, Form
 from ...norm.spec.operands import TERMS, Operands, given
 
+FEWEST_TO_SUM = 2**23  # elements. Below it, our call's host time outweighs the gain
 _ONLY_SUM = Form(norm=NO_NORM)
 
 
@@ -104,7 +105,7 @@ def _with_rms_parameters(operands: Operands, length: float | None) -> Operands:
 
 def summed(input: Tensor, add: Tensor, residual: Tensor | None = None) -> Tensor:
     """``input + residual + add``, all of one dtype, where no gradient is needed."""
-    if is_plain_eager() and type(input) is Tensor:
+    if is_plain_eager() and type(input) is Tensor and input.numel() >= FEWEST_TO_SUM:
         operands = Operands(input, add=add, residual=residual)
         call = look_up(operands, 1, (None, DEFAULT_NEGATIVE_SLOPE), None, False, _ONLY_SUM)
         if call is not None and call.is_for_kernels:

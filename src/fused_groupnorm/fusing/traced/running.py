@@ -1,0 +1,157 @@
+"""What runs in each call of a traced function: its graph, and the modules that the graph hides."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from ... import compat, quirks
+from ...graph.analysis.calls import IS_HIDDEN
+from ...graph.backend import Compiled
+from ...graph.outcomes import Outcome
+from ...jit.errors import KernelError
+from . import rollback
+from .binding import Function
+from .hiding import CannotHideError, Path, Prediction, Survey
+from .ledger import Reporter
+from .patience import Patience
+from .versions import Shelf, Version, call_module
+from .weight_check import WeightCheck
+
+# CPython keeps frames in chunks, and maps and unmaps one in each call across a chunk's end. A
+# graph's large frame would leave the hidden modules at such an end. This one brings a large chunk.
+_with_room = FunctionType(call_module.__code__.replace(co_stacksize=2**15), {})
+
+
+class StaleError(Exception):
+    """The module needs other graphs than these. Nothing of the call has run yet."""
+
+
+class Site(Protocol):
+    """What a call asks of the place that it comes from."""
+
+    reporter: Reporter
+
+    def patience_for(self, code: CodeType) -> Patience: ...
+
+    def survey(self, call: "Call") -> Survey: ...
+
+    def run_block(self, outer: "Call", path: Path, args: Any, kwargs: Any) -> Any: ...
+
+
+@dataclass
+class Call:
+    """One call of a function, which Dynamo's callbacks and the graphs report back to."""
+
+    site: Site
+    number: int  # among the site's calls
+    module: nn.Module
+    function: Function
+    has_gradients: bool
+    shelf: Shelf
+    version: Version
+    cause: str  # of a trace, unless a guard is
+    outer: "Call | None"  # whose graph hides this one, which is then a block
+    versions: dict[Shelf, Version] = field(default_factory=dict)  # of its blocks, once checked
+    trace: Any = None  # the one in progress
+    has_reordered_tokens: bool = False  # for the block that is running
+    has_traced: bool = False
+    has_broken_graph: bool = False
+    has_given_up: tuple[object, ...] = ()
+    losses: tuple[str, ...] = ()  # why frames have run as stock code
+    undone: rollback.Failure | None = None  # set if the call failed, and has left no trace
+
+    @property
+    def is_block(self) -> bool:
+        """A block must run as one graph."""
+        return self.outer is not None
+
+    @property
+    def reporter(self) -> Reporter:
+        return self.site.reporter
+
+    @property
+    def given_up(self) -> dict[object, str]:
+        return self.reporter.ledger.given_up.setdefault(self.version, {})
+
+    def give_up(self, frame: object, reason: str) -> None:
+        self.given_up[frame] = reason
+        self.has_given_up += (frame,)
+
+
+_call: ContextVar[Call] = ContextVar("call")
+current: Callable[..., Call] = _call.get
+
+
+def run(call: Call, args: Any, kwargs: Any) -> Any:
+    token = _call.set(call)
+    try:
+        return call.version.call(call.function, args, kwargs)
+    finally:
+        _call.reset(token)
+
+
+class Graph:
+    """What Dynamo calls. It must not hold a model or its ledger, since all models share it."""
+
+    def __init__(
+        self,
+        forward: Compiled,
+        outcomes: list[Outcome],
+        weights: WeightCheck,
+        hides_modules: bool,
+        ignores_layout: bool,  # of its tokens, if it is a block's
+    ) -> None:
+        self.why_broken = ""
+        self._forward, self._outcomes, self._weights = forward, outcomes, weights
+        self._hides_modules, self._ignores_layout = hides_modules, ignores_layout
+
+    def __call__(self, *arguments: Any) -> Any:
+        call = current()
+        self._weights.check(arguments)
+        if call.outer and call.outer.has_reordered_tokens and not self._ignores_layout:
+            raise CannotHideError(type(call.module))
+        if call.reporter.is_first_run(self):
+            call.reporter.record(self._outcomes, arguments)
+            if self.why_broken:
+                call.reporter.note_stock(self.why_broken, "a part of ")
+        try:
+            if self._hides_modules and not call.is_block:
+                return _with_room(self._forward, *arguments)
+            return self._forward(*arguments)
+        except Exception as error:
+            is_ours = isinstance(error, KernelError) or compat.ends_recomputation(error)
+            if not (is_ours or call.is_block):  # a block's caller is undone as a whole
+                call.undone = rollback.failure_of(error)
+            raise
+
+
+def hidden_call(
+    path: Path, prediction: Prediction, is_adapter: bool, is_transposed: bool
+) -> Callable[..., Tensor]:
+    """The function that a graph calls for the module at this path below the call's own.
+
+    ``is_transposed`` says that a block gets contiguous tokens where stock's are not.
+    """
+
+    def hidden(*args: Any, **kwargs: Any) -> Any:
+        if type(args[0]) is compat.FakeTensor:
+            return prediction.example(args[0])
+        call = current()
+        module = call.module
+        for name in path:
+            module = compat.own_children(module)[name]
+        if not is_adapter:
+            call.has_reordered_tokens = is_transposed
+            result = call.site.run_block(call, path, (module, *args), kwargs)
+        else:
+            result = module(*args, **kwargs) if quirks.only_computes(module) else None
+        if not prediction.fits(result, args[0]):
+            raise CannotHideError(type(module))
+        return result
+
+    vars(hidden).update({IS_HIDDEN: True, "is_transposed": is_transposed})
+    return hidden

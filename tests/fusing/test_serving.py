@@ -1,0 +1,425 @@
+"""A model in use traces seldom: blocks and checkpoints share graphs, and nothing traces forever."""
+
+import copy
+import gc
+import warnings
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fused_groupnorm import fuse
+from fused_groupnorm.fusing.traced import versions
+
+import tiny_diffusers as tiny
+from fusing import DEVICE, error, prepared, randn, without_tf32
+from graphs import Parts, any_kernel, fresh_dynamo, fused_calls  # noqa: F401
+from tiny_diffusers import diffusers
+
+pytestmark = pytest.mark.usefixtures("any_kernel")
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.drop, self.act = nn.LayerNorm(8), nn.Dropout(0.5), nn.GELU()
+        self.to_q, self.to_k, self.to_v, self.out = (nn.Linear(8, 8) for _ in range(4))
+
+    def forward(self, x, scale=1.0):
+        h = self.norm(x)
+        h = F.scaled_dot_product_attention(self.to_q(h), self.to_k(h), self.to_v(h))
+        return self.drop(self.out(self.act(h))) * scale + x
+
+
+class Net(nn.Module):
+    def __init__(self, block=Block):
+        super().__init__()
+        self.first, self.last = (nn.Conv2d(8, 8, 3, padding=1) for _ in range(2))
+        self.norm, self.blocks = nn.GroupNorm(2, 8), nn.ModuleList(block() for _ in range(4))
+
+    def forward(self, x, scale=1.0):
+        tokens = self.last(F.silu(self.norm(self.first(x)))).flatten(2).transpose(1, 2)
+        for block in self.blocks:
+            tokens = block(tokens, scale=scale)
+        return self.finish(tokens)
+
+    def finish(self, tokens):
+        return tokens * 2
+
+
+class Twins:
+    """A fused model and a stock one, which are changed alike."""
+
+    def __init__(self, stock):
+        self.stock = prepared(stock)
+        self.model = copy.deepcopy(stock)
+        self.report = fuse(self.model, graph=True)
+
+    def change(self, function):
+        for each in (self.stock, self.model):
+            torch.manual_seed(3)
+            function(each)
+
+    def step(self, *inputs, activations=1, **options):
+        """Compares one call. Returns the modules that it has traced."""
+        before, results = len(self.report.traces), []
+        for each in (self.stock, self.model):
+            torch.manual_seed(1)
+            with torch.no_grad(), without_tf32(), fused_calls() as norms:
+                result = each(*inputs or [randn(2, 8, 4, 3)], **options)
+            results.append(getattr(result, "sample", result))
+        assert error(*results) < 1e-4
+        assert results[0].stride() == results[1].stride()
+        traced = [trace.module for trace in self.report.traces[before:]]
+        fused = sum(norm.activation is not None for norm in norms)
+        # A call that traces may start again.
+        assert fused >= activations if traced else fused == activations, self.report
+        return traced
+
+
+def add_lora(name, *targets, rank=2):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=rank, target_modules=list(targets), init_lora_weights=False)
+
+    def add(model):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Already found a `peft_config`")
+            peft.inject_adapter_in_model(config, model, name)
+        for layer in lora_layers(model):
+            layer.set_adapter(name)
+            for old in set(layer.lora_A) - {name}:
+                layer.delete_adapter(old)
+
+    return add
+
+
+def lora_layers(model):
+    return [module for module in model.modules() if hasattr(module, "lora_A")]
+
+
+def test_blocks_share_one_graph_for_any_size():
+    twins = Twins(Net())
+    assert twins.step() == ["", "blocks.0"]
+    assert twins.step(randn(1, 8, 5, 7)) == []
+    assert "Traces: 2" in str(twins.report)
+    assert {trace.cause for trace in twins.report.traces} == {"its first call"}
+    assert all(trace.seconds > 0 for trace in twins.report.traces)
+
+
+def test_lora_traces_only_the_blocks_and_its_changes_only_once():
+    twins = Twins(Net())
+    twins.step()
+    twins.change(add_lora("first", "to_q", "out"))
+    assert not twins.model.first.weight.requires_grad
+    assert twins.step() == ["blocks.0"]
+    twins.change(lambda model: [layer.set_scale("first", 0.5) for layer in lora_layers(model)])
+    assert twins.step() == ["blocks.0"]
+    assert ".scaling['first']" in twins.report.traces[-1].cause
+    for number in range(70):
+        twins.change(add_lora(f"style{number}", "to_q", "out", rank=1 + number % 3))
+        assert twins.step() == []
+    twins.change(lambda model: [layer.merge() for layer in lora_layers(model)])
+    assert twins.step() == []
+    assert not twins.report.notes
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_lora_of_convolutions_traces_once(memory_format):
+    twins = Twins(Net().to(memory_format=memory_format))
+    for number in range(3):
+        twins.change(add_lora(f"style{number}", "first", "last"))
+        assert bool(twins.step()) == (number == 0)
+    seen = []
+    twins.change(lambda m: m.last.lora_B["style2"].register_forward_hook(lambda *_: seen.clear()))
+    assert twins.step()
+
+
+def test_lora_names_in_training_trace_once():
+    twins, input = Twins(Net()), randn(2, 8, 4, 3)
+    for number in range(4):
+        twins.change(add_lora(f"style{number}", "to_q", "first"))
+        with without_tf32():
+            twins.change(lambda model: model(input).square().sum().backward())
+        ours, theirs = (
+            torch.cat([p.grad.flatten() for p in each.parameters() if p.requires_grad])
+            for each in (twins.model, twins.stock)
+        )
+        assert error(ours, theirs) < 1e-3
+    assert len(twins.report.traces) == 2
+
+
+def test_unet_with_a_processor_and_a_lora_strength_for_each_call():
+    twins = Twins(tiny.conditional_unet()[0])
+    inputs = randn(2, 4, 8, 8), torch.tensor(5, device=DEVICE), randn(2, 3, 8)
+
+    def traced(**options):
+        return twins.step(*inputs, activations=17, **options)
+
+    traced()
+    processor = diffusers.models.attention_processor.AttnProcessor
+    twins.change(lambda model: model.set_attn_processor(processor()))
+    modules = traced()
+    twins.change(add_lora("first", "to_q"))
+    modules += traced() + traced(cross_attention_kwargs={})
+    assert modules.count("") == 1  # for the new argument
+    assert all("transformer_blocks" in module for module in modules if module)
+    assert "" not in traced(cross_attention_kwargs={"scale": 0.5})
+    assert traced(cross_attention_kwargs={"scale": 0.7}) == []
+
+
+def test_changing_number_traces_once():
+    twins = Twins(Net())
+    counts = [len(twins.step(scale=scale)) for scale in (0.5, 0.6, 0.7, 0.8)]
+    assert counts == [2, 2, 0, 0]
+
+
+class Counts(Block):
+    calls = 0
+
+    def forward(self, x, scale):
+        self.calls += 1
+        return super().forward(x)
+
+
+class ReadsTheCount(Net):
+    def finish(self, tokens):
+        return tokens * self.blocks[0].calls
+
+
+class Overwrites(Block):
+    def forward(self, x, scale):
+        return super().forward(x.mul_(2))
+
+
+class Widens(Block):
+    def forward(self, x, scale):
+        return super().forward(x).repeat(1, 2, 1)
+
+
+class KeepsLayout(Block):
+    def forward(self, x, scale):
+        return x + super().forward(x)
+
+
+class Breaks(Block):
+    def forward(self, x, scale):
+        torch._dynamo.graph_break()
+        return super().forward(x)
+
+
+class SetsTheScale(Net):
+    def forward(self, x):
+        for block in self.blocks:
+            block.drop.p = 0.25
+        return super().forward(x)
+
+
+class DrawsFirst(Net):
+    def forward(self, x):
+        return super().forward(x + torch.randn_like(x))
+
+
+@pytest.mark.filterwarnings("ignore:fused_groupnorm runs stock code")
+@pytest.mark.parametrize(
+    ("net", "block"),
+    [
+        *[(Net, block) for block in (Overwrites, KeepsLayout)],
+        *[(ReadsTheCount, Counts), (DrawsFirst, Widens), (SetsTheScale, Block)],
+    ],
+)
+def test_block_that_does_more_than_compute_is_traced_with_its_caller(net, block):
+    twins = Twins(net(block))
+    twins.change(lambda model: model.train())
+    for _ in range(3):
+        twins.step()
+    assert twins.step() == []
+
+
+def test_block_with_a_graph_break_warns_once():
+    twins = Twins(Net(Breaks))
+    with pytest.warns(RuntimeWarning, match="stock code in the model, .*graph_break") as caught:
+        assert [bool(twins.step(activations=0)) for _ in range(3)] == [True, False, False]
+    assert len([each for each in caught if "fused_groupnorm" in str(each.message)]) == 1
+
+
+def test_later_hook_and_patch_inside_a_block_apply(monkeypatch):
+    twins = Twins(Net())
+    twins.step()
+    twins.change(lambda model: model.blocks[2].to_v.register_forward_hook(lambda *c: c[2] * 2))
+    assert twins.step() == ["blocks.2"]
+    monkeypatch.setattr(nn.GELU, "forward", lambda _, x: x.tanh())
+    assert "" not in twins.step()
+    kept = {}
+    twins.change(lambda m: m.blocks[1].register_forward_hook(lambda *c: kept.update({m: c[2]})))
+    twins.step()
+    assert error(kept[twins.model], kept[twins.stock]) < 1e-4
+
+
+def test_checkpoints_share_graphs_and_are_freed():
+    first = Twins(Net())
+    first.step()
+    expected, models = dict(first.report.fused), weakref.WeakSet([first.model])
+    del first
+    for number in range(70):
+        twins = Twins(Net().requires_grad_(number % 2 == 0))
+        assert twins.step() == []
+        assert twins.report.fused == expected
+        models.add(twins.model)
+    assert len(models) == 1
+
+
+def test_converted_checkpoint_gets_its_own_graphs():
+    first, second = Twins(Net()), Twins(Net())
+    first.step()
+    assert second.step() == []
+    second.change(lambda model: model.to(memory_format=torch.channels_last))
+    assert second.step() == [""]
+    assert first.step() == []
+
+
+def test_models_that_differ_each_stay_fused_in_bounded_memory(monkeypatch):
+    monkeypatch.setattr(versions, "_MOST_GRAPHS", 3)
+    monkeypatch.setattr(versions, "_MOST_UNUSED", 2)
+    for number in range(8):
+        named = Parts(lambda m, x: F.silu(m.norm(x)) * len(m.name))
+        named.name = "a" * number + "b"
+        Twins(named).step()
+        Twins(
+            nn.Sequential(
+                nn.Conv2d(8, 2 + 2 * number, 1), nn.GroupNorm(1, 2 + 2 * number), nn.SiLU()
+            )
+        ).step()
+    gc.collect()
+    shelves = list(versions._shelves.values())
+    assert len(shelves) <= 2
+    assert all(len(shelf.matching().graphs) <= 3 for shelf in shelves)
+
+
+def test_patch_that_holds_a_model_does_not_keep_it_alive():
+    def patch_for(owner):
+        return lambda _, x: x + owner.norm.bias
+
+    model = prepared(Net())
+    fuse(model, graph=True)
+    with mock.patch.object(Net, "finish", patch_for(model)):
+        model(randn(2, 8, 4, 3))
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
+
+
+def test_second_pipeline_keeps_the_firsts_graphs_and_report():
+    unet, run = tiny.unet()
+    first = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
+    second = diffusers.LDMPipeline(diffusers.VQModel(), unet, diffusers.DDIMScheduler())
+    reports = [fuse(first, graph=True)]
+    run(unet)
+    reports.append(fuse(second, graph=True))
+    run(unet)
+    assert [len(report.traces) for report in reports] == [1, 0]
+    with torch.no_grad():
+        run(unet)
+    assert [len(report.traces) for report in reports] == [2, 1]
+    assert reports[0].fused == reports[1].fused != {}
+    assert fuse(first, graph=True) is reports[0]
+
+
+class WithHelper(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(8, width, 1), nn.GroupNorm(1, width)
+
+    def forward(self, x):
+        return self.helper(x)
+
+    def helper(self, x):
+        h = F.silu(self.norm(self.conv(x)))
+        torch._dynamo.graph_break()
+        return h
+
+
+def test_users_own_compile_keeps_its_limit():
+    fused = [Twins(WithHelper(width)) for width in range(2, 5)]
+    graphs = []
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for twins in fused:
+            twins.step()
+        helper = torch.compile(fused[0].stock.helper, backend=lambda g, _: graphs.append(g) or g)
+        helper(randn(2, 8, 4, 3))
+    assert len(graphs) == 1
+
+
+def test_counter_in_forward_traces_twice():
+    def function(m, x):
+        m.steps += 1
+        return F.silu(m.norm(x)) * m.steps
+
+    stock = Parts(function)
+    stock.steps = 0
+    twins = Twins(stock)
+    assert sum(len(twins.step()) for _ in range(12)) <= 3
+    assert twins.model.steps == 12
+
+
+def test_hook_that_appends_costs_only_its_own_part():
+    layers = [nn.Sequential(nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 8, 1)) for _ in range(2)]
+    twins, handles = Twins(nn.Sequential(*layers)), []
+
+    def add_hook(model):
+        model.seen = seen = []
+        handles.append(model[1][2].register_forward_hook(lambda *call: seen.append(call[2])))
+
+    twins.change(add_hook)
+    for _ in range(2):
+        twins.step(activations=2)
+    with pytest.warns(RuntimeWarning, match="keeps changing") as caught:
+        counts = [len(twins.step(activations=1)) for _ in range(11)]
+    assert len(caught) == 1
+    assert not any(counts[1:])
+    assert len(twins.model.seen) == 13
+    assert max(map(error, twins.model.seen, twins.stock.seen)) < 1e-4
+    for handle in handles:
+        handle.remove()
+    with torch.no_grad():
+        for _ in range(20):
+            twins.model(randn(2, 8, 4, 3))
+    assert twins.step(activations=2) == []
+
+
+def test_child_that_is_called_directly_is_fused():
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = Net()
+
+        def forward(self, x):
+            return self.net(x)
+
+        def training_step(self, x):
+            return self.net(x).sum()
+
+    model = prepared(Wrapper())
+    fuse(model, graph=True)
+    with fused_calls() as norms:
+        model.training_step(randn(2, 8, 4, 3)).backward()
+    assert [norm.activation for norm in norms] == ["silu"]
+
+
+def spelled_out(x):
+    return F.silu(x * torch.rsqrt(x.square().mean(1, keepdim=True) + 1e-6))
+
+
+class Spelled(nn.Conv2d):
+    def forward(self, x):
+        return spelled_out(super().forward(x))
+
+
+def test_model_with_nothing_to_fuse_is_not_traced():
+    twins = Twins(nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.SiLU()))
+    assert twins.step(activations=0) == []
+    assert twins.report.notes == ["Nothing is traced: the model has no norm to fuse."]
+    assert Twins(nn.Sequential(Spelled(8, 8, 1))).step() == [""]
