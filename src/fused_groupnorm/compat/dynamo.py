@@ -12,7 +12,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -189,6 +189,17 @@ def forget(codes: Iterable[CodeType]) -> None:
 def is_resumed(code: CodeType) -> bool:
     """Whether this is the rest of a function, after a graph break."""
     return code.co_name.startswith("torch_dynamo_resume_in")
+
+
+def returning_inputs(bytecode: CodeType, scope: dict[str, Any]) -> Callable[..., Any]:
+    """For a frame that returns its graph's only output, one that returns the graph's inputs."""
+    scope = {name: scope[name] for name in bytecode.co_names if name in scope}
+    for name, value in scope.items():
+        if name.startswith("__compiled_fn"):
+            scope[name] = lambda *inputs: (inputs,)
+        elif value is utils:  # whose way to ask for a size takes microseconds
+            scope[name] = SimpleNamespace(**{**vars(utils), "call_size": Tensor.size})
+    return FunctionType(bytecode, scope)
 
 
 def starts_in(function: Callable[..., Any]) -> bool:

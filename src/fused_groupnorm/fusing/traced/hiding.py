@@ -20,7 +20,7 @@ from torch.fx import GraphModule, Node
 from ... import compat, quirks
 from ...graph.analysis.calls import is_size_query, name_of, operands_of
 from ...graph.analysis.memory import Memory, is_opaque
-from ...graph.analysis.values import known, set_value, value_of, value_of_example
+from ...graph.analysis.values import known, value_of, value_of_example
 from ...graph.lay_out.tested_ops import RESULT_IS_CONTIGUOUS
 from ...graph.ops.orders import channels_last
 from . import rollback
@@ -174,20 +174,6 @@ def _convolved_shape(channels: int, geometry: Any, shape: Sequence[int]) -> tupl
     return shape[0], channels, *sizes
 
 
-def give_tokens_in_order(module: GraphModule) -> None:
-    """Has the blocks that would get transposed tokens take contiguous ones.
-
-    Those are free in a channels-last region. Each call checks that the block cannot tell.
-    """
-    for node in list(module.graph.nodes):
-        if getattr(node.target, "is_transposed", False):
-            source, tokens = node.args[0], known(node.args[0])
-            with module.graph.inserting_before(node):
-                ordered = module.graph.call_method("contiguous", (source,))
-            set_value(ordered, tokens._replace(order=tuple(range(tokens.rank))))
-            node.update_arg(0, ordered)
-
-
 def is_transposed(input: Tensor) -> bool:
     value = value_of_example(input)
     return bool(value and value.order and not value.is_dense_in(tuple(range(value.rank))))
@@ -206,8 +192,10 @@ def ignores_layout(input: Node) -> bool:
 
 
 def only_computes(module: GraphModule) -> bool:
-    """Whether a block's graph leaves its inputs as they are, and returns none of their memory."""
+    """Whether a block's graph leaves its inputs as they are, and returns one new tensor."""
     memory, inputs = Memory(module.graph), set(module.graph.find_nodes(op="placeholder"))
     ends = [node for node in module.graph.nodes if is_opaque(node)]
-    ends += module.graph.output_node().all_input_nodes
-    return not (rollback.written_inputs(module) or any(memory.roots(end) & inputs for end in ends))
+    outputs = module.graph.output_node().all_input_nodes
+    ends += outputs
+    is_shared = any(memory.roots(end) & inputs for end in ends)
+    return len(outputs) == 1 and not (is_shared or rollback.written_inputs(module))

@@ -106,12 +106,11 @@ class Reporter:
     def inside(self, path: tuple[str, ...]) -> "Reporter":
         return Reporter([(to, ".".join(filter(None, (name, *path)))) for to, name in self.places])
 
-    def is_first_run(self, graph: object) -> bool:
-        if is_first := graph not in self._recorded:
-            self._recorded.add(graph)
-        return is_first
+    def has_run(self, graph: object) -> bool:
+        return graph in self._recorded
 
-    def record(self, outcomes: list[Outcome], arguments: Sequence[object]) -> None:
+    def record(self, graph: object, outcomes: list[Outcome], arguments: Sequence[object]) -> None:
+        self._recorded.add(graph)
         for ledger, name in self.places if outcomes else ():
             ledger.record(outcomes, arguments, name)
 

@@ -4,18 +4,17 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from ... import compat, quirks
-from ...graph.analysis.calls import IS_HIDDEN
+from ... import compat
 from ...graph.backend import Compiled
 from ...graph.outcomes import Outcome
 from ...jit.errors import KernelError
 from . import rollback
 from .binding import Function
-from .hiding import CannotHideError, Path, Prediction, Survey
+from .hiding import CannotHideError, Path, Survey
 from .ledger import Reporter
 from .patience import Patience
 from .versions import Shelf, Version, call_module
@@ -26,8 +25,15 @@ from .weight_check import WeightCheck
 _with_room = FunctionType(call_module.__code__.replace(co_stacksize=2**15), {})
 
 
+Step = Callable[[Tensor], Tensor]  # a block's graph, with all but its tokens
+
+
 class StaleError(Exception):
     """The module needs other graphs than these. Nothing of the call has run yet."""
+
+
+class WeightsChangedError(Exception):
+    """A weight's dtype, strides or ``requires_grad`` changed. Nothing of the call has run yet."""
 
 
 class Site(Protocol):
@@ -40,6 +46,8 @@ class Site(Protocol):
     def survey(self, call: "Call") -> Survey: ...
 
     def run_block(self, outer: "Call", path: Path, args: Any, kwargs: Any) -> Any: ...
+
+    def ready_block(self, outer: "Call", path: Path, args: Any, kwargs: Any) -> Step | None: ...
 
 
 @dataclass
@@ -94,6 +102,13 @@ def run(call: Call, args: Any, kwargs: Any) -> Any:
         _call.reset(token)
 
 
+class Tokens(NamedTuple):
+    """A block's first argument."""
+
+    place: int  # among the graph's inputs
+    may_have_any_layout: bool
+
+
 class Graph:
     """What Dynamo calls. It must not hold a model or its ledger, since all models share it."""
 
@@ -103,19 +118,20 @@ class Graph:
         outcomes: list[Outcome],
         weights: WeightCheck,
         hides_modules: bool,
-        ignores_layout: bool,  # of its tokens, if it is a block's
+        tokens: Tokens | None,  # if it is a block's
     ) -> None:
         self.why_broken = ""
         self._forward, self._outcomes, self._weights = forward, outcomes, weights
-        self._hides_modules, self._ignores_layout = hides_modules, ignores_layout
+        self._hides_modules, self._tokens = hides_modules, tokens
 
     def __call__(self, *arguments: Any) -> Any:
         call = current()
-        self._weights.check(arguments)
-        if call.outer and call.outer.has_reordered_tokens and not self._ignores_layout:
+        if not self._weights.holds(arguments):
+            raise WeightsChangedError
+        if call.outer and not self._takes_tokens_of(call.outer):
             raise CannotHideError(type(call.module))
-        if call.reporter.is_first_run(self):
-            call.reporter.record(self._outcomes, arguments)
+        if not call.reporter.has_run(self):
+            call.reporter.record(self, self._outcomes, arguments)
             if self.why_broken:
                 call.reporter.note_stock(self.why_broken, "a part of ")
         try:
@@ -128,30 +144,15 @@ class Graph:
                 call.undone = rollback.failure_of(error)
             raise
 
+    def step_for(self, arguments: tuple[Any, ...], outer: Call, reporter: Reporter) -> Step | None:
+        """A block's graph, checked and ready to run. None if it needs a ``Call`` of its own."""
+        is_routine = self._tokens and not self._hides_modules and reporter.has_run(self)
+        if not (is_routine and self._takes_tokens_of(outer) and self._weights.holds(arguments)):
+            return None
+        assert self._tokens is not None
+        before, after = arguments[: self._tokens.place], arguments[self._tokens.place + 1 :]
+        return lambda tokens: self._forward(*before, tokens, *after)[0]
 
-def hidden_call(
-    path: Path, prediction: Prediction, is_adapter: bool, is_transposed: bool
-) -> Callable[..., Tensor]:
-    """The function that a graph calls for the module at this path below the call's own.
-
-    ``is_transposed`` says that a block gets contiguous tokens where stock's are not.
-    """
-
-    def hidden(*args: Any, **kwargs: Any) -> Any:
-        if type(args[0]) is compat.FakeTensor:
-            return prediction.example(args[0])
-        call = current()
-        module = call.module
-        for name in path:
-            module = compat.own_children(module)[name]
-        if not is_adapter:
-            call.has_reordered_tokens = is_transposed
-            result = call.site.run_block(call, path, (module, *args), kwargs)
-        else:
-            result = module(*args, **kwargs) if quirks.only_computes(module) else None
-        if not prediction.fits(result, args[0]):
-            raise CannotHideError(type(module))
-        return result
-
-    vars(hidden).update({IS_HIDDEN: True, "is_transposed": is_transposed})
-    return hidden
+    def _takes_tokens_of(self, outer: Call) -> bool:
+        is_indifferent = self._tokens is None or self._tokens.may_have_any_layout
+        return is_indifferent or not outer.has_reordered_tokens

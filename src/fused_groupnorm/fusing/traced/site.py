@@ -18,9 +18,8 @@ from .binding import Function
 from .hiding import CannotHideError, Path, Survey
 from .ledger import Reporter
 from .patience import Patience
-from .running import Call, StaleError
+from .running import Call, StaleError, Step, WeightsChangedError
 from .versions import Shelf, call_module, shelf_for
-from .weight_check import WeightsChangedError
 
 _MOST_PATCHINGS = 16  # a program that makes new patches for each step would trace forever
 _MOST_FAILURES = 2  # in a row, of a graph whose stock code then worked
@@ -79,6 +78,17 @@ class Site:
         finally:
             for call in attempts:
                 outer.has_traced |= call.has_traced
+
+    def ready_block(self, outer: Call, path: Path, args: Any, kwargs: Any) -> Step | None:
+        """The quick way to a block's graph, for all but its first calls."""
+        if (site := self._blocks.get(path)) is None:
+            return None
+        shelf = site._shelf(call_module, args[0], torch.is_grad_enabled())
+        if (version := outer.versions.get(shelf) or shelf.matching()) is None:
+            return None
+        outer.versions[shelf] = version
+        graph, arguments = version.graph_and_inputs(args, kwargs)
+        return graph and graph.step_for(arguments, outer, site.reporter)  # type: ignore[no-any-return]
 
     def patience_for(self, code: CodeType) -> Patience:
         if code not in self._patience:

@@ -20,14 +20,15 @@ from ...graph.analysis.values import MOST_ELEMENTS, value_of
 from ...graph.backend import Compiled, for_python
 from ...graph.program import HAS_HANDLER
 from ...jit.errors import is_strict
-from . import hiding, rollback, true_strides
+from . import hidden_calls, hiding, rollback, true_strides
 from .binding import Function, router_of
 from .fidelity import why_unfaithful
+from .hidden_calls import Hidden
 from .hiding import CannotHideError, Survey
 from .patches import Used
 from .patience import Miss
 from .quick_examples import quick_example
-from .running import Call, Graph, StaleError, current, hidden_call
+from .running import Call, Graph, StaleError, Tokens, current
 from .single_sample import Op, SingleSample
 from .versions import FIRST_ARGUMENT, dynamo
 from .weight_check import WeightCheck
@@ -99,6 +100,8 @@ def _on_frame(frame: Any, convert: Callable[[], Any]) -> Any:
         graph.why_broken = reason
     call.has_broken_graph |= bool(reason)
     call.version.graphs.append(result.guarded_code.code)
+    if call.is_block and len(trace.graphs) == 1:
+        call.version.add_block(result.guarded_code.code, *trace.graphs)
     if is_first or dynamo().is_resumed(code):
         call.version.private_codes.add(code)
     else:
@@ -211,7 +214,8 @@ def _on_module(trace: _Trace, module: nn.Module, source: str, input: Tensor) -> 
     if quirks.has_caches(call.function) or (is_adapter and not quirks.only_computes(module)):
         return None  # the first could not be undone
     trace.hidden.add(module)
-    return hidden_call(path, prediction, is_adapter, not is_adapter and hiding.is_transposed(input))
+    is_transposed = not is_adapter and hiding.is_transposed(input)
+    return hidden_calls.target_for(Hidden((path,), prediction, is_adapter, is_transposed))
 
 
 def _backend(module: GraphModule, inputs: Sequence[object]) -> Compiled:
@@ -242,20 +246,19 @@ def _compiled(trace: _Trace, module: GraphModule, inputs: Sequence[Any]) -> Grap
     permissions = quirks.permissions_for(call.function, is_first and effects.are_on_arguments)
     permissions = permissions._replace(is_part_of_fused_graph=call.is_block)
     trace.single_sample.before_rewriting(module, permissions.outputs_in_any_layout(module.graph))
-    hiding.give_tokens_in_order(module)
+    hidden_calls.arrange_blocks(module)
     dynamo().guard_index_range(module, MOST_ELEMENTS)
     names = {
         node: dynamo().name_of_input(node) for node in module.graph.find_nodes(op="placeholder")
     }
-    ignores_layout = all(hiding.ignores_layout(n) for n in names if names[n] == FIRST_ARGUMENT)
+    first = ((place, n) for place, n in enumerate(names) if names[n] == FIRST_ARGUMENT)
+    tokens = next((Tokens(place, hiding.ignores_layout(node)) for place, node in first), None)
     weights = _take_over_weights(trace, module, names, inputs)
 
     plan = rollback.Plan(module, may_draw_later=hides) if needs_rerun else None
     edits = [trace.single_sample.after_rewriting, *([plan.prepare] if plan else [])]
     forward, outcomes = for_python(module, permissions, edits)
-    return Graph(
-        plan.guarded(forward) if plan else forward, outcomes, weights, hides, ignores_layout
-    )
+    return Graph(plan.guarded(forward) if plan else forward, outcomes, weights, hides, tokens)
 
 
 def _take_over_weights(

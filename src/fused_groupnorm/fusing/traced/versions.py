@@ -39,6 +39,7 @@ class Version:
     numbers_seen: dict[Any, Any] = field(default_factory=dict)  # Dynamo frees those that change
     private_codes: set[CodeType] = field(default_factory=set)  # that have graphs
     graphs: list[CodeType] = field(default_factory=list)  # the bytecode that calls each
+    blocks: dict[int, tuple[Any, Function]] = field(default_factory=dict)  # by that bytecode's id
 
     def __post_init__(self) -> None:
         weakref.finalize(self, dynamo().forget, self.private_codes).atexit = False
@@ -51,11 +52,8 @@ class Version:
 
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Does what ``function`` does, under Dynamo."""
-        if function is call_module:
-            # A block is one whole graph, so nothing in it needs Dynamo's hook, which takes 30 µs.
-            variables = {"function": function, "self": args[0], "args": args[1:], "kwargs": kwargs}
-            if code := dynamo().graph_for(self.code, variables):
-                return FunctionType(code, globals())(function, *args, **kwargs)
+        if function is call_module and (code := self._bytecode_for_block(args, kwargs)):
+            return FunctionType(code, globals())(function, *args, **kwargs)
         if self.code.co_filename == __file__:
             return self.run(FunctionType(self.code, globals()), (function, *args), kwargs)
         twin = FunctionType(
@@ -63,6 +61,20 @@ class Version:
         )
         twin.__kwdefaults__ = function.__kwdefaults__
         return self.run(twin, args, kwargs)
+
+    def add_block(self, bytecode: CodeType, graph: Any) -> None:
+        self.blocks[id(bytecode)] = graph, dynamo().returning_inputs(bytecode, globals())
+
+    def graph_and_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """For a block's call. Both are None if no graph serves it."""
+        graph, fetch = self.blocks.get(id(self._bytecode_for_block(args, kwargs)), (None, None))
+        inputs = fetch and fetch(call_module, *args, **kwargs)
+        return (graph, inputs) if type(inputs) is tuple else (None, None)
+
+    def _bytecode_for_block(self, args: Any, kwargs: Any) -> Any:
+        """A block is one whole graph, so it does not need Dynamo's hook, which takes 50 µs."""
+        variables = {"function": call_module, "self": args[0], "args": args[1:], "kwargs": kwargs}
+        return dynamo().graph_for(self.code, variables)
 
 
 class Shelf:

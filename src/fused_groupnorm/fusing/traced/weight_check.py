@@ -10,10 +10,6 @@ from ... import compat
 _MOST_MATCHERS = 4
 
 
-class WeightsChangedError(Exception):
-    """A weight's dtype, strides or ``requires_grad`` changed. Nothing of the call has run yet."""
-
-
 class WeightCheck:
     def __init__(self, weights: dict[int, Tensor], may_freeze: set[int]) -> None:
         """Both name weights by their place among the graph's inputs. It keeps none alive."""
@@ -21,15 +17,16 @@ class WeightCheck:
         self._signature = self._signature_of(list(weights.values()))
         self._matchers: list[Callable[..., bool]] = []
 
-    def check(self, arguments: Sequence[Any]) -> None:
+    def holds(self, arguments: Sequence[Any]) -> bool:
         weights = list(map(arguments.__getitem__, self._places))
         for matches in self._matchers:
             if matches(*weights):
-                return
+                return True
         if self._signature_of(weights) != self._signature:
-            raise WeightsChangedError
+            return False
         if weights:
             self._matchers = [compat.matcher(weights), *self._matchers][:_MOST_MATCHERS]
+        return True
 
     def _signature_of(self, weights: list[Tensor]) -> list[object]:
         return [

@@ -1,0 +1,96 @@
+"""The nodes that stand for hidden modules in a graph, and what they do in each call."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+
+from ... import compat, quirks
+from ...graph.analysis.calls import IS_HIDDEN
+from ...graph.analysis.values import known, set_value
+from .hiding import CannotHideError, Path, Prediction
+from .running import current
+
+
+class Hidden(NamedTuple):
+    paths: tuple[Path, ...]  # below the call's own module. Each gets the result of the one before
+    prediction: Prediction
+    is_adapter: bool
+    is_transposed: bool  # whether stock's first block gets such tokens. Ours are contiguous
+
+
+def target_for(hidden: Hidden) -> Callable[..., Tensor]:
+    """The function of a node, which takes the arguments of the first module."""
+    run = _run_adapter if hidden.is_adapter else _run_blocks
+
+    def hidden_modules(input: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        if type(input) is compat.FakeTensor:
+            return hidden.prediction.example(input)
+        return run(hidden, input, args, kwargs)
+
+    setattr(hidden_modules, IS_HIDDEN, hidden)
+    return hidden_modules
+
+
+def arrange_blocks(module: GraphModule) -> None:
+    """Gives them contiguous tokens, which are free in a channels-last region, and joins a row."""
+    for node in list(module.graph.nodes):
+        hidden, source = _blocks_of(node), next(iter(node.args), None)
+        if hidden and hidden.is_transposed:
+            with module.graph.inserting_before(node):
+                ordered = module.graph.call_method("contiguous", (source,))
+            set_value(ordered, known(source)._replace(order=tuple(range(known(source).rank))))
+            node.update_arg(0, ordered)
+        elif hidden and isinstance(source, Node) and (before := _blocks_of(source)):
+            has_same_options = (node.args[1:], node.kwargs) == (source.args[1:], source.kwargs)
+            if has_same_options and source.next is node and len(source.users) == 1:
+                node.target = target_for(before._replace(paths=before.paths + hidden.paths))
+                node.args = source.args
+                module.graph.erase_node(source)
+
+
+def _blocks_of(node: Node) -> Hidden | None:
+    hidden: Hidden | None = getattr(node.target, IS_HIDDEN, None)
+    return None if hidden is None or hidden.is_adapter else hidden
+
+
+def _run_adapter(hidden: Hidden, input: Tensor, args: Any, kwargs: Any) -> Tensor:
+    adapter = _module_at(current().module, hidden.paths[0])
+    result = adapter(input, *args, **kwargs) if quirks.only_computes(adapter) else None
+    return _as_predicted(hidden, adapter, input, result)
+
+
+def _run_blocks(hidden: Hidden, tokens: Tensor, args: Any, kwargs: Any) -> Tensor:
+    call = current()
+    blocks = [_module_at(call.module, path) for path in hidden.paths]
+    # All their guards are checked first, on the first block's tokens, which the others' will be
+    # like. Between the blocks' ops they would take five times as long, from a cold cache.
+    is_given_twice = any(
+        tensor is tokens for tensor in compat.tensors_in([*args, *kwargs.values()])
+    )
+    call.has_reordered_tokens, steps = hidden.is_transposed, []
+    for path, block in zip(hidden.paths, blocks, strict=True):
+        given = block, tokens, *args
+        steps.append(None if is_given_twice else call.site.ready_block(call, path, given, kwargs))
+        call.has_reordered_tokens = False
+    call.has_reordered_tokens = hidden.is_transposed
+    for path, block, step in zip(hidden.paths, blocks, steps, strict=True):
+        if step is None:
+            result = call.site.run_block(call, path, (block, tokens, *args), kwargs)
+        else:
+            result = step(tokens)
+        tokens, call.has_reordered_tokens = _as_predicted(hidden, block, tokens, result), False
+    return tokens
+
+
+def _module_at(module: nn.Module, path: Path) -> nn.Module:
+    for name in path:
+        module = compat.own_children(module)[name]
+    return module
+
+
+def _as_predicted(hidden: Hidden, module: nn.Module, input: Tensor, result: Any) -> Tensor:
+    if not hidden.prediction.fits(result, input):
+        raise CannotHideError(type(module))
+    return result  # type: ignore[no-any-return]
