@@ -1,6 +1,6 @@
 """How much of real architectures `fuse(graph=True)` reaches, counted as they run.
 
-`pytest -m "" -s tests/graph/test_coverage.py` prints the table.
+`pytest -m "" -s tests/fusing/test_coverage.py` prints the table.
 """
 
 import copy
@@ -20,6 +20,11 @@ from graphs import any_kernel, fresh_dynamo, fused_calls  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("any_kernel")
 UNFUSED_PAIRS = {"transformers/EncodecModel": 14}  # the kernel has no ELU
+IN_CI = {  # one of each kind
+    *("UNet2DModel, scale and shift", "UNet2DConditionModel", "AutoencoderKL", "MoVQ"),
+    *("UNetSpatioTemporalConditionModel", "AutoencoderKLHunyuanVideo", "UNet1DModel"),
+    *("resnet50_gn", "Wav2Vec2Model", "SegResNet", "DynUNet"),
+}
 ACTIVATIONS = {
     *("silu", "relu", "leaky_relu", "gelu", "mish", "sigmoid"),
     *("elu", "prelu", "hardtanh", "relu6", "hardswish"),
@@ -77,12 +82,14 @@ def tensors_in(output):
     return [leaf for leaf in tree_leaves(output) if torch.is_tensor(leaf)]
 
 
+def marks_of(name):
+    if name.startswith("idioms/"):
+        return []
+    return [pytest.mark.models, *[pytest.mark.wide] * (name.split("/")[1] not in IN_CI)]
+
+
 @pytest.mark.parametrize(
-    "name",
-    [
-        name if name.startswith("idioms/") else pytest.param(name, marks=pytest.mark.models)
-        for name in ARCHITECTURES
-    ],
+    "name", [pytest.param(name, marks=marks_of(name)) for name in ARCHITECTURES]
 )
 def test_coverage(name):
     norms, ours, pairs, fused, report = count(name)

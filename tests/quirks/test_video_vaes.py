@@ -11,15 +11,15 @@ from fused_groupnorm.fusing.traced import tracing
 from fused_groupnorm.graph import backend
 from fused_groupnorm.quirks import frame_caches
 
-from architectures import ARCHITECTURES, VIDEO_VAES
+from architectures import ARCHITECTURES, VIDEO_VAES, WAN, video_vae
 from fusing import DEVICE, error, without_tf32
 from graphs import any_kernel, fresh_dynamo, fused_calls  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("any_kernel")
 
 
-def pair(family):
-    stock = VIDEO_VAES[family]()
+def pair(family=None):
+    stock = VIDEO_VAES[family]() if family else short_wan()
     model = copy.deepcopy(stock)
     return model, stock, fuse(model, graph=True)
 
@@ -42,29 +42,58 @@ def assert_same_round_trips(model, stock, *shapes):
         assert sum(norm.activation == "silu" for norm in norms) > 0.75 * len(norms)
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        name if name == "Wan" else pytest.param(name, marks=pytest.mark.models)
-        for name in VIDEO_VAES
-    ],
-)
-def test_one_video_after_another(family):
+@pytest.mark.models
+@pytest.mark.wide
+@pytest.mark.parametrize("family", VIDEO_VAES)
+def test_one_video_after_another_and_in_tiles(family):
     model, stock, report = pair(family)
     lengths = (1, 1) if family == "QwenImage" else (9, 1, 9)  # it is Wan's, for images
     assert_same_round_trips(model, stock, *[(1, 3, frames, 16, 16) for frames in lengths])
     assert report.fused
     assert (report.skipped, report.notes) == ({}, [])
-
-
-@pytest.mark.models
-@pytest.mark.parametrize("family", ["Wan", "HunyuanVideo15", "LTXVideo"])  # Qwen-Image's is Wan's
-def test_tiles(family):
-    model, stock, _ = pair(family)
     for vae in (model, stock):
         vae.enable_tiling(tile_sample_min_height=16, tile_sample_min_width=16)
         vae.tile_sample_stride_height = vae.tile_sample_stride_width = 8
-    assert_same_round_trips(model, stock, (1, 3, 5, 8, 24))
+    assert_same_round_trips(model, stock, (1, 3, min(lengths[0], 5), 8, 24))
+
+
+def short_wan():
+    """With one upsampling, of time and space."""
+    shape = {"dim_mult": [1, 2], "temperal_downsample": [True], "scale_factor_spatial": 2}
+    return video_vae("Wan", **(WAN | shape))()
+
+
+def cogvideox():
+    return ARCHITECTURES["diffusers/AutoencoderKLCogVideoX"]()[0]
+
+
+@pytest.mark.parametrize(
+    ("make", "frames", "tiles"),
+    [
+        (short_wan, (3, 5, 1, 4), (12, 12, 8, 8)),
+        pytest.param(cogvideox, (5, 7, 3, 5), (48, 48, 1 / 3, 1 / 3), marks=pytest.mark.models),
+    ],
+)
+def test_only_the_first_clip_traces(make, frames, tiles):
+    stock, counts = make(), []
+    model = copy.deepcopy(stock)
+    report = fuse(model, graph=True)
+    for count, size in zip(frames, [(4, 4), (6, 8), (8, 2), (10, 14)], strict=True):
+        if size == (10, 14):
+            for vae in (model, stock):
+                vae.enable_tiling(*tiles)
+        latent = torch.randn(1, 4, count, *size).to(DEVICE)
+        with torch.no_grad(), without_tf32(), fused_calls() as norms:
+            actual, expected = (vae.decode(latent).sample for vae in (model, stock))
+        assert actual.stride() == expected.stride()
+        assert error(actual, expected) < 1e-4
+        assert sum(norm.activation == "silu" for norm in norms) > 0.75 * len(norms)
+        counts.append(len(report.traces))
+    assert len(set(counts)) == 1
+    second = fuse(stock, graph=True)  # another checkpoint
+    with torch.no_grad(), without_tf32():
+        stock.decode(latent)
+    assert (second.traces, second.fused) == ([], report.fused)
 
 
 def decode_chunk(vae, chunk, caches):
@@ -82,7 +111,7 @@ def graphs(monkeypatch):
 
 
 def test_wan_makes_one_graph_per_chunk_and_leaves_its_callers_caches_whole(graphs):
-    model, stock, report = pair("Wan")
+    model, stock, report = pair()
     chunks = torch.randn(4, 1, 4, 1, 4, 4).to(DEVICE)
     ours, theirs = [None] * 40, [None] * 40
     for chunk in chunks[:3]:
@@ -114,7 +143,7 @@ def test_wan_returns_an_old_cache_to_the_allocator_at_once(monkeypatch):
         alive.append(not storage.expired())
 
     monkeypatch.setattr(frame_caches, "release", note)
-    model, _, _ = pair("Wan")
+    model, _, _ = pair()
     with torch.no_grad():
         model.decode(torch.randn(1, 4, 2, 4, 4).to(DEVICE))
     assert set(alive) == {False}
@@ -137,7 +166,7 @@ def with_failing_end(*vaes):
 
 
 def test_wan_chunk_can_be_tried_again(monkeypatch):
-    model, stock, _ = pair("Wan")
+    model, stock, _ = pair()
     with_failing_end(model, stock)
     chunks, results = torch.randn(3, 1, 4, 1, 4, 4).to(DEVICE), []
     for vae in (stock, model):
@@ -154,7 +183,7 @@ def test_wan_chunk_can_be_tried_again(monkeypatch):
 
 
 def test_wan_decodes_again_after_a_failure_in_a_later_chunk(monkeypatch):
-    model, stock, _ = pair("Wan")
+    model, stock, _ = pair()
     with_failing_end(model, stock)
     latent = torch.randn(1, 4, 2, 4, 4).to(DEVICE)
     with torch.no_grad(), without_tf32():
@@ -165,7 +194,7 @@ def test_wan_decodes_again_after_a_failure_in_a_later_chunk(monkeypatch):
 
 
 def test_wan_trains():
-    model, stock, _ = pair("Wan")
+    model, stock, _ = pair()
     latent = torch.randn(1, 4, 2, 4, 4).to(DEVICE)
     with without_tf32():
         for vae in (model, stock):
@@ -188,8 +217,9 @@ def test_hunyuan_15_is_one_graph_without_a_node_for_each_row_of_its_mask(graphs)
 
 
 @pytest.mark.models
+@pytest.mark.wide
 def test_cogvideox_keeps_its_caches_channels_last():
-    stock = ARCHITECTURES["diffusers/AutoencoderKLCogVideoX"]()[0].decoder
+    stock = cogvideox().decoder
     model, ours, theirs = copy.deepcopy(stock), None, None
     fuse(model, graph=True)
     for is_fused in (True, True, False):

@@ -116,7 +116,11 @@ def scorecard_variants(architecture):
     return set().union(*(variants_of(p, BY_ARCHITECTURE[architecture]) for p in problems))
 
 
-@every_architecture
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    "architecture",
+    [pytest.param(number, marks=[pytest.mark.wide] * (number != 90)) for number in BY_ARCHITECTURE],
+)
 def test_scorecard_kernels_do_not_spill(architecture):
     variants = scorecard_variants(architecture)
     if architecture == 89:  # a kernel gets the same registers there as on sm_86
