@@ -1,8 +1,9 @@
 """The manual's Python samples run, and its relative links lead somewhere.
 
-The samples of a page share a namespace. Two HTML comments, which readers do not see, steer them:
+The samples of a page share a namespace. Three HTML comments, which readers do not see, steer them:
 
     <!-- test: skip, and the reason -->     just before a block that cannot run here
+    <!-- test: gpu -->                      just before a block that needs a GPU
     <!-- test: setup                        anywhere: code that makes stand-ins for later blocks
     pipe = ...
     -->
@@ -16,6 +17,7 @@ import pytest
 import torch
 
 import figures
+from graphs import any_kernel  # noqa: F401
 from hardware import HAS_GPU
 
 ROOT = Path(__file__).parents[1]
@@ -23,7 +25,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 CODE = re.compile(
     r"^<!-- test: setup\n(?P<setup>.*?)^-->"
-    r"|(?P<skip>^<!-- test: skip, [^\n]+-->\s*)?^```py(?:thon)?\n(?P<sample>.*?)^```",
+    r"|(?P<skip>^<!-- test: skip, [^\n]+-->\s*)?(?P<gpu>^<!-- test: gpu -->\s*)?"
+    r"^```py(?:thon)?\n(?P<sample>.*?)^```",
     re.DOTALL | re.MULTILINE,
 )
 FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
@@ -38,7 +41,7 @@ def run_samples(page):
         if not HAS_GPU:
             source = source.replace(".cuda()", ".cpu()").replace('"cuda"', '"cpu"')
         code = compile(source, str(page), "exec")
-        if not match["skip"]:
+        if not match["skip"] and (HAS_GPU or not match["gpu"]):
             exec(code, namespace)
 
 
@@ -63,6 +66,7 @@ def broken_links(page):
             yield link
 
 
+@pytest.mark.usefixtures("any_kernel")
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if CODE.search(p.read_text(encoding="utf-8"))], ids=lambda p: p.name
 )

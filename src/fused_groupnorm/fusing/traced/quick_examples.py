@@ -1,19 +1,32 @@
-"""Gives Dynamo the results of the two ops whose examples take it a third of a UNet's trace.
+"""Gives Dynamo the results of the few ops whose examples would take half of a trace.
 
 With free sizes, it would follow each through a dozen smaller ops. Anything unusual is left to it.
 """
 
+import operator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from ... import compat
+from ...graph.analysis.values import value_of_example
 
 
 def quick_example(op: object, args: Any, kwargs: Any) -> Any:
-    """None, or a contiguous one. ``true_strides`` corrects that for other layouts."""
-    if kwargs or torch.is_grad_enabled() or compat.may_autocast():
+    """None to leave it to Dynamo. ``true_strides`` corrects the layout of GroupNorm's."""
+    if not args or type(args[0]) is not compat.FakeTensor or args[0].layout != torch.strided:
+        return None
+    if op is operator.getitem:
+        return _sliced(*args)
+    if torch.is_grad_enabled() or compat.may_autocast():
+        return None
+    if op is F.normalize and len(args) == 1 and kwargs.keys() == {"dim"}:
+        value, dim = value_of_example(args[0]), kwargs["dim"]
+        if value and value.is_float and value.order and dim in range(-value.rank, value.rank):
+            return args[0].new_empty_strided(args[0].shape, args[0].stride())
+    if kwargs:
         return None
     if op is F.group_norm and len(args) == 5:
         input, groups, weight, bias, _ = args
@@ -29,6 +42,23 @@ def quick_example(op: object, args: Any, kwargs: Any) -> Any:
         if _fit(input, -1, weight, bias) and weight.dim() == 2:
             return input.new_empty((*input.shape[:-1], weight.shape[0]))
     return None
+
+
+def _sliced(input: Tensor, index: Any) -> Tensor | None:
+    """For an index such as ``[:, :, -2:, :, :]``, where Dynamo would cut each dimension."""
+    if type(index) is not tuple or len(index) > input.dim() or {*map(type, index)} != {slice}:
+        return None
+    result = None
+    for dim, cut in enumerate(index):
+        if not all(type(bound) in (int, type(None)) for bound in (cut.start, cut.stop)):
+            return None
+        if cut.step is not None:
+            return None
+        if cut != slice(None):
+            result = torch.ops.aten.slice(
+                input if result is None else result, dim, cut.start, cut.stop
+            )
+    return result
 
 
 def _fit(input: Any, dim: int, weight: Any, bias: Any) -> bool:
