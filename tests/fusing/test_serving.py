@@ -204,6 +204,25 @@ class KeepsLayout(Block):
         return x + super().forward(x)
 
 
+class AsksForLayout(Block):
+    def forward(self, x, scale):
+        return super().forward(x, 2 if x.is_contiguous() else 3)
+
+
+class Buffered(Block):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gain", torch.ones(8))
+
+    def forward(self, x, scale=1.0):
+        return super().forward(x, self.gain)
+
+
+class SwapsABuffer(Net):
+    def finish(self, tokens):
+        return torch.func.functional_call(self.blocks[0], {"gain": tokens.mean((0, 1))}, tokens)
+
+
 class Breaks(Block):
     def forward(self, x, scale):
         torch._dynamo.graph_break()
@@ -226,7 +245,8 @@ class DrawsFirst(Net):
 @pytest.mark.parametrize(
     ("net", "block"),
     [
-        *[(Net, block) for block in (Overwrites, KeepsLayout)],
+        *[(Net, block) for block in (Overwrites, KeepsLayout, AsksForLayout)],
+        (SwapsABuffer, Buffered),
         *[(ReadsTheCount, Counts), (DrawsFirst, Widens), (SetsTheScale, Block)],
     ],
 )
@@ -363,6 +383,40 @@ def test_counter_in_forward_traces_twice():
     twins = Twins(stock)
     assert sum(len(twins.step()) for _ in range(12)) <= 3
     assert twins.model.steps == 12
+
+
+def test_block_that_is_told_its_size_serves_any():
+    class Windowed(Block):
+        def forward(self, x, height, width):
+            return super().forward(x.reshape(-1, height, width, 8).flip(1).flatten(1, 2))
+
+    class Caller(Net):
+        def forward(self, x):
+            tokens = F.silu(self.norm(x)).flatten(2).transpose(1, 2).contiguous()
+            return self.blocks[0](tokens, x.shape[2], x.shape[3])
+
+    twins = Twins(Caller(Windowed))
+    assert [len(twins.step(randn(2, 8, size, 3))) for size in (4, 5, 6)] == [1, 0, 0]
+
+
+@pytest.mark.filterwarnings("ignore:fused_groupnorm runs stock code")
+@pytest.mark.parametrize("changes", ["size", "attribute"])
+def test_tracing_resumes_once_changes_settle(changes):
+    def function(m, x):
+        for _ in range(x.shape[-1] if changes == "size" else len(m.task)):
+            x = x + 1
+        return F.silu(m.norm(x))
+
+    model = Parts(function)
+    report, fused = fuse(model, graph=True), []
+    for step in range(30):
+        model.task = "abc"[: 1 + step % 3]
+        with torch.no_grad(), fused_calls() as norms:
+            model(randn(2, 8, 4, 2 + min(step, 8)))
+        fused.append(norms[0].activation is not None)
+    assert not all(fused)
+    assert all(fused[-6:])
+    assert sum(trace.module == "" for trace in report.traces) <= 7
 
 
 def test_hook_that_appends_costs_only_its_own_part():

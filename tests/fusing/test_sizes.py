@@ -79,6 +79,11 @@ ONE_SAMPLE_DIFFERS = {
     "broadcast": lambda m, x: block(m, x) * m.scale + m.shift,
     "mask": lambda m, x: F.dropout(as_tokens(m, x), 0.5),
     "layout": as_tokens,
+    "branch on layout": lambda m, x: (h := as_tokens(m, x)) * (2 if h.is_contiguous() else 3),
+    "noise": lambda m, x: torch.empty_like(as_tokens(m, x)).normal_(),
+    "view or copy": lambda m, x: ((h := as_tokens(m, x)).flatten(1).mul_(2).sum(), h + 0),
+    "shared results": lambda m, x: ((h := as_tokens(m, x)).contiguous(), h.flatten(1)),
+    "part of the result": lambda m, x: as_tokens(m, x)[:, :4],
     "term for all samples": lambda m, x: F.silu(m.norm(x + x[:1] * 2) * x.mean(0, True)),
     "weight for each sample": lambda m, x: (
         F.silu(F.normalize(m.first(x), dim=1) * x.mean((2, 3), True)) + block(m, x)
@@ -107,6 +112,16 @@ def test_models_own_branch_traces_once_for_each_side():
         return block(m, F.pad(x, (0, 1)) if x.shape[-1] % 2 else x)
 
     assert traces_for(function, *[(2, 8, 4, width) for width in (4, 5, 8, 9)]) == [1, 1, 0, 0]
+
+
+@stand_in
+def test_padding_to_even_sizes_at_each_level_traces_once():
+    def function(m, x):
+        for _ in range(3):
+            x = F.avg_pool2d(F.pad(F.silu(m.norm(x)), (0, x.shape[3] % 2, 0, x.shape[2] % 2)), 2)
+        return x
+
+    assert traces_for(function, (2, 8, 32, 32), (2, 8, 48, 64)) == [1, 0]
 
 
 @stand_in

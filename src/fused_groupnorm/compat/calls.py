@@ -46,7 +46,9 @@ def _plain(variable: Any) -> Any:
     """The argument for a node, if it is only tensors and numbers, in lists and dictionaries."""
     variable = variable.realize()
     kind = type(variable)
-    if kind in (variables.TensorVariable, variables.SymNodeVariable):
+    # Not a size: the module's own trace would not know how it fits the tensors.
+    is_float = kind is variables.SymNodeVariable and variable.python_type() is float
+    if kind is variables.TensorVariable or is_float:
         return variable.as_proxy()
     if kind is variables.ConstantVariable and isinstance(variable.value, int | float | str | None):
         return variable.value

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch._dynamo import config, convert_frame, exc, pgo, symbolic_convert, trace_rules, utils
 from torch._dynamo.source import LocalSource
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-from torch._dynamo.variables import user_defined
+from torch._dynamo.variables import TensorVariable, user_defined
 from torch._dynamo.variables.base import AttributeMutationNew
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._subclasses import fake_tensor
@@ -70,6 +70,7 @@ class Hooks(NamedTuple):
     on_code: OnCode
     may_hide: Callable[[nn.Module], bool]  # whether to offer a module's call to ``on_module``
     on_module: calls.OnModule
+    on_strides: Callable[[Tensor], None]  # the example of each tensor whose layout is asked for
     sizes: FreeSizes
 
 
@@ -119,6 +120,7 @@ def trace(convert: Convert, hooks: Hooks, guards_weights: bool, history: Any) ->
     Unless it ``guards_weights``, Dynamo may check a parameter only when that is replaced. It keeps
     the numbers that it has seen in the dictionary ``history``, and frees those that have changed.
     """
+    call_method = TensorVariable.call_method
     obstacles, new_error = list[str](), exc.Unsupported.__init__
     history = history.setdefault(None, collections.defaultdict(pgo.CodeState))
     run_node, frames = utils.run_node, symbolic_convert.InstructionTranslatorBase
@@ -137,6 +139,11 @@ def trace(convert: Convert, hooks: Hooks, guards_weights: bool, history: Any) ->
             raise exc.Unsupported("a cached function that makes tensors")
         return result
 
+    def call_and_report(tensor: Any, frame: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name in ("stride", "is_contiguous"):  # the answer leaves no node
+            hooks.on_strides(tensor.as_proxy().node.meta["example_value"])
+        return call_method(tensor, frame, name, *args, **kwargs)
+
     def note_obstacle(error: Any, message: Any, *args: Any, **kwargs: Any) -> None:
         obstacles.append(str(message))
         new_error(error, message, *args, **kwargs)
@@ -154,6 +161,7 @@ def trace(convert: Convert, hooks: Hooks, guards_weights: bool, history: Any) ->
         mock.patch.object(frames, "__init__", start_and_report),
         mock.patch.object(WrapperUserFunctionVariable, "call_function", call_unless_cached),
         mock.patch.object(exc.Unsupported, "__init__", note_obstacle),
+        mock.patch.object(TensorVariable, "call_method", call_and_report),
         mock.patch.object(user_defined, "call_random_fn", _refuse_random),
         mock.patch.object(pgo, "get_code_state", return_value=history),
         # It logs each op that fails, though that may only show that a guess was wrong.
@@ -227,6 +235,13 @@ def side_effects() -> SideEffects:
     ]
     are_on_arguments = all(isinstance(variable.source, LocalSource) for variable in changed)
     return SideEffects(bool(changed or effects.tensor_hooks), are_on_arguments)
+
+
+def has_changed_objects() -> bool:
+    """Whether the frame's view of a Python object differs from the real one at this point."""
+    # Changes that it will take back, as ``functional_call`` does. PyTorch 2.7 keeps none apart.
+    for_a_while = getattr(_output().side_effects, "ignore_mutation_on_these_variables", ())
+    return bool(for_a_while) or side_effects().exist
 
 
 def classes_met() -> set[type]:

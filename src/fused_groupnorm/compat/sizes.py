@@ -28,7 +28,8 @@ from .guards import text_of
 
 # These compare sizes only to choose among their kernels, which they do again in each call.
 _CHOOSE_KERNELS = "conv", "scaled_dot_product_attention", "interpolate"
-_MOST_ROUNDINGS = 2  # within each other. SymPy's time grows exponentially with them
+# Roundings within each other, in one size. SymPy's time grows exponentially with them.
+_MOST_OF_INTEGERS, _MOST_OF_FLOATS = 12, 2
 _BATCH = "batch"
 _IS_REGISTERED = re.compile(r"\._(parameters|buffers)\[[^\]]*\]$")
 
@@ -36,14 +37,15 @@ _IS_REGISTERED = re.compile(r"\._(parameters|buffers)\[[^\]]*\]$")
 class FreeSizes:
     """The sizes of one trace."""
 
-    def __init__(self, free_dims: list[tuple[Tensor, list[int]]]) -> None:
+    def __init__(self, free_dims: list[tuple[Tensor, list[int]]], frees_batch: bool) -> None:
         """Takes the arguments, with the sizes to free. None at all leaves every choice to Dynamo.
 
         The batch is the first size of the first tensor of the highest rank, and its equals.
+        Unless it ``frees_batch``, that is like any other size.
         """
         self._free_dims = {id(tensor): dims for tensor, dims in free_dims}
         shape = max((tensor.shape for tensor, dims in free_dims if 0 in dims), key=len, default=())
-        self._batch_size = shape[0] if shape and shape[0] > 0 else None
+        self._batch_size = shape[0] if frees_batch and shape and shape[0] > 0 else None
         self._kinds: dict[tuple[Any, int], object] = {}  # of sizes, by their source and dimension
         self._symbols: dict[object, Any] = {}  # by kind
         self._detached: list[Any] = []  # those of the views that are traced as plain tensors
@@ -127,7 +129,7 @@ class FreeSizes:
         return self._batch in _expression(size).free_symbols
 
     def is_batch(self, size: Any) -> bool:
-        return bool(self._batch == _expression(size))
+        return bool(self._shapes.replace(self._batch) == _expression(size))
 
     def for_one(self, size: Any) -> Any:
         """What a size or a stride would have been, had the traced call had a batch of 1."""
@@ -163,7 +165,9 @@ class FreeSizes:
             is_foreign = part.free_symbols - whole.free_symbols  # as frames are to a batch of them
             if is_foreign and not self._shapes.evaluate_expr(sympy.Eq(whole, part)):
                 self._shapes.evaluate_expr(part)
-        for symbol in size.free_symbols if _depth(size) > _MOST_ROUNDINGS else ():
+        has_floats = any(not each.is_integer for each in roundings)
+        is_deep = _depth(size) > (_MOST_OF_FLOATS if has_floats else _MOST_OF_INTEGERS)
+        for symbol in size.free_symbols if is_deep else ():
             self._shapes.evaluate_expr(symbol)
 
     def _take_over(self, shapes: Any) -> None:

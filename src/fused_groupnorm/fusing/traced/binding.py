@@ -10,6 +10,7 @@ import abc
 import copy
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import MethodType
@@ -202,8 +203,10 @@ class _Attributes(dict[str, Any]):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _reduce_to_dict(self)
 
-    def __del__(self) -> None:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         """A method that outlives this, as ``load().decode`` does, must now hold a module itself."""
+        if is_exiting():  # this file's names may be gone
+            return
         attributes = self._stock()
         for name in super().keys() - attributes.keys():
             del self[name]

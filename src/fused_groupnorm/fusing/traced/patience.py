@@ -29,16 +29,18 @@ class Miss(NamedTuple):
     text: str  # in the model's own names
     subject: str  # what it reads. That is the same from each module above the one that holds it
     is_on_argument: bool  # or on a size, which follows the arguments'
+    shapes: object  # of the call's tensors, if it is on a size
 
     @staticmethod
-    def of(guard: str, arguments: set[str]) -> "Miss":
+    def of(guard: str, arguments: set[str], shapes: object) -> "Miss":
         source = _SOURCE.search(guard)
         if source is None:
-            return Miss(guard, re.sub(r"\d+", "", guard), True)
+            return Miss(guard, re.sub(r"\d+", "", guard), True, None)
         is_on_argument = source[0].startswith("L") and source[1] in arguments
         subject = source[0] if is_on_argument else _WAY_TO_MODULE.sub("", source[0])
-        is_on_size = bool(re.search(r"size|stride", guard.replace(source[0], "")))
-        return Miss(_plainly(guard), _plainly(subject).lstrip("."), is_on_argument or is_on_size)
+        is_on_size = bool(re.search(r"(size|stride)(\(| mismatch)", guard))
+        names = _plainly(guard), _plainly(subject).lstrip(".")
+        return Miss(*names, is_on_argument or is_on_size, shapes if is_on_size else None)
 
 
 def _plainly(guard: str) -> str:
@@ -53,8 +55,9 @@ class Patience:
         """``restless`` has the subjects that keep changing. All of a model's functions share it."""
         self._last_call = -1
         self._restless = restless
-        self._misses = collections.Counter[str]()
-        self._last, self._in_a_row = "", 0
+        self._traced = collections.Counter[str]()  # how often, for each subject
+        self._last: Miss | None = None
+        self._in_a_row = 0
         self._wait = self._waited = self._traces = 0
 
     def is_waiting(self) -> bool:
@@ -71,16 +74,21 @@ class Patience:
         return reason
 
     def _judge(self, miss: Miss, calls_since: int) -> str:
+        last, self._last = self._last, miss
+        is_alike = last is not None and last.subject == miss.subject
+        # Since the last refusal, some calls have found a graph, or the size has stayed the same.
+        has_settled = self._wait > 0 and self._waited < calls_since
+        has_settled |= self._wait > 0 and miss.shapes is not None and miss == last
         if calls_since:  # one call may bring many modules to one function
-            is_again = miss.subject == self._last and (calls_since == 1 or self._wait > 0)
-            self._last, self._in_a_row = miss.subject, self._in_a_row + 1 if is_again else 1
-            self._misses[miss.subject] += 1
+            is_again = is_alike and (calls_since == 1 or self._wait > 0) and not has_settled
+            self._in_a_row = self._in_a_row + 1 if is_again else 1
         limits = _FOR_ARGUMENTS if miss.is_on_argument else _FOR_STATE
-        is_spent = self._in_a_row >= limits.in_a_row or self._misses[miss.subject] >= limits.in_all
+        is_spent = self._in_a_row >= limits.in_a_row or self._traced[miss.subject] >= limits.in_all
         if is_spent and not miss.is_on_argument:
             self._restless.add(miss.subject)
-        if is_spent or miss.subject in self._restless:
+        if is_spent or (miss.subject in self._restless and not has_settled):
             return f"{miss.subject} keeps changing, and each change would need a new trace"
         if self._traces >= _MOST_TRACES:
             return f"it has been traced {_MOST_TRACES} times"
+        self._traced[miss.subject] += bool(calls_since)
         return ""

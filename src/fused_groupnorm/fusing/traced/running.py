@@ -58,6 +58,7 @@ class Call:
     number: int  # among the site's calls
     module: nn.Module
     function: Function
+    shapes: object  # of the tensors among its arguments
     has_gradients: bool
     shelf: Shelf
     version: Version

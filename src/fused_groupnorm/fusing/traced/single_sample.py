@@ -17,15 +17,15 @@ from torch.fx.node import map_aggregate
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import compat
-from ...graph.analysis.calls import DROPOUTS, arguments_of, name_of
+from ...graph.analysis.calls import DROPOUTS, RESHAPES, arguments_of, name_of
 from ...graph.analysis.memory import Memory, is_opaque
-from ...graph.analysis.values import Value, set_value, value_of, value_of_example
+from ...graph.analysis.values import Value, known, value_of, value_of_example
 from ...graph.ops.orders import Order, strides_in
 from ...graph.repairs import graph_modules
 
 Op = Callable[[Any, Any], Any]  # from examples of its arguments and keywords to its result's
 
-_SEE_STRIDES = {"as_strided", "rand_like", "randn_like", "bernoulli", "stride", "is_contiguous"}
+_SEE_STRIDES = {"as_strided", "bernoulli", "normal", "uniform", "random", "exponential", "rrelu"}
 
 
 class SingleSample:
@@ -60,30 +60,27 @@ class SingleSample:
                 self._twins[example] = twin
         return result
 
-    def before_rewriting(self, module: GraphModule, in_any_layout: set[Node]) -> None:
-        """Adds a guard if other strides could show, and gives the pass those that are true.
+    def is_faithful(
+        self, module: GraphModule, in_any_layout: set[Node], asked: list[Tensor]
+    ) -> bool:
+        """Adds a guard if other strides could show. False if they would in this very call.
 
-        Those of the outputs ``in_any_layout`` do not count.
+        Those of the outputs ``in_any_layout`` do not count, and those of the examples ``asked`` do.
         """
-        twins = {
-            node: (value, twin)
-            for graph in graph_modules(module)
-            for node in graph.graph.nodes
-            if (value := value_of(node)) and (twin := self._twin_value(node))
-        }
-        if not twins or not self._sizes.may_be_one():
-            return
-        if self._sizes.is_open():
-            seen = {node: pair for node, pair in twins.items() if node not in in_any_layout}
-            orders = self._orders_of_outputs(module, seen)
-            if orders is not None and not any(_may_show(n, *pair) for n, pair in twins.items()):
-                self._to_restride = orders
-                return
-        if self._sizes.settle():
-            for node in (node for graph in graph_modules(module) for node in graph.graph.nodes):
-                value = value_of_example(node.meta.get("example_value"))
-                order = twins[node][1].order if node in twins else value and value.order
-                set_value(node, value and value._replace(order=order))
+        if not (self._twins and self._sizes.may_be_one()):
+            return True
+        shows = any(example in self._twins for example in asked)
+        for graph in graph_modules(module):
+            memory = Memory(graph.graph)
+            for node in graph.graph.nodes:
+                value, twin = value_of(node), self._twin_value(node)
+                if value and twin and not (value.order and twin.is_dense_in(value.order)):
+                    shows |= value.requires_grad or any(
+                        _sees_strides(u, memory) for u in node.users
+                    )
+        orders = None if shows else self._orders_of_outputs(module, in_any_layout)
+        self._to_restride = orders or {}
+        return orders is not None or not self._sizes.settle()
 
     def after_rewriting(self, module: GraphModule) -> None:
         end = module.graph.output_node()
@@ -96,19 +93,18 @@ class SingleSample:
         end.args = (tuple(outputs),)
 
     def _orders_of_outputs(
-        self, module: GraphModule, twins: dict[Node, tuple[Value, Value]]
+        self, module: GraphModule, ignored: set[Node]
     ) -> dict[int, Order] | None:
         """The order to copy each into for one sample. None if a copy would not do."""
         outputs: Any = module.graph.output_node().args[0]
         memory, orders = Memory(module.graph), {}
         for place, output in enumerate(outputs):
-            if output in twins:
-                value, twin = twins[output]
-                others = [other for other in (*outputs[:place], *outputs[place + 1 :]) if other]
-                others += module.graph.find_nodes(op="placeholder")
-                is_shared = any(memory.roots(output) & memory.roots(other) for other in others)
-                is_batched = self._sizes.is_batch(output.meta["example_value"].shape[0])
-                if is_shared or value.requires_grad or not (is_batched and twin.order):
+            if output not in ignored and (twin := self._twin_value(output)):
+                value, size = known(output), output.meta["example_value"].shape[0]
+                is_copyable = value.order and not (
+                    value.requires_grad or _is_shared(output, memory)
+                )
+                if not (is_copyable and twin.order and self._sizes.is_batch(size)):
                     return None
                 orders[place] = twin.order
         return orders
@@ -152,18 +148,20 @@ class SingleSample:
         return tuple(map(self._sizes.for_one, sizes))
 
 
-def _may_show(node: Node, value: Value, twin: Value) -> bool:
-    """Whether the node's layout for one sample shows in gradients, or to the ops that read it."""
-    if value.order and twin.is_dense_in(value.order):
-        return False
-    return value.requires_grad or any(map(_sees_strides, node.users))
-
-
-def _sees_strides(node: Node) -> bool:
+def _sees_strides(node: Node, memory: Memory) -> bool:
     name = name_of(node).removesuffix("_")
     if name in DROPOUTS:  # it draws its mask in the order of memory
         return arguments_of(node, name_of(node)).get("training") is not False
-    return name in _SEE_STRIDES or is_opaque(node)
+    if name in RESHAPES:  # a view for one layout, and a copy for another
+        return memory.is_written_after(node, node) or _is_shared(node, memory)
+    return name.endswith("_like") or name in _SEE_STRIDES or is_opaque(node)
+
+
+def _is_shared(node: Node, memory: Memory) -> bool:
+    """Whether the caller may get this memory twice, as an input or as an output."""
+    outputs: Any = node.graph.output_node().args[0]
+    seen = [*filter(None, outputs), *node.graph.find_nodes(op="placeholder")]
+    return sum(bool(memory.roots(node) & memory.roots(other)) for other in seen) > 1
 
 
 def in_order_if_single(tensor: Tensor, order: Order) -> Tensor:

@@ -53,7 +53,7 @@ class Site:
         self._calls += 1
         outer, attempts = running.current(None), list[Call]()
         try:
-            result = self._run(function, args, kwargs, attempts, None)
+            result = self._run(function, args, kwargs, shapes, attempts, None)
         finally:
             has_traced = any(call.has_traced for call in attempts)
             if has_traced and outer is not None:
@@ -74,7 +74,7 @@ class Site:
             site = self._blocks[path] = Site(self.reporter.inside(path), patience)
         attempts: list[Call] = []
         try:
-            return site._run(call_module, args, kwargs, attempts, outer)
+            return site._run(call_module, args, kwargs, outer.shapes, attempts, outer)
         finally:
             for call in attempts:
                 outer.has_traced |= call.has_traced
@@ -106,7 +106,13 @@ class Site:
         return Survey(module, self._shown, hides_blocks=not (has_gradients or self._is_block))
 
     def _run(
-        self, function: Function, args: Any, kwargs: Any, attempts: list[Call], outer: Call | None
+        self,
+        function: Function,
+        args: Any,
+        kwargs: Any,
+        shapes: object,
+        attempts: list[Call],
+        outer: Call | None,
     ) -> Any:
         module, has_gradients = args[0], torch.is_grad_enabled()
         cause = "its first call" + (" with gradients" if has_gradients else "")
@@ -120,7 +126,9 @@ class Site:
                     return self._run_too_often_patched(function, args, kwargs, attempts)
                 version = shelf.add(function, tracing.new_runner)
             number = outer.number if outer else self._calls
-            call = Call(self, number, module, function, has_gradients, shelf, version, cause, outer)
+            call = Call(
+                self, number, module, function, shapes, has_gradients, shelf, version, cause, outer
+            )
             attempts.append(call)
             try:
                 result = self._attempt(call, args, kwargs)

@@ -33,6 +33,8 @@ from .single_sample import Op, SingleSample
 from .versions import FIRST_ARGUMENT, dynamo
 from .weight_check import WeightCheck
 
+_ONE_SAMPLE = "a single sample has strides of its own"
+
 _have_adapters_changed = False  # in this process. Until then, graphs may contain them
 
 
@@ -50,6 +52,7 @@ class _Trace:
     single_sample: SingleSample
     used: Used = field(default_factory=Used)
     hidden: set[nn.Module] = field(default_factory=set)
+    asked_for_strides: list[Tensor] = field(default_factory=list)  # examples
     graphs: list[Graph] = field(default_factory=list)
     refusal: Exception | None = None
 
@@ -71,7 +74,7 @@ def _on_frame(frame: Any, convert: Callable[[], Any]) -> Any:
         return _run_as_stock(call, call.given_up.get(key, ""))
     survey = call.site.survey(call) if is_first else None
     guard = dynamo().failed_guard(frame, call.version.graphs.__contains__)
-    miss = Miss.of(guard, _plain_arguments(frame)) if guard else None
+    miss = Miss.of(guard, _plain_arguments(frame), call.shapes) if guard else None
     if quirks.names_adapter_state(guard):
         global _have_adapters_changed
         _have_adapters_changed = True
@@ -80,17 +83,7 @@ def _on_frame(frame: Any, convert: Callable[[], Any]) -> Any:
     if is_first and call.shelf.drop_if_full(call.version):
         raise StaleError("the graphs of other models had filled the cache")
     cause = f"this no longer held: {miss.text}" if miss else call.cause
-    arguments = {name: frame.f_locals[name] for name in _plain_arguments(frame)}
-    for free_dims in (_free_dims(call.function, arguments), []):
-        start, sizes = time.perf_counter(), dynamo().FreeSizes(free_dims)
-        trace = _Trace(call, survey, sizes, SingleSample(sizes))
-        try:
-            result, reason = _trace(trace, convert)
-        finally:
-            call.reporter.note_trace(time.perf_counter() - start, cause)
-        if not (free_dims and dynamo().blames_free_sizes(reason)):
-            break
-        cause = f"it needs fixed sizes: {reason}"
+    trace, result, reason = _trace_most_freely(call, survey, frame, convert, cause)
     if result is None:
         call.give_up(key, reason)
         return _run_as_stock(call, reason)
@@ -118,6 +111,27 @@ def _run_as_stock(call: Call, reason: str = "") -> Any:
     return dynamo().RUN_AS_STOCK
 
 
+def _trace_most_freely(
+    call: Call, survey: Survey | None, frame: Any, convert: Callable[[], Any], cause: str
+) -> tuple[_Trace, Any, str]:
+    """Traces for any size. Where that stands in the way, it fixes the batch or all sizes."""
+    arguments = {name: frame.f_locals[name] for name in _plain_arguments(frame)}
+    free_dims, frees_batch = _free_dims(call.function, arguments), True
+    while True:
+        start, sizes = time.perf_counter(), dynamo().FreeSizes(free_dims, frees_batch)
+        trace = _Trace(call, survey, sizes, SingleSample(sizes))
+        try:
+            result, reason = _trace(trace, convert)
+        finally:
+            call.reporter.note_trace(time.perf_counter() - start, cause)
+        if reason == _ONE_SAMPLE and frees_batch:
+            frees_batch, cause = False, reason
+        elif free_dims and dynamo().blames_free_sizes(reason):
+            free_dims, cause = [], f"it needs fixed sizes: {reason}"
+        else:
+            return trace, result, reason
+
+
 def _trace(trace: _Trace, convert: Callable[[], Any]) -> tuple[Any, str]:
     """Dynamo's result, or None if it gave up. And why that was, or why the graph broke."""
     call, is_first = trace.call, trace.survey is not None
@@ -127,6 +141,7 @@ def _trace(trace: _Trace, convert: Callable[[], Any]) -> tuple[Any, str]:
         on_code=trace.used.add_code,
         may_hide=trace.survey.may_hide if trace.survey else lambda _: False,
         on_module=functools.partial(_on_module, trace),
+        on_strides=trace.asked_for_strides.append,
         sizes=trace.sizes,
     )
     guards_weights = call.version.guards_weights or not is_first
@@ -209,7 +224,7 @@ def _on_module(trace: _Trace, module: nn.Module, source: str, input: Tensor) -> 
     path = trace.survey.path_to(module, source, call.version.module_variable)
     prediction = hiding.predict(module, input)
     # The module would not see a side effect, which Dynamo keeps for the graph's end.
-    if path is None or prediction is None or dynamo().side_effects().exist:
+    if path is None or prediction is None or dynamo().has_changed_objects():
         return None
     if quirks.has_caches(call.function) or (is_adapter and not quirks.only_computes(module)):
         return None  # the first could not be undone
@@ -245,14 +260,22 @@ def _compiled(trace: _Trace, module: GraphModule, inputs: Sequence[Any]) -> Grap
 
     permissions = quirks.permissions_for(call.function, is_first and effects.are_on_arguments)
     permissions = permissions._replace(is_part_of_fused_graph=call.is_block)
-    trace.single_sample.before_rewriting(module, permissions.outputs_in_any_layout(module.graph))
+    in_any_layout = permissions.outputs_in_any_layout(module.graph)
+    if not trace.single_sample.is_faithful(module, in_any_layout, trace.asked_for_strides):
+        raise _Refusal(_ONE_SAMPLE)
     hidden_calls.arrange_blocks(module)
     dynamo().guard_index_range(module, MOST_ELEMENTS)
     names = {
         node: dynamo().name_of_input(node) for node in module.graph.find_nodes(op="placeholder")
     }
     first = ((place, n) for place, n in enumerate(names) if names[n] == FIRST_ARGUMENT)
-    tokens = next((Tokens(place, hiding.ignores_layout(node)) for place, node in first), None)
+    tokens = next(
+        (
+            Tokens(place, hiding.ignores_layout(node) and not trace.asked_for_strides)
+            for place, node in first
+        ),
+        None,
+    )
     weights = _take_over_weights(trace, module, names, inputs)
 
     plan = rollback.Plan(module, may_draw_later=hides) if needs_rerun else None
