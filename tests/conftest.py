@@ -30,6 +30,15 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    """The simulator compiles slowly, so there each test of `any_path` takes every other way."""
+    for item in () if HAS_GPU else items:
+        path = getattr(item, "callspec", None) and item.callspec.params.get("any_path")
+        if path in WAYS and (list(WAYS).index(path) + len(item.originalname)) % 2:
+            item.add_marker("wide")
+
+
 def pytest_collection_finish():
     gc.set_threshold(50_000)
 

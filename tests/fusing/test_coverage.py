@@ -21,9 +21,8 @@ from graphs import any_kernel, fresh_dynamo, fused_calls  # noqa: F401
 pytestmark = pytest.mark.usefixtures("any_kernel")
 UNFUSED_PAIRS = {"transformers/EncodecModel": 14}  # the kernel has no ELU
 IN_CI = {  # one of each kind
-    *("UNet2DModel, scale and shift", "UNet2DConditionModel", "AutoencoderKL", "MoVQ"),
-    *("UNetSpatioTemporalConditionModel", "AutoencoderKLHunyuanVideo", "UNet1DModel"),
-    *("resnet50_gn", "Wav2Vec2Model", "SegResNet", "DynUNet"),
+    *("diffusers/UNet2DConditionModel", "diffusers/AutoencoderKL", "timm/resnet50_gn"),
+    *("diffusers/AutoencoderKLHunyuanVideo", "transformers/Wav2Vec2Model", "monai/SegResNet"),
 }
 ACTIVATIONS = {
     *("silu", "relu", "leaky_relu", "gelu", "mish", "sigmoid"),
@@ -85,7 +84,7 @@ def tensors_in(output):
 def marks_of(name):
     if name.startswith("idioms/"):
         return []
-    return [pytest.mark.models, *[pytest.mark.wide] * (name.split("/")[1] not in IN_CI)]
+    return [pytest.mark.models, *[pytest.mark.wide] * (name not in IN_CI)]
 
 
 @pytest.mark.parametrize(

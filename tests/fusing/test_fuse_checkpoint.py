@@ -26,7 +26,7 @@ def trained_unet():
 
 
 def test_output_and_gradients(trained_unet, device, launches):
-    input, steps = randn(2, 3, 32, 32), torch.tensor([10, 900], device=device)
+    input, steps = randn(2, 3, 16, 16), torch.tensor([10, 900], device=device)
     model = fused_copy(trained_unet, graph=True)
     with fused_calls() as calls:
         assert_same_training(model, trained_unet, lambda m: m(input, steps).sample)

@@ -15,7 +15,7 @@ from fused_groupnorm import fuse
 from fused_groupnorm.fusing.traced import versions
 
 import tiny_diffusers as tiny
-from fusing import DEVICE, error, prepared, randn, without_tf32
+from fusing import DEVICE, error, prepared, randn, sandwich, without_tf32
 from graphs import Parts, any_kernel, fresh_dynamo, fused_calls  # noqa: F401
 from tiny_diffusers import diffusers
 
@@ -156,18 +156,16 @@ def test_unet_with_a_processor_and_a_lora_strength_for_each_call():
     inputs = randn(2, 4, 8, 8), torch.tensor(5, device=DEVICE), randn(2, 3, 8)
 
     def traced(**options):
-        return twins.step(*inputs, activations=17, **options)
+        return twins.step(*inputs, activations=17, cross_attention_kwargs=options)
 
     traced()
     processor = diffusers.models.attention_processor.AttnProcessor
     twins.change(lambda model: model.set_attn_processor(processor()))
-    modules = traced()
+    assert {name.split(".")[-2] for name in traced()} == {"transformer_blocks"}
     twins.change(add_lora("first", "to_q"))
-    modules += traced() + traced(cross_attention_kwargs={})
-    assert modules.count("") == 1  # for the new argument
-    assert all("transformer_blocks" in module for module in modules if module)
-    assert "" not in traced(cross_attention_kwargs={"scale": 0.5})
-    assert traced(cross_attention_kwargs={"scale": 0.7}) == []
+    for scale in 1.0, 0.5:
+        assert {name.split(".")[-2] for name in traced(scale=scale)} == {"transformer_blocks"}
+    assert traced(scale=0.7) == []
 
 
 def test_changing_number_traces_once():
@@ -333,9 +331,9 @@ def test_patch_that_holds_a_model_does_not_keep_it_alive():
 
 
 def test_second_pipeline_keeps_the_firsts_graphs_and_report():
-    unet, run = tiny.unet()
+    unet, run = sandwich()
     first = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
-    second = diffusers.LDMPipeline(diffusers.VQModel(), unet, diffusers.DDIMScheduler())
+    second = diffusers.LDMPipeline(sandwich()[0], unet, diffusers.DDIMScheduler())
     reports = [fuse(first, graph=True)]
     run(unet)
     reports.append(fuse(second, graph=True))

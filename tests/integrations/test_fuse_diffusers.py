@@ -345,6 +345,7 @@ def temporal_block():
 @pytest.mark.parametrize(
     "build", [tiny.conditional_unet, vae_decoder, hunyuan_block, temporal_block]
 )
+@pytest.mark.wide
 def test_compile(build):
     stock, run = build()
     assert_fully_fused(compiled_options(fused_copy(stock, channels_last=True), stock, run), stock)

@@ -63,6 +63,7 @@ def test_layers(build, options, activation):
 @pytest.mark.parametrize(
     ("name", "is_activated"), [("resnetv2_50d_gn", True), ("resnet50_gn", False)]
 )
+@pytest.mark.wide
 def test_resnets(name, is_activated, channels_last):
     # In float64, so that rounding cannot flip a ReLU and with it a gradient.
     stock = prepared(timm.create_model(name, layers=(1, 1, 1, 1), channels=(128,) * 4)).double()

@@ -71,7 +71,7 @@ def cogvideox():
     ("make", "frames", "tiles"),
     [
         (short_wan, (3, 5, 1, 4), (12, 12, 8, 8)),
-        pytest.param(cogvideox, (5, 7, 3, 5), (48, 48, 1 / 3, 1 / 3), marks=pytest.mark.models),
+        pytest.param(cogvideox, (5, 7, 3, 5), (48, 48, 1 / 3, 1 / 3), marks=pytest.mark.wide),
     ],
 )
 def test_only_the_first_clip_traces(make, frames, tiles):
@@ -165,6 +165,7 @@ def with_failing_end(*vaes):
         vae.decoder.conv_out.register_forward_pre_hook(lambda _, a: (may_run_out(a[0]), *a[1:]))
 
 
+@pytest.mark.wide
 def test_wan_chunk_can_be_tried_again(monkeypatch):
     model, stock, _ = pair()
     with_failing_end(model, stock)
@@ -182,6 +183,7 @@ def test_wan_chunk_can_be_tried_again(monkeypatch):
     assert error(*results) < 1e-4
 
 
+@pytest.mark.wide
 def test_wan_decodes_again_after_a_failure_in_a_later_chunk(monkeypatch):
     model, stock, _ = pair()
     with_failing_end(model, stock)
@@ -193,6 +195,7 @@ def test_wan_decodes_again_after_a_failure_in_a_later_chunk(monkeypatch):
         assert error(model.decode(latent).sample, stock.decode(latent).sample) < 1e-4
 
 
+@pytest.mark.wide
 def test_wan_trains():
     model, stock, _ = pair()
     latent = torch.randn(1, 4, 2, 4, 4).to(DEVICE)
@@ -217,7 +220,6 @@ def test_hunyuan_15_is_one_graph_without_a_node_for_each_row_of_its_mask(graphs)
 
 
 @pytest.mark.models
-@pytest.mark.wide
 def test_cogvideox_keeps_its_caches_channels_last():
     stock = cogvideox().decoder
     model, ours, theirs = copy.deepcopy(stock), None, None

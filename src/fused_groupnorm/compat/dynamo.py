@@ -6,6 +6,7 @@ Importing this takes seconds, so it waits for the first call of a traced model.
 import collections
 import contextlib
 import gc
+import inspect
 import itertools
 import random
 import re
@@ -176,6 +177,9 @@ def trace(convert: Convert, hooks: Hooks, guards_weights: bool, history: Any) ->
             result = convert()
         except Exception as error:
             raise TraceError(error) from error
+        finally:  # before Python 3.12.4 it keeps classes alive, and a class may hold its module
+            if cache := getattr(inspect, "_shadowed_dict_from_mro_tuple", None):
+                cache.cache_clear()
         breaks = utils.counters["graph_break"] - before
     if result.guarded_code:
         return result, _first_line(next(iter(breaks), ""))

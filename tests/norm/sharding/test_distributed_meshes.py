@@ -205,6 +205,7 @@ def check_fsdp2(device):
     compare_training(device, shard_norms_apart)
 
 
+@pytest.mark.wide
 def test_on_four_cpu_ranks(tmp_path):
     checks = [
         check_a_line_of_ranks,
