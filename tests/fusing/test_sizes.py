@@ -1,6 +1,7 @@
 """One trace serves every size, and gives what stock gives at each."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -122,6 +123,25 @@ def test_padding_to_even_sizes_at_each_level_traces_once():
         return x
 
     assert traces_for(function, (2, 8, 32, 32), (2, 8, 48, 64)) == [1, 0]
+
+
+@stand_in
+def test_einops_takes_any_size():
+    rearrange = pytest.importorskip("einops").rearrange
+
+    def function(m, x):
+        tokens = rearrange(block(m, x), "b c h w -> b (h w) c")
+        return rearrange(tokens, "b (h w) c -> b c h w", h=x.shape[2])
+
+    assert traces_for(function, (2, 8, 4, 6), (3, 8, 5, 7)) == [1, 0]
+
+
+@stand_in
+def test_code_that_needs_fixed_sizes_gets_them():
+    def function(m, x):
+        return block(m, x) * math.gcd(x.shape[2], x.shape[3]) * len(hex(x.shape[3]))
+
+    traces_for(function, (2, 8, 4, 6), (2, 8, 9, 18))
 
 
 @stand_in

@@ -28,7 +28,7 @@ from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._subclasses import fake_tensor
 from torch.fx import Graph, GraphModule, Node
 
-from . import calls, guards
+from . import calls, guards, tensors_in
 from .guards import exempt_from_limit as exempt_from_limit
 from .guards import failed_guard as failed_guard
 from .guards import graph_for as graph_for
@@ -136,7 +136,7 @@ def trace(convert: Convert, hooks: Hooks, guards_weights: bool, history: Any) ->
         graph = frame.output.graph
         last = next(iter(reversed(graph.nodes)), None)
         result = call_wrapped(function, frame, *args)
-        if hasattr(function.wrapper_obj, "cache_info") and _has_calls_after(graph, last):
+        if hasattr(function.wrapper_obj, "cache_info") and _makes_tensors_after(graph, last):
             raise exc.Unsupported("a cached function that makes tensors")
         return result
 
@@ -184,12 +184,15 @@ def trace(convert: Convert, hooks: Hooks, guards_weights: bool, history: Any) ->
     if result.guarded_code:
         return result, _first_line(next(iter(breaks), ""))
     # A break in a loop ends the trace, and is not counted. A frame without ops has no reason.
-    return None, _first_line(next(iter([*breaks, *obstacles]), ""))
+    causes = [
+        line for line in map(_first_line, obstacles) if not re.search("loop|[Ss]kipping", line)
+    ]
+    return None, _first_line(next(iter([*breaks, *reversed(causes)]), ""))
 
 
-def blames_free_sizes(reason: str) -> bool:
+def may_be_for_free_sizes(reason: str) -> bool:
     """Whether this reason for a failed trace or a graph break might not hold for fixed sizes."""
-    return bool(re.search(r"\bSym[A-Z]|[Ss]ymbolic|non-constant|Constraint|\bs\d+\b", reason))
+    return bool(reason) and not re.search(r"graph_break|Data-dependent|item\(|random", reason)
 
 
 def forget(codes: Iterable[CodeType]) -> None:
@@ -272,9 +275,10 @@ def _output() -> Any:
     return symbolic_convert.InstructionTranslator.current_tx().output
 
 
-def _has_calls_after(graph: Graph, last: Node | None) -> bool:
+def _makes_tensors_after(graph: Graph, last: Node | None) -> bool:
     newer = itertools.takewhile(lambda node: node is not last, reversed(graph.nodes))
-    return any(node.op.startswith("call_") for node in newer)
+    made = (node for node in newer if node.op.startswith("call_"))
+    return any(tensors_in([node.meta.get("example_value")]) for node in made)  # not only sizes
 
 
 def _refuse_random(*_: object) -> None:

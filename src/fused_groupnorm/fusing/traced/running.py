@@ -155,5 +155,5 @@ class Graph:
         return lambda tokens: self._forward(*before, tokens, *after)[0]
 
     def _takes_tokens_of(self, outer: Call) -> bool:
-        is_indifferent = self._tokens is None or self._tokens.may_have_any_layout
+        is_indifferent = self._tokens is not None and self._tokens.may_have_any_layout
         return is_indifferent or not outer.has_reordered_tokens

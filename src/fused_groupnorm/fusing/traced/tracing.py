@@ -8,7 +8,7 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -55,6 +55,12 @@ class _Trace:
     asked_for_strides: list[Tensor] = field(default_factory=list)  # examples
     graphs: list[Graph] = field(default_factory=list)
     refusal: Exception | None = None
+
+
+class _Attempt(NamedTuple):
+    trace: _Trace
+    result: Any  # Dynamo's, or None if it gave up
+    reason: str  # for that, or for a graph break
 
 
 def new_runner() -> Function:
@@ -113,27 +119,29 @@ def _run_as_stock(call: Call, reason: str = "") -> Any:
 
 def _trace_most_freely(
     call: Call, survey: Survey | None, frame: Any, convert: Callable[[], Any], cause: str
-) -> tuple[_Trace, Any, str]:
+) -> _Attempt:
     """Traces for any size. Where that stands in the way, it fixes the batch or all sizes."""
     arguments = {name: frame.f_locals[name] for name in _plain_arguments(frame)}
-    free_dims, frees_batch = _free_dims(call.function, arguments), True
-    while True:
+    free_dims = _free_dims(call.function, arguments)
+
+    def attempt(free_dims: Any, frees_batch: bool, cause: str) -> _Attempt:
         start, sizes = time.perf_counter(), dynamo().FreeSizes(free_dims, frees_batch)
         trace = _Trace(call, survey, sizes, SingleSample(sizes))
         try:
-            result, reason = _trace(trace, convert)
+            return _Attempt(trace, *_trace(trace, convert))
         finally:
             call.reporter.note_trace(time.perf_counter() - start, cause)
-        if reason == _ONE_SAMPLE and frees_batch:
-            frees_batch, cause = False, reason
-        elif free_dims and dynamo().blames_free_sizes(reason):
-            free_dims, cause = [], f"it needs fixed sizes: {reason}"
-        else:
-            return trace, result, reason
+
+    free = attempt(free_dims, True, cause)
+    if free.reason == _ONE_SAMPLE:
+        free = attempt(free_dims, False, _ONE_SAMPLE)
+    if not free_dims or free.trace.refusal or not dynamo().may_be_for_free_sizes(free.reason):
+        return free
+    fixed = attempt([], False, f"fixed sizes might get past this: {free.reason}")
+    return free if fixed.reason == free.reason else fixed
 
 
 def _trace(trace: _Trace, convert: Callable[[], Any]) -> tuple[Any, str]:
-    """Dynamo's result, or None if it gave up. And why that was, or why the graph broke."""
     call, is_first = trace.call, trace.survey is not None
     call.has_traced, call.trace = True, trace
     hooks = dynamo().Hooks(
@@ -150,7 +158,7 @@ def _trace(trace: _Trace, convert: Callable[[], Any]) -> tuple[Any, str]:
             raise _Refusal("it holds a module that torch.compile has compiled")
         result, reason = dynamo().trace(convert, hooks, guards_weights, call.version.numbers_seen)
     except _Refusal as refusal:
-        result, reason = None, str(refusal)
+        result, reason, trace.refusal = None, str(refusal), refusal
     except dynamo().TraceError as error:
         if isinstance(trace.refusal, CannotHideError):
             raise trace.refusal from None
@@ -226,8 +234,10 @@ def _on_module(trace: _Trace, module: nn.Module, source: str, input: Tensor) -> 
     # The module would not see a side effect, which Dynamo keeps for the graph's end.
     if path is None or prediction is None or dynamo().has_changed_objects():
         return None
-    if quirks.has_caches(call.function) or (is_adapter and not quirks.only_computes(module)):
-        return None  # the first could not be undone
+    if quirks.has_caches(call.function):  # its graph frees them, and then cannot be undone
+        return None
+    if is_adapter and not quirks.only_computes(module):
+        return None
     trace.hidden.add(module)
     is_transposed = not is_adapter and hiding.is_transposed(input)
     return hidden_calls.target_for(Hidden((path,), prediction, is_adapter, is_transposed))
@@ -265,23 +275,21 @@ def _compiled(trace: _Trace, module: GraphModule, inputs: Sequence[Any]) -> Grap
         raise _Refusal(_ONE_SAMPLE)
     hidden_calls.arrange_blocks(module)
     dynamo().guard_index_range(module, MOST_ELEMENTS)
-    names = {
-        node: dynamo().name_of_input(node) for node in module.graph.find_nodes(op="placeholder")
-    }
-    first = ((place, n) for place, n in enumerate(names) if names[n] == FIRST_ARGUMENT)
-    tokens = next(
-        (
-            Tokens(place, hiding.ignores_layout(node) and not trace.asked_for_strides)
-            for place, node in first
-        ),
-        None,
-    )
+    names = {n: dynamo().name_of_input(n) for n in module.graph.find_nodes(op="placeholder")}
+    tokens = _tokens(trace, names) if call.is_block else None
     weights = _take_over_weights(trace, module, names, inputs)
 
     plan = rollback.Plan(module, may_draw_later=hides) if needs_rerun else None
     edits = [trace.single_sample.after_rewriting, *([plan.prepare] if plan else [])]
     forward, outcomes = for_python(module, permissions, edits)
     return Graph(plan.guarded(forward) if plan else forward, outcomes, weights, hides, tokens)
+
+
+def _tokens(trace: _Trace, names: dict[Node, str]) -> Tokens | None:
+    for place, (node, name) in enumerate(names.items()):
+        if name == FIRST_ARGUMENT:
+            return Tokens(place, hiding.ignores_layout(node) and not trace.asked_for_strides)
+    return None
 
 
 def _take_over_weights(
