@@ -139,9 +139,9 @@ def test_einops_takes_any_size():
 @stand_in
 def test_code_that_needs_fixed_sizes_gets_them():
     def function(m, x):
-        return block(m, x) * math.gcd(x.shape[2], x.shape[3]) * len(hex(x.shape[3]))
+        return block(m, x) * math.gcd(x.shape[2], x.shape[3])
 
-    traces_for(function, (2, 8, 4, 6), (2, 8, 9, 18))
+    assert traces_for(function, (2, 8, 4, 6)) == [2]  # the first is for any size
 
 
 @stand_in
