@@ -211,5 +211,9 @@ def test_frames_that_divide_a_batch_do_not_take_minutes():
         for count in 3, 5:  # in one video
             x, frames = randn(count, 8, 4, 4), torch.zeros(1, count, device=DEVICE)
             torch.testing.assert_close(model(x, frames), stock(x, frames))
-    assert len(report.traces) == 1
+        assert len(report.traces) == 1
+        for videos in 2, 3:
+            x, frames = randn(videos * 3, 8, 4, 4), torch.zeros(videos, 3, device=DEVICE)
+            torch.testing.assert_close(model(x, frames), stock(x, frames))
+    assert "size mismatch at index 0" in report.traces[-1].cause  # it was made a constant
     assert report.fused

@@ -28,8 +28,9 @@ from .guards import text_of
 
 # These compare sizes only to choose among their kernels, which they do again in each call.
 _CHOOSE_KERNELS = "conv", "scaled_dot_product_attention", "interpolate"
-# Roundings within each other, in one size. SymPy's time grows exponentially with them.
-_MOST_OF_INTEGERS, _MOST_OF_FLOATS = 12, 2
+# Within each other, in one size. SymPy's time grows exponentially with them.
+_MOST_ROUNDINGS = 2
+_MOST_PLAIN_ROUNDINGS = 12  # divisions of integers by constants
 _BATCH = "batch"
 _IS_REGISTERED = re.compile(r"\._(parameters|buffers)\[[^\]]*\]$")
 
@@ -165,8 +166,8 @@ class FreeSizes:
             is_foreign = part.free_symbols - whole.free_symbols  # as frames are to a batch of them
             if is_foreign and not self._shapes.evaluate_expr(sympy.Eq(whole, part)):
                 self._shapes.evaluate_expr(part)
-        has_floats = any(not each.is_integer for each in roundings)
-        is_deep = _depth(size) > (_MOST_OF_FLOATS if has_floats else _MOST_OF_INTEGERS)
+        is_plain = all(each.is_integer and each.args[-1].is_number for each in roundings)
+        is_deep = _depth(size) > (_MOST_PLAIN_ROUNDINGS if is_plain else _MOST_ROUNDINGS)
         for symbol in size.free_symbols if is_deep else ():
             self._shapes.evaluate_expr(symbol)
 

@@ -40,12 +40,9 @@ from build_cache import cached
 from hardware import BY_ARCHITECTURE
 from ways import WAYS, way_of
 
-
-def every_architecture(*in_ci):
-    marks = {
-        n: [pytest.mark.matrix, *[pytest.mark.wide] * (n not in in_ci)] for n in BY_ARCHITECTURE
-    }
-    return pytest.mark.parametrize("architecture", [pytest.param(n, marks=marks[n]) for n in marks])
+every_architecture = pytest.mark.parametrize(
+    "architecture", [pytest.param(number, marks=pytest.mark.matrix) for number in BY_ARCHITECTURE]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -74,7 +71,7 @@ def spilled_bytes(variant, architecture):
     return max(int(size) for size in re.findall(r"(\d+) bytes (?:spill stores|stack frame)", log))
 
 
-@every_architecture(75, 90, 120)
+@every_architecture
 def test_every_strategy_compiles(architecture):
     limits = BY_ARCHITECTURE[architecture]
     scalars, activations = [HALF, BFLOAT16, FLOAT, DOUBLE], [d.struct for d in DEFINITIONS.values()]
@@ -98,7 +95,7 @@ def test_every_strategy_compiles(architecture):
         spilled_bytes(variant, architecture)
 
 
-@every_architecture(75, 90, 120)
+@every_architecture
 def test_neighbours_and_the_rms_norm_compile(architecture):
     limits, streams = BY_ARCHITECTURE[architecture], Streams(HALF, HALF, HALF, rounds_sum=True)
     problem = Problem(2, 64, 4096, 8, architecture % 2 == 0, HALF, HALF, HALF)
@@ -119,7 +116,11 @@ def scorecard_variants(architecture):
     return set().union(*(variants_of(p, BY_ARCHITECTURE[architecture]) for p in problems))
 
 
-@every_architecture(90)
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    "architecture",
+    [pytest.param(number, marks=[pytest.mark.wide] * (number != 90)) for number in BY_ARCHITECTURE],
+)
 def test_scorecard_kernels_do_not_spill(architecture):
     variants = scorecard_variants(architecture)
     if architecture == 89:  # a kernel gets the same registers there as on sm_86
