@@ -319,7 +319,12 @@ expected, report = model(x), fused_groupnorm.fuse(model, graph=True)
 torch.testing.assert_close(model(x), expected)
 assert report.fused == {"0": "silu"}, report
 """
-    subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(tiny.__file__).parent)
+    folder = Path(tiny.__file__).parent
+    run = subprocess.run(
+        [sys.executable, "-c", program], cwd=folder, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stderr
+    assert "Exception ignored" not in run.stderr  # at exit
 
 
 def test_python_backend_takes_no_mode():

@@ -42,7 +42,8 @@ class Version:
     blocks: dict[int, tuple[Any, Function]] = field(default_factory=dict)  # by that bytecode's id
 
     def __post_init__(self) -> None:
-        weakref.finalize(self, dynamo().forget, self.private_codes).atexit = False
+        # Also at exit: later on, Dynamo's own clean-up would print errors.
+        weakref.finalize(self, _free, self.private_codes, self.graphs, self.blocks)
 
     @property
     def module_variable(self) -> str:
@@ -75,6 +76,12 @@ class Version:
         """A block is one whole graph, so it does not need Dynamo's hook, which takes 50 µs."""
         variables = {"function": call_module, "self": args[0], "args": args[1:], "kwargs": kwargs}
         return dynamo().graph_for(self.code, variables)
+
+
+def _free(codes: set[CodeType], graphs: list[CodeType], blocks: dict[int, Any]) -> None:
+    dynamo().forget(codes)
+    graphs.clear()
+    blocks.clear()
 
 
 class Shelf:
