@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
+from ..norm.spec.layout import CHANNELS_LAST
 from . import optimizer_state
 
 _MARK = "_was_contiguous_before_fuse"
-_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTIONS = nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d
 
 
@@ -33,13 +33,13 @@ def to_channels_last(module: nn.Module) -> str | None:
     if not isinstance(module, _CONVOLUTIONS):
         return None
     weight = movable_weight(module)
-    if weight is None or weight.dim() not in _FORMATS:
+    if weight is None or weight.dim() not in CHANNELS_LAST:
         return "their weights are parametrized, sharded or quantised"
     if _is_shared(weight):
         return "their weights are in shared memory, which other processes may be using"
     strides = weight.stride()
     if weight.is_contiguous():
-        _restride(weight, _FORMATS[weight.dim()])
+        _restride(weight, CHANNELS_LAST[weight.dim()])
     if weight.stride() != strides:
         vars(module)[_MARK] = Moved(compat.own_parameters(module))
     return None

@@ -23,6 +23,7 @@ from ...graph.analysis.memory import Memory, is_opaque
 from ...graph.analysis.values import known, value_of, value_of_example
 from ...graph.lay_out.tested_ops import RESULT_IS_CONTIGUOUS
 from ...graph.ops.orders import channels_last
+from ...norm.spec.layout import CHANNELS_LAST
 from . import rollback
 
 Path = tuple[str, ...]
@@ -30,7 +31,6 @@ Path = tuple[str, ...]
 _FEWEST_REPEATS = 4
 _FEWEST_PARTS = 8  # a graph's call costs as much as the Python of a few modules
 _LAYERS_TO_FUSE = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d
-_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class CannotHideError(Exception):
@@ -154,10 +154,10 @@ def predict(module: nn.Module, input: Tensor) -> Prediction | None:
         return None
     geometry = (*zip(layer.kernel_size, layer.stride, layer.padding, layer.dilation, strict=True),)
     memory_format = torch.contiguous_format
-    if value.rank in _FORMATS:
+    if value.rank in CHANNELS_LAST:
         order, weight = channels_last(value.rank), value_of_example(layer.weight.data)
         if value.order == order or (weight and weight.order == order):
-            memory_format = _FORMATS[value.rank]
+            memory_format = CHANNELS_LAST[value.rank]
     shape_for = functools.partial(_convolved_shape, layer.out_channels, geometry)
     return Prediction(shape_for, dtype, memory_format, trains)
 

@@ -20,7 +20,8 @@ from ... import compat
 from ...graph.analysis.calls import DROPOUTS, RESHAPES, arguments_of, name_of
 from ...graph.analysis.memory import Memory, is_opaque
 from ...graph.analysis.values import Value, known, value_of, value_of_example
-from ...graph.ops.orders import Order, strides_in
+from ...graph.ops.autograd_ops import reordered
+from ...graph.ops.orders import Order
 from ...graph.repairs import graph_modules
 
 Op = Callable[[Any, Any], Any]  # from examples of its arguments and keywords to its result's
@@ -165,6 +166,4 @@ def _is_shared(node: Node, memory: Memory) -> bool:
 
 
 def in_order_if_single(tensor: Tensor, order: Order) -> Tensor:
-    if len(tensor) > 1 or tensor.stride() == (strides := strides_in(order, tensor.shape)):
-        return tensor
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+    return tensor if len(tensor) > 1 else reordered(tensor, order)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from ... import compat, context, quirks
-from ...graph.analysis.calls import IS_HIDDEN
+from ...graph.analysis.calls import HIDDEN, name_of
 from ...graph.analysis.values import MOST_ELEMENTS, value_of
 from ...graph.backend import Compiled, for_python
 from ...graph.program import HAS_HANDLER
@@ -216,7 +216,6 @@ def _on_op(node: Node, args: Any, kwargs: Any, run: Op) -> Any:
     trace: _Trace = current().trace
     trace.used.add_op(node.target)
     node.meta[HAS_HANDLER] = dynamo().has_handler()
-    node.meta[IS_HIDDEN] = hasattr(node.target, IS_HIDDEN)
     name = getattr(node.target, "__name__", str(node.target))
     return trace.single_sample.example(name, example_of, args, kwargs)
 
@@ -258,7 +257,7 @@ def _compiled(trace: _Trace, module: GraphModule, inputs: Sequence[Any]) -> Grap
     call, is_first = trace.call, trace.survey is not None
     trace.used.classes |= dynamo().classes_met()
     effects = dynamo().side_effects()
-    hides = any(node.meta.get(IS_HIDDEN) for node in module.graph.nodes)
+    hides = any(name_of(node) == HIDDEN for node in module.graph.nodes)
     if hides and rollback.why_not_undoable(module):
         raise CannotHideError(*map(type, trace.hidden))
     if call.is_block and (effects.exist or not hiding.only_computes(module)):

@@ -29,7 +29,7 @@ SNAPSHOT = "our_snapshot"
 PREPARED = "our_prepared"  # a parameter, with other rules for its gradient
 SMALL_OP = "our_small_op"  # on weights and terms
 HIDDEN = "our_hidden"  # a module that only computes a new tensor, and that was not traced
-IS_HIDDEN = "fused_groupnorm_is_hidden"  # in such a node's ``meta``
+IS_HIDDEN = "fused_groupnorm_is_hidden"  # an attribute of such a node's function
 CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 CASTS = _names("to type type_as float half bfloat16 double")
 DROPOUTS = _names("dropout dropout1d dropout2d dropout3d")
@@ -142,7 +142,7 @@ def name_of(node: object) -> str:
     """The op's name, such as "add". Empty unless it is ours or PyTorch's own, and unpatched."""
     if not isinstance(node, Node) or node.kwargs.get("out") is not None:
         return ""
-    if node.meta.get(IS_HIDDEN):
+    if hasattr(node.target, IS_HIDDEN):
         return HIDDEN
     if node.op == "call_method":
         name = str(node.target)

@@ -13,6 +13,7 @@ from torch import Tensor
 from ...context import is_plain_eager, needs_autograd
 from ...norm import reference
 from ...norm.spec.form import Form
+from ...norm.spec.layout import CHANNELS_LAST
 from .autograd_ops import reordered
 from .orders import Order, channels_last
 
@@ -104,10 +105,9 @@ class _PadEdges(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, form: Form) -> Tensor:
         ctx.form = form
-        formats = {4: torch.channels_last, 5: torch.channels_last_3d}
         options: dict[str, Any] = {"dtype": input.dtype, "device": input.device}
         result = torch.empty(
-            form.padded(input.shape), **options, memory_format=formats[input.dim()]
+            form.padded(input.shape), **options, memory_format=CHANNELS_LAST[input.dim()]
         )
         source = _in_words(input.movedim(1, -1))
         inner = whole = result.movedim(1, -1).view(source.dtype)

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from ... import compat
 from ...context import is_plain_eager, is_plain_gradient, is_transforming, needs_autograd
-
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+from ...norm.spec.layout import CHANNELS_LAST
 
 
 def snapshots(*tensors: Tensor) -> Sequence[Tensor]:
@@ -60,7 +59,7 @@ class _Weights(torch.autograd.Function):
     def forward(ctx: Any, dtype: torch.dtype, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.dtype = weights[0].dtype
-        return tuple(w.to(dtype, memory_format=_CHANNELS_LAST[w.dim()]) for w in weights)
+        return tuple(w.to(dtype, memory_format=CHANNELS_LAST[w.dim()]) for w in weights)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -9,6 +9,8 @@ from .dtypes import real_dtype, sum_dtype
 from .operands import TERMS, Operands, given
 from .sizes import is_surely
 
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by rank
+
 
 def output_format(input: Tensor) -> torch.memory_format:
     """Returns channels-last if the input is (rank 4 or 5, sliced or not), and else contiguous.
