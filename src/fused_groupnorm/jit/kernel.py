@@ -39,6 +39,7 @@ class Device(Protocol):
     The methods are about the current stream, which may own only a part of the GPU.
     """
 
+    capability: int  # 90 for sm_90
     limits: DeviceLimits  # of the whole GPU
 
     def current_stream(self) -> Hashable:

@@ -13,6 +13,7 @@ class Number(NamedTuple):
 
 U32 = Number("u32", ctypes.c_uint32)
 I64 = Number("i64", ctypes.c_int64)
+FLOAT = Number("float", ctypes.c_float)
 DOUBLE = Number("double", ctypes.c_double)
 READ = Number("const void*", ctypes.c_uint64)
 WRITTEN = Number("void*", ctypes.c_uint64)
@@ -66,4 +67,4 @@ class Struct:
         return f"{format}{self.size - end}x"
 
 
-_CODES = {U32.c_type: "I", I64.c_type: "q", DOUBLE.c_type: "d", READ.c_type: "Q"}
+_CODES = {U32.c_type: "I", I64.c_type: "q", FLOAT.c_type: "f", DOUBLE.c_type: "d", READ.c_type: "Q"}

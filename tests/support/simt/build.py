@@ -42,7 +42,8 @@ def build(files, main, *flags):
 
 @functools.cache
 def machine():
-    path = build(own_sources("machine.cpp", "machine.h", "fiber.h"), "machine.cpp", "-O2")
+    sources = own_sources("machine.cpp", "machine.h", "fiber.h", "hopper.inc")
+    path = build(sources, "machine.cpp", "-O2")
     library = ctypes.CDLL(str(path), mode=ctypes.RTLD_GLOBAL)
     library.simt_run.restype = ctypes.c_char_p
     return library
@@ -50,6 +51,6 @@ def machine():
 
 def kernel(source, headers):
     machine()
-    files = {**headers, **own_sources("machine.h"), "kernel.cpp": source}
+    files = {**headers, **own_sources("machine.h", "hopper.cuh"), "kernel.cpp": source}
     files["common/ptx.cuh"] = (HERE / "ptx.cuh").read_text()
     return ctypes.CDLL(str(build(files, "kernel.cpp", *QUICKLY)))

@@ -49,16 +49,26 @@ struct Thread {
   const unsigned* watched = nullptr;  // the thread sleeps while this word still equals `seen`
   unsigned seen = 0;
   std::vector<Copy> copies;
+  unsigned product_commits = 0;
+  std::vector<std::pair<Product, unsigned>> products;  // each with its commit
 };
 
 struct Warp {
   unsigned arrived = 0, generation = 0, words[2][kWarp];
 };
 
+struct Barrier {
+  unsigned arrivals, arrived = 0, phase = 0, events = 0;
+  void* target = nullptr;  // of a bulk copy that is in flight
+  const void* source = nullptr;
+  unsigned bytes = 0;
+};
+
 struct Block {
   unsigned index, live, arrived = 0, generation = 0;
   int barrier_line = 0;
   std::map<size_t, unsigned> bytes_awaited;  // for each open mailbox, by its offset
+  std::map<size_t, Barrier> barriers;        // likewise
   std::vector<Thread> threads;
   std::vector<Warp> warps;
   std::vector<char> shared;
@@ -106,6 +116,7 @@ size_t shared_offset(const void* pointer, int bytes) {
 void thread_main() {
   launch.kernel->body(launch.parameters);
   if (!thread->copies.empty()) fail("exit with a copy in flight");
+  if (!thread->products.empty()) fail("exit with a product in flight");
   if (block->arrived) fail("divergent barrier: a thread left while others wait");
   thread->done = true;
   --block->live;
@@ -233,7 +244,7 @@ void store(void* target, const void* value, int bytes) {
 void copy_async(void* target, const void* source, int bytes) {
   shared_offset(target, bytes);
   Copy copy = {target, {}, bytes, thread->commits};
-  load(copy.value, source, bytes);
+  if (source) load(copy.value, source, bytes);
   memset(target, kPoison, bytes);
   thread->copies.push_back(copy);
 }
@@ -294,6 +305,8 @@ void wait_for_mailbox(unsigned long long* mailbox) {
   const unsigned& awaited = block->bytes_awaited[shared_offset(mailbox, 8)];
   while (awaited) sleep_while_unchanged(awaited);
 }
+
+#include "hopper.inc"
 
 // Returns the first fault, or an empty string.
 extern "C" const char* simt_run(const Launch* requested) {

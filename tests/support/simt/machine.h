@@ -24,7 +24,7 @@ unsigned short round_to_bfloat(float value);
 
 void load(void* value, const void* source, int bytes);
 void store(void* target, const void* value, int bytes);
-void copy_async(void* target, const void* source, int bytes);
+void copy_async(void* target, const void* source, int bytes);  // zeros if source is null
 void commit_copies();
 void wait_for_copies(int pending);
 
@@ -38,5 +38,20 @@ void arrive_at_cluster();
 void wait_for_cluster();
 void send_to_block(unsigned rank, unsigned* target, unsigned word, unsigned long long* mailbox);
 void wait_for_mailbox(unsigned long long* mailbox);
+
+struct Product {
+  float* sums;
+  int count;
+  unsigned long long left, right;
+  bool adds, is_half;
+};
+
+void open_barrier(unsigned long long* barrier, unsigned arrivals);
+void arrive(unsigned long long* barrier);
+void wait_for_phase(unsigned long long* barrier, unsigned parity);
+void copy_bulk(void* target, const void* source, unsigned bytes, unsigned long long* barrier);
+void multiply_async(const Product& product);
+void commit_products();
+void wait_for_products(int pending);
 
 }  // namespace simt

@@ -18,7 +18,7 @@ class Activation(NamedTuple):
 
 
 class Definition(NamedTuple):
-    struct: str  # in kernels/passes/activation.cuh. The user's own text never reaches the source.
+    struct: str  # in common/activations.cuh. The user's own text never reaches the source.
     op: str  # the name of the ATen op, which unlike a function of ``F`` is not monkey-patched
     slope: Callable[..., Tensor | float]  # the derivative, in ops that can be differentiated again
     options: Mapping[str, str] = {}  # keyword arguments of the op

@@ -1,0 +1,275 @@
+"""From tensors to the two launches of a convolution."""
+
+import functools
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from ..jit import devices
+from ..jit.allocation import allocator
+from ..jit.kernel import KernelLaunch, Start
+from ..jit.library import ParameterBuffer
+from ..jit.limits import WARP_SIZE
+from ..norm.spec.form import PAD_MODES
+from . import variant
+from .layer import SIDE, Axis
+from .operands import Load, Results, Store
+from .plan import BLOCK_THREADS, Fusion, Plan
+from .variant import OPERAND_DTYPES, PREPARING_THREADS
+
+_VECTOR_BYTES, _SLICE_CHANNELS, _FLOAT_BYTES = 16, 8, 4
+_NUMBERS_IN_MOMENTS, _COEFFICIENTS, _BYTES_FOR_A_WARPS_SUMS = 4, 3, 24
+_SMALLEST_FLOAT = 2.0**-126
+_LAUNCHERS_REMEMBERED = 1024
+_ABSENT = variant.PerChannel(data=0, sample_stride=0, channel_stride=0, dtype=0)
+_NO_FRAMES = variant.Frames(data=0, sample_stride=0, frame_stride=0)
+
+_preparation_buffer = ParameterBuffer(variant.Preparation)
+_convolution_buffer = ParameterBuffer(variant.Parameters)
+
+
+def convolve(plan: Plan, load: Load, weight: Tensor, bias: Tensor | None, store: Store) -> Results:
+    """Runs the formula of operands.py. Raises KernelError if a kernel cannot be compiled."""
+    input, groups = load.input, load.norm.groups if load.norm else 0
+    launcher = _launcher(plan, fusion_of(load, store), input.dtype, input.device, groups)
+    return launcher.run(load, weight, bias, store)
+
+
+def fusion_of(load: Load, store: Store) -> Fusion:
+    before, after = load.norm, store.norm
+    return Fusion(
+        before is not None,
+        before.activation.name if before else None,
+        store.gathers_moments,
+        after is not None,
+        after.activation.name if after else None,
+    )
+
+
+def launches(
+    plan: Plan, fusion: Fusion, dtype: torch.dtype, groups: int = 0
+) -> tuple[KernelLaunch, KernelLaunch]:
+    """The preparation and the convolution."""
+    blocks = plan.layer.samples * groups + _term_blocks(plan)
+    blocks += -(-_packed_elements(plan) // (_SLICE_CHANNELS * PREPARING_THREADS))
+    table_bytes = PREPARING_THREADS // WARP_SIZE * _BYTES_FOR_A_WARPS_SUMS
+    preparation = variant.PreparationVariant(dtype), blocks, PREPARING_THREADS, table_bytes
+    kernel = variant.ConvolutionVariant(dtype, plan.tiling, plan.layer.upsamples, fusion)
+    grid = plan.parts * plan.blocks_per_part, BLOCK_THREADS, plan.tiling.shared_bytes
+    return KernelLaunch(*preparation, dependent=True), KernelLaunch(kernel, *grid, dependent=True)
+
+
+class _Launcher:
+    """All that calls of one plan have in common."""
+
+    def __init__(
+        self, plan: Plan, fusion: Fusion, dtype: torch.dtype, device: torch.device, groups: int
+    ) -> None:
+        self._plan, self._dtype, self._groups = plan, dtype, groups
+        self._device, self._allocate = devices.open_device(device), allocator(device)
+        self._launches = launches(plan, fusion, dtype, groups)
+        self._starts: dict[Hashable, list[Start]] = {}  # by stream
+        self._geometry = functools.cache(functools.partial(_geometry, plan))
+        self._sizes = functools.cache(functools.partial(_sizes, plan, groups))
+        layer, width = plan.layer, plan.parts * plan.tiling.outputs
+        # One allocation holds the packed weights, and then three tables of floats.
+        self._coefficients = _packed_elements(plan) * dtype.itemsize
+        coefficients = _COEFFICIENTS * layer.samples * layer.channels if groups else 0
+        self._terms = self._coefficients + coefficients * _FLOAT_BYTES
+        self._affine = self._terms + layer.samples * width * _FLOAT_BYTES
+        self._scratch_bytes = self._affine + 2 * width * _FLOAT_BYTES
+
+    def run(self, load: Load, weight: Tensor, bias: Tensor | None, store: Store) -> Results:
+        stream = self._device.current_stream()
+        if stream not in self._starts:
+            self._starts[stream] = [self._device.bind(each, self._plan) for each in self._launches]
+        prepare, convolve = self._starts[stream]
+        before, after, rank = load.norm, store.norm, load.input.dim()
+        input = _with_dense_frames(load.input)
+        front = None if load.front is None else _with_dense_frames(load.front)
+        residual = None if store.residual is None else _dense(store.residual)
+        scratch = self._allocate((self._scratch_bytes,), (1,), torch.uint8)
+        tables = scratch.data_ptr()
+
+        memory, pointers = _preparation_buffer.memory_and_pointers
+        memory.raw = variant.Preparation(
+            sizes=self._sizes(before.moments.shape[1] if before else 0),
+            weight=_weight(weight),
+            bias=_per_channel(bias),
+            add=_term(store.add, rank),
+            rms_weight=_per_channel(after.weight if after else None),
+            rms_bias=_per_channel(after.bias if after else None),
+            norm_weight=_per_channel(before.weight if before else None),
+            norm_bias=_per_channel(before.bias if before else None),
+            scale=_term(before.scale if before else None, rank),
+            factor=_term(before.factor if before else None, rank),
+            shift=_term(before.shift if before else None, rank),
+            moments=before.moments.data_ptr() if before else 0,
+            eps=before.eps if before else 0.0,
+            packed=tables,
+            coefficients=tables + self._coefficients,
+            terms=tables + self._terms,
+            affine=tables + self._affine,
+        )
+        prepare(pointers)
+
+        results = self._new_results(store, rank)
+        kept = None if results.kept is results.normalised else results.kept
+        eps, outputs = after.eps if after else 0.0, self._plan.layer.outputs
+        clamps = bool(after and after.clamps)
+        memory, pointers = _convolution_buffer.memory_and_pointers
+        memory.raw = variant.Parameters(
+            geometry=self._geometry(_frames_in(front), _frames_in(kept)),
+            input=_frames(input),
+            front=_frames(front),
+            weights=tables,
+            coefficients=tables + self._coefficients,
+            terms=tables + self._terms,
+            affine=tables + self._affine,
+            residual=_address(residual),
+            sum=_address(results.sum),
+            moments=_address(results.moments),
+            normalised=_address(results.normalised),
+            kept=_address(kept),
+            load_slope=before.activation.negative_slope if before else 0.0,
+            store_slope=after.activation.negative_slope if after else 0.0,
+            eps=0.0 if clamps else eps,
+            least=max(eps, 0.0) ** 2 / outputs + _SMALLEST_FLOAT if clamps else -torch.inf,
+        )
+        convolve(pointers)
+        return results
+
+    def _new_results(self, store: Store, rank: int) -> Results:
+        layer, norm = self._plan.layer, store.norm
+        frames, rows, columns = layer.result_sizes
+        row, frame = columns * layer.outputs, rows * columns * layer.outputs
+
+        def new(frames: int) -> Tensor:
+            shape = layer.samples, layer.outputs, *(frames, rows, columns)[5 - rank :]
+            strides = frames * frame, 1, *(frame, row, layer.outputs)[5 - rank :]
+            return self._allocate(shape, strides, self._dtype)
+
+        moments = normalised = kept = None
+        if store.gathers_moments:
+            shape = layer.samples, self._plan.moment_rows, layer.outputs * _NUMBERS_IN_MOMENTS
+            moments = self._allocate(shape, (shape[1] * shape[2], shape[2], 1), torch.float32)
+        if norm:
+            normalised = new(frames)
+            if norm.kept_frames:
+                kept = new(norm.kept_frames) if norm.kept_frames < frames else normalised
+        return Results(new(frames) if not norm or norm.keeps_sum else None, moments, normalised, kept)
+
+
+_launcher = functools.lru_cache(_LAUNCHERS_REMEMBERED)(_Launcher)
+forget_launchers = _launcher.cache_clear
+
+
+def _packed_elements(plan: Plan) -> int:
+    return plan.layer.weight_elements // plan.layer.outputs * plan.parts * plan.tiling.outputs
+
+
+def _term_blocks(plan: Plan) -> int:
+    return -(-plan.layer.samples * plan.parts * plan.tiling.outputs // PREPARING_THREADS)
+
+
+def _geometry(plan: Plan, front_frames: int, kept_frames: int) -> bytes:
+    def packed(axis: Axis, taps: int) -> bytes:
+        start, mode = -axis.before % 2**32, PAD_MODES.index(axis.pad_mode)
+        return variant.Axis(size=axis.size, start=start, results=axis.results(taps), pad_mode=mode)
+
+    layer = plan.layer
+    of_plan = "parts", "steps", "tiles", "tiles_in_sample", "tiles_down", "tiles_across"
+    return variant.Geometry(
+        frames=packed(layer.frames, layer.time_taps),
+        rows=packed(layer.rows, SIDE),
+        columns=packed(layer.columns, SIDE),
+        front_frames=front_frames,
+        kept_frames=kept_frames,
+        **{name: getattr(layer, name) for name in ("channels", "outputs", "time_taps")},
+        **{name: getattr(plan, name) for name in of_plan},
+    )
+
+
+def _sizes(plan: Plan, groups: int, moment_rows: int) -> bytes:
+    of_layer = "samples", "channels", "outputs", "time_taps", "upsamples"
+    return variant.Sizes(
+        parts=plan.parts,
+        outputs_in_part=plan.tiling.outputs,
+        term_blocks=_term_blocks(plan),
+        groups=groups,
+        moment_rows=moment_rows,
+        **{name: getattr(plan.layer, name) for name in of_layer},
+    )
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if it is not channels-last and aligned."""
+    layout = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+    is_dense = tensor.is_contiguous(memory_format=layout) and not tensor.is_neg()
+    if is_dense and tensor.data_ptr() % _VECTOR_BYTES == 0:
+        return tensor
+    return tensor.clone(memory_format=layout)
+
+
+def _with_dense_frames(tensor: Tensor) -> Tensor:
+    """Like ``_dense``, but frames and samples may lie anywhere, as in a slice of a video."""
+    shape, strides = tensor.shape, tensor.stride()
+    fits = (
+        (strides[1], strides[-1], strides[-2]) == (1, shape[1], shape[-1] * shape[1])
+        and (strides[0] | strides[2]) % _SLICE_CHANNELS == 0
+        and tensor.data_ptr() % _VECTOR_BYTES == 0
+        and not tensor.is_neg()
+    )
+    return tensor if fits else _dense(tensor)
+
+
+def _frames(tensor: Tensor | None) -> bytes:
+    if tensor is None:
+        return _NO_FRAMES
+    samples, _, frames, *_ = tensor.stride()  # an image's only frame is frame 0
+    return variant.Frames(data=tensor.data_ptr(), sample_stride=samples, frame_stride=frames)
+
+
+def _frames_in(volumes: Tensor | None) -> int:
+    return 0 if volumes is None else volumes.shape[2]
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _weight(weight: Tensor) -> bytes:
+    strides = weight.stride()
+    return variant.Weight(
+        data=weight.data_ptr(),
+        output_stride=strides[0],
+        channel_stride=strides[1],
+        time_stride=strides[2],
+        row_stride=strides[-2],
+        column_stride=strides[-1],
+        dtype=OPERAND_DTYPES[weight.dtype],
+    )
+
+
+def _per_channel(values: Tensor | None) -> bytes:
+    """Describes a tensor of shape ``[C]``."""
+    return _ABSENT if values is None else _described(values, 0, values.stride(0))
+
+
+def _term(term: Tensor | None, rank: int) -> bytes:
+    """Describes a tensor that broadcasts to ``[N, C, 1, ...]`` of this rank."""
+    if term is None:
+        return _ABSENT
+    shape, strides, missing = term.shape, term.stride(), rank - term.dim()
+    own = (dim - missing for dim in (0, 1))
+    return _described(term, *(strides[d] if d >= 0 and shape[d] > 1 else 0 for d in own))
+
+
+def _described(tensor: Tensor, sample_stride: int, channel_stride: int) -> bytes:
+    return variant.PerChannel(
+        data=tensor.data_ptr(),
+        sample_stride=sample_stride,
+        channel_stride=channel_stride,
+        dtype=OPERAND_DTYPES[tensor.dtype],
+    )
