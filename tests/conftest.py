@@ -8,15 +8,17 @@ import random
 import pytest
 import torch
 
+from fused_groupnorm.convolution import launch
 from fused_groupnorm.fusing.traced import tracing, versions
-from fused_groupnorm.jit import devices
+from fused_groupnorm.graph.ops import routes
+from fused_groupnorm.jit import devices, errors
 from fused_groupnorm.norm.execution import dispatch
 from fused_groupnorm.norm.launching import launcher, tuned_plans
 from fused_groupnorm.norm.planner import ranking, search
 from fused_groupnorm.norm.planner.plan import Strategy
 from fused_groupnorm.norm.planner.problem import Norm
 
-from hardware import HAS_GPU, SMALL, TINY
+from hardware import GPUS, HAS_GPU, SMALL, TINY
 from simt import Simulator
 from ways import WAYS, way_of
 
@@ -63,7 +65,8 @@ def _fresh_state(request, monkeypatch):
     dispatch.forget_calls()
     versions.forget_all()
     monkeypatch.setattr(tracing, "_have_adapters_changed", False)
-    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(errors, "_warned", set())
+    routes.forget_routes()
     monkeypatch.setattr(devices, "_failed", set())
     if request.path.name != "test_autotune.py":  # what the user has tuned must not steer a test
         monkeypatch.setattr(tuned_plans, "_ranks", dict)
@@ -100,6 +103,24 @@ def device(monkeypatch, simulator):
         return torch.device("cuda", 0)
     monkeypatch.setattr(devices, "KERNEL_DEVICE_TYPES", ("cpu",))
     monkeypatch.setattr(devices, "open_device", lambda _: simulator)
+    return torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def hopper_simulator():
+    return Simulator(GPUS["H100"]._replace(sm_count=3), capability=90)
+
+
+@pytest.fixture
+def hopper(monkeypatch, hopper_simulator):
+    """A device that also runs the convolution kernel."""
+    launch.forget_launchers()
+    if HAS_GPU:
+        if torch.cuda.get_device_capability() != (9, 0):
+            pytest.skip("needs sm_90")
+        return torch.device("cuda", 0)
+    monkeypatch.setattr(devices, "KERNEL_DEVICE_TYPES", ("cpu",))
+    monkeypatch.setattr(devices, "open_device", lambda _: hopper_simulator)
     return torch.device("cpu")
 
 

@@ -15,12 +15,27 @@ KERNEL_FOLDERS = SOURCE / "norm" / "kernels", SOURCE / "jit" / "headers"
 # Top first. A layer may use itself and those after it. A name with dots is a part of a package.
 LAYERS = [
     *("__main__", "cli", "__init__", "comfyui", "profiling", "fusing", "integrations", "quirks"),
-    *("graph.backend", "graph.outcomes", "graph.warm_up", "graph.repairs", "graph.phases"),
+    *(
+        "graph.backend",
+        "graph.outcomes",
+        "graph.warm_up",
+        "graph.foresight",
+        "graph.repairs",
+        "graph.phases",
+    ),
     *("graph.checks", "graph.protect", "graph.lower", "graph.lay_out", "graph.absorb"),
     *("graph.find", "graph.clean", "graph.program", "graph.targets", "graph.analysis", "graph.ops"),
     *("graph", "channels_last", "recomputation", "report"),
     *("kernelbench", "modules", "explanation", "tiles", "tuning", "rms_norm", "functional"),
-    *("norm.sharding", "norm.execution", "norm.launching", "norm.planner", "norm.reference"),
+    *(
+        "convolution",
+        "attention",
+        "norm.sharding",
+        "norm.execution",
+        "norm.launching",
+        "norm.planner",
+        "norm.reference",
+    ),
     *("norm.spec", "norm", "jit", "context", "compat", "version"),
 ]
 ENTRY_KERNELS = ""  # they lie in no folder

@@ -2,13 +2,10 @@
 
 import pytest
 import torch
+from convolutions import Call, image, random_chain, video
 
 from fused_groupnorm.convolution.layer import Axis
 from fused_groupnorm.norm.spec.activations import DEFINITIONS, activate
-
-from convolutions import Call, hopper, image, random_chain, video  # noqa: F401
-
-pytestmark = pytest.mark.usefixtures("hopper")
 
 
 def gathered(device, layer, dtype=torch.bfloat16):
@@ -34,11 +31,17 @@ def test_any_group_size(hopper, groups):
 
 
 @pytest.mark.parametrize(
-    "activation", [pytest.param(name, marks=[pytest.mark.wide] * (name not in (None, "leaky_relu"))) for name in DEFINITIONS]
+    "activation",
+    [
+        pytest.param(name, marks=[pytest.mark.wide] * (name not in (None, "leaky_relu")))
+        for name in DEFINITIONS
+    ],
 )
 def test_activations(hopper, activation):
     results = gathered(hopper, image(32, 32, 5, 7))
-    Call(image(32, 32, 5, 7), hopper).after(results, 8, activation).with_rms_norm(activation).check()
+    Call(image(32, 32, 5, 7), hopper).after(results, 8, activation).with_rms_norm(
+        activation
+    ).check()
 
 
 @pytest.mark.parametrize("pad_mode", ["constant", "replicate", "reflect"])
@@ -47,7 +50,9 @@ def test_padding_of_videos(hopper, pad_mode, upsamples):
     frames = Axis(3, 2, 0, pad_mode)
     layer = video(32, 32, frames, 17, 9, pad_mode=pad_mode, upsamples=upsamples)
     results = gathered(hopper, layer)
-    Call(video(32, 32, frames, *layer.result_sizes[1:], pad_mode=pad_mode), hopper).after(results, 8).check()
+    Call(video(32, 32, frames, *layer.result_sizes[1:], pad_mode=pad_mode), hopper).after(
+        results, 8
+    ).check()
 
 
 @pytest.mark.parametrize(("height", "width"), [(1, 1), (1, 67), (35, 1), (16, 32)])
@@ -75,7 +80,9 @@ def test_the_rms_norm_alone_and_of_zeros(hopper):
     call = Call(image(32, 96, 5, 7), hopper).with_rms_norm()
     call.input, call.bias = torch.zeros_like(call.input), None
     wanted = torch.nn.functional.silu(call.store.norm.bias.float()).view(1, -1, 1, 1, 1)
-    torch.testing.assert_close(call.run().normalised.float(), wanted.expand(1, 96, 1, 5, 7), rtol=5e-3, atol=0)
+    torch.testing.assert_close(
+        call.run().normalised.float(), wanted.expand(1, 96, 1, 5, 7), rtol=5e-3, atol=0
+    )
 
 
 def test_cached_frames_are_not_normalised_again(hopper):
@@ -149,3 +156,31 @@ def test_operands_of_any_strides_and_dtypes(hopper):
 @pytest.mark.wide
 def test_random_layers(hopper, seed):
     random_chain(seed, hopper)
+
+
+@pytest.mark.gpu
+def test_more_than_2_to_the_31_elements_in_a_frame(hopper):
+    """The image repeats downwards, so its middle and its last rows must be a small one's."""
+    period, repeats, width = 16, 520, 8200
+    small = Call(image(32, 32, 3 * period, width), hopper, blocks=132).with_sum().with_moments()
+    small.input = small.input[..., :period, :].repeat(1, 1, 1, 3, 1)
+    small.store = small.store._replace(residual=small.input)
+    huge = Call(image(32, 32), hopper, blocks=132)
+    huge.layer, huge.weight, huge.bias = (
+        image(32, 32, repeats * period, width),
+        small.weight,
+        small.bias,
+    )
+    huge.input = (
+        small.input.movedim(1, -1)[:, :, :period].repeat(1, 1, repeats, 1, 1).movedim(-1, 1)
+    )
+    huge.store = small.store._replace(residual=huge.input)
+    assert huge.input.numel() > 2**31
+    wanted, results = small.run().sum, huge.run()
+    assert torch.equal(results.sum[..., -2 * period :, :], wanted[..., period:, :])
+    count, centre, total, _ = results.moments.view(-1, 32, 4).double().unbind(-1)
+    assert count.sum(0).tolist() == [repeats * period * width] * 32
+    mean = results.sum.mean((0, 2, 3, 4), dtype=torch.float32)
+    torch.testing.assert_close(
+        ((count * centre + total).sum(0) / count.sum(0)).float(), mean, rtol=0, atol=1e-3
+    )

@@ -14,7 +14,6 @@ from torch import nn
 
 from fused_groupnorm import fuse, unfuse
 from fused_groupnorm.graph import backend
-from fused_groupnorm.jit import devices
 from fused_groupnorm.norm.launching import launcher
 
 import tiny_diffusers as tiny
@@ -290,14 +289,15 @@ def test_cuda_graph():
 
 @pytest.mark.parametrize("trains", [False, True])
 def test_kernels_are_compiled_before_the_first_run(device, launches, monkeypatch, trains):
-    foreseen, load_kernels = set(), launcher.precompile
-    monkeypatch.setattr(launcher, "precompile", lambda problems, _: foreseen.update(problems))
+    foreseen, first_launches = set(), launcher.first_launches
+    monkeypatch.setattr(
+        launcher, "first_launches", lambda p, limits: foreseen.add(p) or first_launches(p, limits)
+    )
     stock, run = blocks()
     check = assert_same_training if trains else assert_same_output
     check(fused_copy(stock, graph=True), stock, run)
     assert launches
     assert {plan.problem for plan in launches} == foreseen
-    load_kernels(foreseen, devices.open_device(device))
 
 
 def test_backends_are_found_by_name():

@@ -182,8 +182,12 @@ def test_tensors_too_large_for_32_bit_indices_get_their_own_graph(monkeypatch):
 
 def test_kernels_of_a_new_size_are_compiled_together(device, launches, monkeypatch):
     monkeypatch.setattr(norm_ops, "FEWEST_TO_SUM", 2000)
-    foreseen = []
-    monkeypatch.setattr(launcher, "precompile", lambda problems, _: foreseen.append(problems))
+    foreseen, first_launches = [], launcher.first_launches
+    monkeypatch.setattr(
+        launcher,
+        "first_launches",
+        lambda p, limits: foreseen.append(p) or first_launches(p, limits),
+    )
     model = prepared(Blocks(Swish))
     report = fuse(model, graph=True)
     with torch.no_grad():
@@ -191,8 +195,9 @@ def test_kernels_of_a_new_size_are_compiled_together(device, launches, monkeypat
             launches.clear()
             model(randn(*shape))
             model(randn(*shape))
-            assert {plan.problem for plan in launches} == foreseen.pop()
-            assert not foreseen
+            assert {plan.problem for plan in launches} == set(foreseen)
+            assert len(foreseen) == len(set(foreseen))
+            foreseen.clear()
     assert len(report.traces) == 1
 
 

@@ -3,7 +3,6 @@
 import functools
 import random
 
-import pytest
 import torch
 import torch.nn.functional as F
 
@@ -11,31 +10,11 @@ from fused_groupnorm.convolution import launch, planner
 from fused_groupnorm.convolution.layer import Axis, Layer
 from fused_groupnorm.convolution.operands import GroupNorm, Load, RmsNorm, Store
 from fused_groupnorm.convolution.plan import Plan
-from fused_groupnorm.jit import devices
 from fused_groupnorm.norm.spec.activations import Activation, activate
 
-from hardware import GPUS, HAS_GPU
-from simt import Simulator
+from hardware import GPUS
 
 H100 = GPUS["H100"]
-
-
-@functools.cache
-def _simulator():
-    return Simulator(H100._replace(sm_count=3))  # so that small tensors give a block many tiles
-
-
-@pytest.fixture
-def hopper(monkeypatch):
-    """A device that runs the convolution kernel."""
-    launch.forget_launchers()
-    if HAS_GPU:
-        if torch.cuda.get_device_capability() != (9, 0):
-            pytest.skip("needs sm_90")
-        return torch.device("cuda", 0)
-    monkeypatch.setattr(devices, "KERNEL_DEVICE_TYPES", ("cpu",))
-    monkeypatch.setattr(devices, "open_device", lambda _: _simulator())
-    return torch.device("cpu")
 
 
 def image(channels, outputs, height=18, width=20, samples=1, pad_mode="constant", **options):
@@ -120,7 +99,9 @@ class Call:
             ours, stock = exact(results.normalised, self.oracle), self._rounded(self._rms(stock))
             assert_as_close(ours, stock, self._rms(wanted))
             if norm.kept_frames:
-                assert torch.equal(exact(results.kept, self.oracle), ours[:, :, -norm.kept_frames :])
+                assert torch.equal(
+                    exact(results.kept, self.oracle), ours[:, :, -norm.kept_frames :]
+                )
         return results
 
     def _rounded(self, tensor):
@@ -203,5 +184,3 @@ def random_chain(seed, device, **options):
         groups = rng.choice([count for count in range(1, middle // 2 + 1) if middle % count == 0])
         second.after(results, groups, terms=rng.choice([(), ("scale", "shift"), ("factor",)]))
     second.check()
-
-

@@ -34,10 +34,17 @@ _IS_BEFORE_2_11 = _is_before("2.11")
 # Before 2.15, PyTorch's GroupNorm on CUDA returns a contiguous tensor for any input.
 STOCK_NORM_KEEPS_LAYOUT = not _is_before("2.15")
 
+CAN_MULTIPLY_IN_FLOAT32 = not _IS_BEFORE_2_8  # whether ``product_in_float32`` works on a GPU
+
 # Asks a compiler to keep the strides of an op's inputs. PyTorch 2.7 can only keep their order.
 KEEPS_STRIDES_TAG = (
     torch.Tag.needs_fixed_stride_order if _IS_BEFORE_2_8 else torch.Tag.needs_exact_strides
 )
+
+
+def product_in_float32(left: Tensor, right: Tensor) -> Tensor:
+    """``bmm`` of 16-bit matrices, with a result that is not rounded to 16 bits."""
+    return torch.bmm(left, right, out_dtype=torch.float32)
 
 
 def all_gather(gathered: Tensor, tensor: Tensor, group: Any) -> None:

@@ -13,7 +13,7 @@ from ..jit.library import ParameterBuffer
 from ..jit.limits import WARP_SIZE
 from ..norm.spec.form import PAD_MODES
 from . import variant
-from .layer import SIDE, Axis
+from .layer import FEW_OUTPUTS, SIDE, Axis
 from .operands import Load, Results, Store
 from .plan import BLOCK_THREADS, Fusion, Plan
 from .variant import OPERAND_DTYPES, PREPARING_THREADS
@@ -31,6 +31,7 @@ _convolution_buffer = ParameterBuffer(variant.Parameters)
 
 def convolve(plan: Plan, load: Load, weight: Tensor, bias: Tensor | None, store: Store) -> Results:
     """Runs the formula of operands.py. Raises KernelError if a kernel cannot be compiled."""
+    assert plan.layer.outputs > FEW_OUTPUTS or store[1:] == (None, False, None)
     input, groups = load.input, load.norm.groups if load.norm else 0
     launcher = _launcher(plan, fusion_of(load, store), input.dtype, input.device, groups)
     return launcher.run(load, weight, bias, store)
@@ -100,6 +101,7 @@ class _Launcher:
             add=_term(store.add, rank),
             rms_weight=_per_channel(after.weight if after else None),
             rms_bias=_per_channel(after.bias if after else None),
+            norm_add=_term(before.add if before else None, rank),
             norm_weight=_per_channel(before.weight if before else None),
             norm_bias=_per_channel(before.bias if before else None),
             scale=_term(before.scale if before else None, rank),
@@ -107,6 +109,7 @@ class _Launcher:
             shift=_term(before.shift if before else None, rank),
             moments=before.moments.data_ptr() if before else 0,
             eps=before.eps if before else 0.0,
+            rms_gain=after.gain if after else 1.0,
             packed=tables,
             coefficients=tables + self._coefficients,
             terms=tables + self._terms,
@@ -158,7 +161,9 @@ class _Launcher:
             normalised = new(frames)
             if norm.kept_frames:
                 kept = new(norm.kept_frames) if norm.kept_frames < frames else normalised
-        return Results(new(frames) if not norm or norm.keeps_sum else None, moments, normalised, kept)
+        return Results(
+            new(frames) if not norm or norm.keeps_sum else None, moments, normalised, kept
+        )
 
 
 _launcher = functools.lru_cache(_LAUNCHERS_REMEMBERED)(_Launcher)

@@ -24,6 +24,7 @@ class GroupNorm(NamedTuple):
     scale: Tensor | None = None
     factor: Tensor | None = None  # in place of ``1 + scale``
     shift: Tensor | None = None
+    add: Tensor | None = None  # comes before the norm
 
 
 class RmsNorm(NamedTuple):
@@ -34,6 +35,7 @@ class RmsNorm(NamedTuple):
     activation: Activation
     weight: Tensor | None = None
     bias: Tensor | None = None
+    gain: float = 1.0  # of the weight
     keeps_sum: bool = True
     kept_frames: int = 0  # how many of the last frames are also wanted as a tensor of their own
 

@@ -1,6 +1,5 @@
 """Chooses a layer's tiling, and whether our kernel beats cuDNN at it. It imports no PyTorch."""
 
-import functools
 from collections.abc import Iterator
 
 from ..jit.limits import DeviceLimits
@@ -26,3 +25,19 @@ def tilings(layer: Layer, fusion: Fusion, limits: DeviceLimits) -> Iterator[Tili
                     if tiling.shared_bytes <= limits.shared_per_block:
                         yield tiling
                         break
+
+
+def best_plan(layer: Layer, fusion: Fusion, limits: DeviceLimits) -> Plan:
+    return Plan(layer, next(tilings(layer, fusion, limits)), limits.sm_count)
+
+
+def pays(layer: Layer, limits: DeviceLimits) -> bool:
+    return layer.flops > 2e10 or layer.input_elements > 2**25
+
+
+def pays_on_load(layer: Layer, limits: DeviceLimits) -> bool:
+    return True
+
+
+def pays_in_store(layer: Layer, limits: DeviceLimits) -> bool:
+    return any(tilings(layer, Fusion(normalises_result=True), limits))

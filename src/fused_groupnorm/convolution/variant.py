@@ -55,9 +55,12 @@ Preparation = Struct(
     sizes=Sizes,
     weight=Weight,
     **dict.fromkeys(("bias", "add", "rms_weight", "rms_bias"), PerChannel),
-    **dict.fromkeys(("norm_weight", "norm_bias", "scale", "factor", "shift"), PerChannel),
+    **dict.fromkeys(
+        ("norm_add", "norm_weight", "norm_bias", "scale", "factor", "shift"), PerChannel
+    ),
     moments=READ,
     eps=DOUBLE,
+    rms_gain=FLOAT,
     **dict.fromkeys(("packed", "coefficients", "terms", "affine"), WRITTEN),
 )
 
@@ -95,13 +98,14 @@ class ConvolutionVariant(NamedTuple):
             f"  static constexpr u32 k{name.title().replace('_', '')} = {value:d};\n"
             for name, value in numbers.items()
         )
+        load = _struct(fusion.normalises_input, fusion.load_activation)
+        store = _struct(fusion.normalises_result, fusion.store_activation)
         return (
             '#include "convolution_kernel.cuh"\n'
             "struct V {\n"
             f"  using Element = {ELEMENTS[self.dtype]};\n"
-            f"  using LoadActivation = {_struct(fusion.normalises_input, fusion.load_activation)};\n"
-            "  using StoreActivation = "
-            f"{_struct(fusion.normalises_result, fusion.store_activation)};\n"
+            f"  using LoadActivation = {load};\n"
+            f"  using StoreActivation = {store};\n"
             f"{constants}}};\n"
             f"FG_KERNEL({ENTRY_POINT}, Parameters, {BLOCK_THREADS}, 1) "
             "{ convolution_kernel<V>(parameters); }\n"

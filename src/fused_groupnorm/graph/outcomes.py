@@ -45,7 +45,8 @@ def _verdict(program: Program, norm: Node) -> tuple[str, str]:
 
 
 def _weight(norm: Node) -> Any:
-    weight: Any = arguments_of(norm, NORM, "group_norm", "instance_norm").get("weight")
+    given = arguments_of(norm, "group_norm", "instance_norm") or norm.kwargs
+    weight: Any = given.get("weight")
     if name_of(weight) == "getitem" and name_of(input_of(weight)) == SNAPSHOT:  # one of a batch
         weight = input_of(weight).args[weight.args[1]]
     while name_of(weight) in (*CASTS, SNAPSHOT):

@@ -13,7 +13,15 @@ from .absorb import biases, casts, epilogues, padding, residuals, upsampling
 from .clean import in_place, no_ops, seen_tensors, sizes
 from .find import group_norms, rms_norms
 from .lay_out import conversion, shuffles
-from .lower import convolutions, embeddings, leftover_sums, merged_sums
+from .lower import (
+    attention,
+    chains,
+    convolutions,
+    embeddings,
+    kept_frames,
+    leftover_sums,
+    merged_sums,
+)
 from .program import Program, Rewrite
 from .protect import gradients
 
@@ -87,9 +95,12 @@ LOWER = Phase(
         convolutions.multiply_pointwise,
         merged_sums.merge_sums,
         leftover_sums.add_in_one_pass,  # those that no norm has taken
+        embeddings.project_embeddings_together,  # once each norm has its final term
+        kept_frames.keep_frames_in_norms,
+        chains.chain_convolutions,  # once all that they can take is one norm or one sum
         convolutions.choose_folding_in_each_call,
         convolutions.convolve_frames_as_images,
-        embeddings.project_embeddings_together,  # once each norm has its final term
+        attention.multiply_wide_attention,
     ],
     [checks.norms_fit_their_formula, checks.only_tested_ops_see_other_layouts],
 )

@@ -46,6 +46,7 @@ class Program:
         self.channels_last: set[Node] = set()
         self.mends_weight_gradient: set[Node] = set()  # convolutions, once they are lowered
         self.single_frames: set[Node] = set()  # convolutions of one frame, with one tap in time
+        self.interiors: set[Node] = set()  # the part of a norm's padded result that is its own
         self.summing_norms: set[Node] = set()  # will take the residual sum that they read
         self.absorbed: dict[Node, list[str]] = {}  # for each of our norms, in a report's words
         self.left_out: dict[Node, dict[str, str]] = {}  # likewise, with the reasons

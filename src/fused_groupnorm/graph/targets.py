@@ -6,13 +6,22 @@ from contextvars import ContextVar
 
 import torch
 
+from ..convolution.variant import CAPABILITY
 from ..jit import devices
+from ..jit.errors import KernelError
 
 _takes_every_device = ContextVar("takes_every_device", default=False)
 
 
 def is_target(device: torch.device) -> bool:
     return devices.is_usable(device) or _takes_every_device.get()
+
+
+def has_convolution_kernel(device: torch.device) -> bool:
+    try:
+        return devices.is_usable(device) and devices.open_device(device).capability == CAPABILITY
+    except KernelError:  # the norm's first call says why
+        return False
 
 
 def is_distributed() -> bool:

@@ -2,14 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
+from ..attention.launch import launch_for
+from ..convolution.launch import launches
 from ..jit import devices
+from ..jit.kernel import KernelLaunch
+from ..jit.limits import DeviceLimits
+from ..jit.precompile import load_kernels
 from ..norm.launching import launcher
 from ..norm.launching.signature import Signature
 from ..norm.planner.problem import Problem
@@ -20,15 +25,15 @@ from ..norm.spec.operands import Operands
 from .analysis.calls import NORM, SUM, name_of
 from .analysis.norm_call import NormCall
 from .analysis.values import known, value_of
-from .ops import norm_ops
+from .foresight import Foresight, Resize, Shape, traced_number
+from .ops import attention_ops, chained_ops, norm_ops
 from .ops.orders import channels_last, strides_in
+from .ops.routes import Route
 from .program import Program
 from .repairs import graph_modules
 
 _MOST_REMEMBERED = 1024  # sizes, for each graph
-
-Shape = tuple[int, ...]
-Resize = Callable[[Shape], Shape]  # from a shape that the rewrites saw
+_OTHERS_WITH_KERNELS = chained_ops.convolution, attention_ops.wide_attention
 
 
 class Shapes:
@@ -71,15 +76,16 @@ class Kernels:
 
     def __init__(self, programs: list[Program], shapes: Shapes) -> None:
         self._shapes, self._seen = shapes, set[Shape]()
-        self._norms = [
-            (norm, norm in program.channels_last)
+        self._nodes = [
+            (node, node in program.channels_last)
             for program in programs
-            for norm in program.nodes(NORM, SUM)
-            if devices.is_usable(known(norm).device)
+            for node in program.graph.nodes
+            if (name_of(node) in (NORM, SUM) or node.target in _OTHERS_WITH_KERNELS)
+            and devices.is_usable(known(node).device)
         ]
 
     def compile_as_traced(self) -> None:
-        compile_kernels(self._norms, self._shapes.resizer(None))
+        compile_kernels(self._nodes, self._shapes.resizer(None))
 
     def ahead_of(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         """The graph's function, which now compiles what each new size needs before it runs."""
@@ -89,28 +95,52 @@ class Kernels:
                 if len(self._seen) >= _MOST_REMEMBERED:
                     self._seen.clear()
                 self._seen.add(sizes)
-                compile_kernels(self._norms, self._shapes.resizer(sizes))
+                compile_kernels(self._nodes, self._shapes.resizer(sizes))
             return forward(*arguments)
 
-        return compile_and_run if self._norms else forward
+        return compile_and_run if self._nodes else forward
 
 
-def compile_kernels(norms: list[tuple[Node, bool]], resize: Resize) -> None:
-    """Each norm comes with whether it runs in channels-last."""
-    problems: dict[torch.device, set[Problem]] = {}
-    for norm, is_channels_last in norms:
-        with contextlib.suppress(RuntimeError, ValueError):
-            found = _problems(norm, is_channels_last, resize)
-            problems.setdefault(known(norm).device, set()).update(found)
-    for device, of_device in problems.items():
+def compile_kernels(nodes: list[tuple[Node, bool]], resize: Resize) -> None:
+    """Each node comes with whether it runs in channels-last."""
+    for device in {known(node).device for node, _ in nodes}:
         with contextlib.suppress(RuntimeError):
-            launcher.precompile(of_device, devices.open_device(device))
+            gpu = devices.open_device(device)
+            own = [pair for pair in nodes if known(pair[0]).device == device]
+            load_kernels(_launches(own, resize, gpu.limits), gpu)
 
 
-def _problems(norm: Node, is_channels_last: bool, resize: Resize) -> list[Problem]:
-    options: dict[str, Any] = dict(map_arg(norm.kwargs, _traced_number))
+def _launches(
+    nodes: list[tuple[Node, bool]], resize: Resize, limits: DeviceLimits
+) -> Iterator[KernelLaunch]:
+    foresight = Foresight([n for n, _ in nodes if n.target is chained_ops.convolution], resize)
+    for conv, taken in foresight.convolutions().items():  # first, since they take longest
+        yield from launches(taken.plan, taken.fusion, known(conv).dtype)
+    problems: set[Problem] = set()
+    for node, is_channels_last in nodes:
+        if node.target is attention_ops.wide_attention:
+            yield launch_for(known(node).dtype)
+        elif node.target is not chained_ops.convolution:
+            with contextlib.suppress(RuntimeError, ValueError):
+                problems.update(_problems(node, is_channels_last, resize, foresight))
+    for problem in problems:
+        yield from launcher.first_launches(problem, limits)
+
+
+def _problems(
+    norm: Node, is_channels_last: bool, resize: Resize, foresight: Foresight
+) -> list[Problem]:
+    options: dict[str, Any] = dict(map_arg(norm.kwargs, traced_number))
     if name_of(norm) == SUM:
+        if foresight.is_given_sum(norm) or not options["add"]:
+            return []
         options |= {"kind": NO_NORM, "num_groups": 1, "eps": 0.0, "out_dtype": known(norm).dtype}
+    elif foresight.route(norm) is not Route.ALONE:
+        return []
+    if foresight.is_given_sum(norm) and "residual" in options:
+        options |= {"residual": None, "add": None}
+    if foresight.leaves_padding(norm):
+        options |= {"pad": (), "front": None}
     asked: Any = NormCall(**options)
     given = asked.tensors()
     tensors = {name: _stand_in(node, is_channels_last, resize) for name, node in given.items()}
@@ -120,6 +150,8 @@ def _problems(norm: Node, is_channels_last: bool, resize: Resize) -> list[Proble
     operands, form = norm_ops.kernel_arguments(
         Operands(**tensors), asked.kind, asked.length, asked.pad, asked.pad_mode, front
     )
+    if asked.kept_frames and (asked.pad or asked.kept_frames < operands.input.shape[2]):
+        form = norm_ops.form_that_keeps(form)
     if not (kernels_take_terms(operands) and kernels_can_pad(form, operands.input.shape)):
         return []
     groups = asked.num_groups or operands.input.shape[1]
@@ -127,15 +159,6 @@ def _problems(norm: Node, is_channels_last: bool, resize: Resize) -> list[Proble
     needs = frozenset(name for name in tensors if known(given[name]).requires_grad)
     backward = [call.backward_problem(0, needs)] if needs and known(norm).requires_grad else []
     return [call.problem_for(0, None), *backward]
-
-
-def _traced_number(node: Node) -> Any:
-    """The number that a symbolic argument was in the call that was traced."""
-    example = node.meta.get("example_value")
-    if isinstance(example, torch.SymInt | torch.SymFloat):
-        hint: Any = example.node.hint or 0
-        return int(hint) if isinstance(example, torch.SymInt) else float(hint)
-    return example if isinstance(example, int | float) else node
 
 
 def _stand_in(node: Node, is_channels_last: bool, resize: Resize) -> Tensor:

@@ -1,6 +1,9 @@
 """The failures that callers of this package recover from."""
 
 import os
+import warnings
+
+_warned: set[str] = set()
 
 
 class KernelError(RuntimeError):
@@ -14,3 +17,13 @@ class LaunchRefusedError(RuntimeError):
 def is_strict() -> bool:
     """Whether the user wants a KernelError raised, not recovered from."""
     return os.environ.get("FUSED_GROUPNORM_STRICT", "") not in ("", "0")
+
+
+def recover(error: KernelError) -> None:
+    """Raises the error if the user wants that. Otherwise warns, once for each cause."""
+    if is_strict():
+        raise error
+    if str(error) not in _warned:
+        _warned.add(str(error))
+        message = f"fused_groupnorm is using PyTorch's slower ops, because {error}."
+        warnings.warn(message, RuntimeWarning, stacklevel=6)

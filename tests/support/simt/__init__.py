@@ -27,9 +27,16 @@ class Launch(ctypes.Structure):
 
 
 class Simulator:
-    capability = 90
-
-    def __init__(self, limits, headers=None, async_copies=True, last_blocks=None, capacity=None):
+    def __init__(
+        self,
+        limits,
+        headers=None,
+        async_copies=True,
+        last_blocks=None,
+        capacity=None,
+        capability=89,
+    ):
+        self.capability = capability  # 90 has the graph pass use the convolution kernel
         self.limits = limits
         self.capacity = capacity or limits  # what it can run, if a test plans for more
         self.headers = headers  # in place of those of a kernel's library

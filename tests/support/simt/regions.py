@@ -37,6 +37,7 @@ def _of_norm(parameters, plan):
         **{name: (p.elements * scalar.size, True) for name, scalar in written.items()},
         "output": (outputs * p.result.size, True),
         "statistics": (statistics * p.real.size, not p.backward),
+        "kept": (p.samples * parameters.tensors.kept_positions * p.channels * p.result.size, True),
         "scratch": (plan.scratch_bytes, True),
         "totals": (shards * groups * partial_bytes(p), p.stage is Stage.REDUCE),
     }
@@ -69,10 +70,14 @@ def _of_preparation(task, plan):
     yield from _tables(task, task.packed, plan, True)
     yield task.moments, 16 * layer.samples * task.sizes.moment_rows * layer.channels, False
     last = (layer.outputs - 1) * weight.output_stride + (layer.channels - 1) * weight.channel_stride
-    last += (layer.time_taps - 1) * weight.time_stride + 2 * (weight.row_stride + weight.column_stride)
+    last += (layer.time_taps - 1) * weight.time_stride + 2 * (
+        weight.row_stride + weight.column_stride
+    )
     yield weight.data, (last + 1) * size_of[weight.dtype], False
     widths = dict.fromkeys(("bias", "add", "rms_weight", "rms_bias"), layer.outputs)
-    widths |= dict.fromkeys(("norm_weight", "norm_bias", "scale", "factor", "shift"), layer.channels)
+    widths |= dict.fromkeys(
+        ("norm_add", "norm_weight", "norm_bias", "scale", "factor", "shift"), layer.channels
+    )
     for name, width in widths.items():
         term = getattr(task, name)
         last = (layer.samples - 1) * term.sample_stride + (width - 1) * term.channel_stride
@@ -93,7 +98,7 @@ def _of_convolution(parameters, plan):
     yield parameters.moments, 16 * layer.samples * plan.moment_rows * layer.outputs, True
 
 
-def _of_weights(parameters, _):
-    rows, pitch = parameters.rows, parameters.pitch
+def _of_weights(parameters, shape):
+    rows, pitch = math.prod(shape[:-1]), shape[-1]
     yield parameters.scores, 4 * rows * pitch, False
     yield from ((parameters.weights, 2 * rows * pitch, True), (parameters.shares, 4 * rows, True))

@@ -29,7 +29,7 @@ FG_DEVICE void multiply_tiles(const Geometry& geometry, Shared<V>& shared, u32 w
   Cursor<V::kInputSlots> inputs;
   Cursor<V::kWeightSlots> weights;
   Cursor<1> results;
-  float sums[V::kSquares][V::kOutputs / 2];
+  float sums[V::kSquares][V::kOutputs / 2] = {};
   for (u32 index = share.first; index < geometry.tiles; index += share.stride) {
     const u32 phase = index % S::kPhases;
     const u32 corner = (warp / 4 * 8 + phase / 2) * S::kHaloWidth + phase % 2;

@@ -44,13 +44,15 @@ FG_DEVICE void write_coefficients(const Preparation& task, u32 block) {
   const u32 first = block % sizes.groups * width;
   const Moments* table = static_cast<const Moments*>(task.moments) +
                          i64(sample) * sizes.moment_rows * sizes.channels + first;
-  const double origin = bit_cast<Moments>(load_constant<16>(table)).centre;
+  const auto added = [&](u32 channel) -> double { return value_at(task.norm_add, sample, channel, 0); };
+  const double origin = bit_cast<Moments>(load_constant<16>(table)).centre + added(first);
   double totals[3] = {};  // the count, and the sum and squares of deviations from the origin
 #pragma unroll 4
   for (u32 i = thread_index(); i < sizes.moment_rows * width; i += kPreparingThreads) {
     const Moments* source = table + i64(i / width) * sizes.channels + i % width;
     const auto part = bit_cast<Moments>(load_constant<16>(source));
-    const double distance = part.centre - origin, sum = part.sum + part.count * distance;
+    const double distance = part.centre + added(first + i % width) - origin;
+    const double sum = part.sum + part.count * distance;
     totals[0] += part.count;
     totals[1] += sum;
     totals[2] += part.squares + distance * (part.sum + sum);
@@ -58,9 +60,10 @@ FG_DEVICE void write_coefficients(const Preparation& task, u32 block) {
   sum_in_block(totals);
   const double move = totals[1] / totals[0], variance = totals[2] / totals[0] - move * move;
   const float inverse = float(inverse_sqrt((variance < 0 ? 0 : variance) + task.eps));
-  const float centre = float(origin + move), rest = float(origin - centre + move);
 
   for (u32 channel = first + thread_index(); channel < first + width; channel += kPreparingThreads) {
+    const double mean = origin - added(channel) + move;
+    const float centre = float(mean), rest = float(mean - centre);
     const float inner = inverse * value_at(task.norm_weight, 0, channel, 1);
     const float outer =
         value_at(task.factor, sample, channel, 1) + value_at(task.scale, sample, channel, 0);
@@ -82,7 +85,7 @@ FG_DEVICE void write_terms(const Preparation& task, u32 index) {
   const float term = value_at(task.bias, 0, channel, 0) + value_at(task.add, sample, channel, 0);
   store_rounded<float>(task.terms, index, term);
   if (sample == 0) {
-    store_rounded<float>(task.affine, index, value_at(task.rms_weight, 0, channel, 1));
+    store_rounded<float>(task.affine, index, task.rms_gain * value_at(task.rms_weight, 0, channel, 1));
     store_rounded<float>(task.affine, width + index, value_at(task.rms_bias, 0, channel, 0));
   }
 }

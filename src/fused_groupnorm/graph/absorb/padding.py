@@ -218,6 +218,7 @@ def _give_interior(program: Program, norm: Node, users: list[Node]) -> None:
     frames.meta["example_value"] = start.meta["example_value"] = 0  # which marks them as numbers
     interior = program.call(place, known(norm), "narrow", norm, _FRAMES, start, frames)
     program.restrided.add(interior)
+    program.interiors.add(interior)
     for user in users:
         user.replace_input_with(norm, interior)
 

@@ -11,7 +11,15 @@ from torch import Tensor
 from torch.fx import Node
 
 from ... import compat
-from ..ops import autograd_ops, conv_ops, copies, norm_ops, parameter_ops
+from ..ops import (
+    attention_ops,
+    autograd_ops,
+    chained_ops,
+    conv_ops,
+    copies,
+    norm_ops,
+    parameter_ops,
+)
 from .values import value_of
 
 
@@ -75,6 +83,11 @@ _OPERATORS: dict[Any, str] = {
     conv_ops.upsampling_convolution: "our_convolution",
     conv_ops.frame_convolution: "our_convolution",
     norm_ops.summed: SUM,
+    chained_ops.convolution: "our_convolution",
+    chained_ops.norm: NORM,
+    chained_ops.summed: SUM,
+    chained_ops.result_of: "our_view",
+    attention_ops.wide_attention: "our_attention",
     autograd_ops.forked: "our_fork",
     conv_ops.expanded_bias: "our_view",
     parameter_ops.with_own_gradient: PREPARED,
@@ -116,6 +129,10 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     "split": {"split_size": None, "dim": 0},
     "rms_norm": {"normalized_shape": None, "weight": None, "eps": None},
     "linear": {"weight": None, "bias": None},
+    "scaled_dot_product_attention": {
+        **{"key": None, "value": None, "attn_mask": None, "dropout_p": 0.0, "is_causal": False},
+        **{"scale": None, "enable_gqa": False},
+    },
     "pad": {"pad": None, "mode": "constant", "value": None},
     "avg_pool2d": {
         **{"kernel_size": None, "stride": None, "padding": 0, "ceil_mode": False},

@@ -42,6 +42,7 @@ _ALLOCATES = (
     | {NORM, "group_norm", "instance_norm", "batch_norm", "layer_norm", "rms_norm", "normalize"}
     | {COPY, HIDDEN, SUM, SMALL_OP, SNAPSHOT, "our_convolution"}
     | {"linear", "matmul", "bmm", "baddbmm", "scaled_dot_product_attention", "softmax"}
+    | {"our_attention"}
     | {"cat", "stack", "clone", "repeat", "repeat_interleave", "pad", "interpolate"}
     | {"mean", "sum", "var", "std"}
     | {"zeros_like", "ones_like", "empty_like", "randn_like", "rand_like", "new_zeros", "new_empty"}

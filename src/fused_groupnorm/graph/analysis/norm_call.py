@@ -17,6 +17,7 @@ from torch.fx import Node
 from ...norm.spec.activations import DEFAULT_NEGATIVE_SLOPE
 from ...norm.spec.form import GROUP
 from ...norm.spec.operands import NAMES
+from ..ops.routes import Geometry
 
 # The steps on each side of the norm, from the inside out. A step's terms may come together.
 _BEFORE = (("residual", "add"),)
@@ -50,6 +51,17 @@ class NormCall:
     pad: tuple[int | Node, ...] = ()
     pad_mode: str = "constant"
     returns_sum: bool = False  # if so, the node's result is ``(y, s)``
+    # The phase "lower" sets the rest. With kept frames the result is ``(y, s, the last frames)``.
+    kept_frames: int = 0
+    may_keep_padding: bool = False  # if the input has fewer frames than that
+    reader: Geometry | None = None  # these four are ``chained_ops.norm``'s
+    has_small_terms: bool = True
+    owns_input: bool = True
+    reads: tuple[Node, ...] = ()
+
+    @property
+    def returns_many(self) -> bool:
+        return self.returns_sum or self.kept_frames > 0
 
     @staticmethod
     def of(node: Node) -> "NormCall":

@@ -8,16 +8,21 @@ import torch
 from torch import Tensor
 
 from ... import functional
-from ...context import is_plain_eager
+from ...context import is_autocast, is_plain_eager
+from ...jit.errors import KernelError
 from ...norm.execution.dispatch import look_up
 from ...norm.execution.forms import run_form
 from ...norm.spec.activations import DEFAULT_NEGATIVE_SLOPE
 from ...norm.spec.dtypes import real_dtype, sum_dtype
 from ...norm.spec.form import GROUP, NO_NORM, PLAIN, UNSET, Form
 from ...norm.spec.operands import TERMS, Operands, given
+from .autograd_ops import reordered
+from .copies import cloned
+from .orders import channels_last, strides_in
 
 FEWEST_TO_SUM = 2**23  # elements. Below it, our call's host time outweighs the gain
 _ONLY_SUM = Form(norm=NO_NORM)
+_VOLUMES = channels_last(5)
 
 
 def norm(
@@ -41,26 +46,70 @@ def norm(
     pad: Sequence[int] = (),
     pad_mode: str = "constant",
     returns_sum: bool = False,
+    kept_frames: int = 0,
+    may_keep_padding: bool = False,
 ) -> Any:
     """Runs a ``NormCall``, which has the formula."""
     operands = input, weight, bias, add, scale, shift, factor, residual
     groups = input.shape[1] if num_groups is None else num_groups
     options = groups, eps, (activation, negative_slope), out_dtype
     is_sequence = input.dim() == 3
-    if not (pad or is_sequence) and residual is None and kind == GROUP:
+    if not (pad or is_sequence or kept_frames) and residual is None and kind == GROUP:
         return functional.run(operands, *options)
 
     named, form = Operands(*operands), PLAIN
     if pad or is_sequence or kind != GROUP:
         named, form = kernel_arguments(named, kind, length, pad, pad_mode, front)
-    output, total = run_form(functional.run, named, *options, form, returns_sum)
+    results = None
+    if kept_frames and (kept_frames < input.shape[2] or pad):
+        results = _keeping_frames(named, options, form, returns_sum, kept_frames, may_keep_padding)
+    output, total, kept = results or (
+        *run_form(functional.run, named, *options, form, returns_sum),
+        None,
+    )
     if is_sequence and output.dim() > input.dim():
         output, total = output.squeeze(-1), None if total is None else total.squeeze(-1)
     if front is not None:
         zeros = pad[-2]
-        kept = front[:, :, -zeros:] if zeros < 0 else front
-        output.narrow(2, max(zeros, 0), kept.shape[2]).copy_(kept)
-    return (output, total) if returns_sum else output
+        cached = front[:, :, -zeros:] if zeros < 0 else front
+        output.narrow(2, max(zeros, 0), cached.shape[2]).copy_(cached)
+    if not kept_frames:
+        return (output, total) if returns_sum else output
+    if kept is None:
+        count = min(kept_frames, (output if may_keep_padding else input).shape[2])
+        is_whole = count == output.shape[2]  # as for a single image, which then copies nothing
+        kept = reordered(output, _VOLUMES) if is_whole else cloned(output[:, :, -count:], _VOLUMES)
+    return output, total, kept
+
+
+def _keeping_frames(
+    operands: Operands,
+    options: Any,
+    form: Form,
+    keeps_sum: bool,
+    frames: int,
+    may_keep_padding: bool,
+) -> tuple[Tensor, Tensor | None, Tensor] | None:
+    """The output, the sum and the last frames, if one kernel can write them all."""
+    input, (groups, eps, activation, dtype) = operands.input, options
+    if not is_plain_eager() or (may_keep_padding and frames > input.shape[2]):
+        return None
+    call = look_up(operands, groups, activation, dtype, is_autocast(input), form_that_keeps(form))
+    if call is None or call.kernels is None or not call.kernels.problem.channels_last:
+        return None
+    shape = *input.shape[:2], min(frames, input.shape[2]), *input.shape[3:]
+    kept = input.new_empty_strided(shape, strides_in(_VOLUMES, shape), dtype=dtype)
+    total = call.new_sum() if keeps_sum else None
+    try:
+        return call.kernels.forward(operands, float(eps), None, None, total, kept), total, kept
+    except KernelError as error:
+        call.give_up(error)
+        return None
+
+
+def form_that_keeps(form: Form) -> Form:
+    """Only a padded store can keep frames, so this pads by nothing if it has to."""
+    return form if any(form.pad) else Form((0,) * 6, UNSET, form.norm)
 
 
 def kernel_arguments(

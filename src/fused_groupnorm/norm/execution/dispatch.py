@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from ... import compat, context
 from ...jit import devices
 from ...jit.allocation import allocator
-from ...jit.errors import KernelError, is_strict
+from ...jit.errors import KernelError, recover
 from .. import reference
 from ..launching import trials
 from ..launching.call import KernelCall
@@ -43,7 +42,6 @@ _Recent = tuple[list[int], Picker, Callable[..., bool], "Call"]
 
 _calls: dict[tuple[object, ...], "Call"] = {}
 _recent: dict[tuple[object, ...], tuple[_Recent, ...]] = {}
-_warned: set[str] = set()
 
 
 class Call:
@@ -151,16 +149,8 @@ class Call:
         return gradients
 
     def give_up(self, error: KernelError) -> None:
-        if is_strict():
-            raise error
+        recover(error)
         self.kernels, self.failure = None, error
-        if str(error) not in _warned:
-            _warned.add(str(error))
-            warnings.warn(
-                f"fused_groupnorm is using PyTorch's slower ops, because {error}.",
-                RuntimeWarning,
-                stacklevel=5,
-            )
 
 
 def is_for_kernels(operands: Operands, form: Form) -> bool:

@@ -88,11 +88,13 @@ class KernelCall(Signature):
         statistics: Tensor | None,
         moments: Tensor | None = None,
         total: Tensor | None = None,
+        kept: Tensor | None = None,
     ) -> Tensor:
         """Returns the output. Fills ``statistics``, and ``total`` from ``new_sum``, if given.
 
         ``moments`` is a contiguous stack of what ``moments()`` returned for each shard of a tensor.
         With it, the input is normalised as a part of that tensor.
+        ``kept`` gets the last frames once more. The call must be padded and channels-last.
         """
         tensors = self._pick(self._readable(operands) if self._copies else operands)
         shape, strides, dtype = self._output_layout
@@ -110,6 +112,13 @@ class KernelCall(Signature):
             pack, stage = packer(*self._fields, *_SHARD_FIELDS), Stage.APPLY
             fields += moments.data_ptr(), moments.shape[0]
             key += (stage,)
+        elif kept is not None:
+            pack = packer(*self._fields, "sum", "kept", "kept_positions")
+            fields += (
+                0 if total is None else total.data_ptr(),
+                kept.data_ptr(),
+                kept.shape[2:].numel(),
+            )
         elif total is not None:
             pack = packer(*self._fields, "sum")
             fields.append(total.data_ptr())
@@ -123,7 +132,7 @@ class KernelCall(Signature):
             launcher.run(pack, fields)
         except LaunchRefusedError:
             self._launchers.clear()
-            return self.forward(operands, eps, statistics, moments, total)
+            return self.forward(operands, eps, statistics, moments, total, kept)
         return output
 
     def new_sum(self) -> Tensor:

@@ -1,12 +1,11 @@
 """Turns a plan into kernel launches, and runs them on raw addresses."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain, islice
 
 from ...jit.errors import KernelError
 from ...jit.kernel import Device, KernelLaunch
 from ...jit.limits import DeviceLimits
-from ...jit.precompile import load_kernels
 from ..planner.constants import SMALL_KERNEL_THREADS
 from ..planner.plan import (
     CLEARED_BYTES,
@@ -147,10 +146,6 @@ def _position_variant(plan: Plan) -> PositionVariant:
 def first_launches(problem: Problem, limits: DeviceLimits) -> list[KernelLaunch]:
     """Returns the kernel launches of the plan that the planner ranks first."""
     return kernel_launches(next(candidates(problem, limits)))
-
-
-def precompile(problems: Iterable[Problem], device: Device) -> None:
-    load_kernels((each for p in problems for each in first_launches(p, device.limits)), device)
 
 
 def choose_plan(

@@ -117,6 +117,8 @@ Tensors = Struct(
     sum=WRITTEN,  # of the input, the residual and add
     grad_sum=READ,
     **{f"grad_{name}": WRITTEN for name in STREAMS},
+    kept=WRITTEN,  # a second copy of the last positions of a padded, channels-last output
+    kept_positions=U32,
 )
 
 Parameters = Struct("Parameters", geometry=Geometry, tensors=Tensors)

@@ -51,6 +51,7 @@ def forward_problem(
         for name, family in families.items()
     }
     spatial = math.prod(input.shape[2:])
+    is_padded = any(form.pad) or form.pad_mode == UNSET  # only padded stores can keep frames
     return Problem(
         samples=input.shape[0],
         channels=input.shape[1],
@@ -62,7 +63,7 @@ def forward_problem(
         result=SCALARS[out_dtype],
         activation=DEFINITIONS[activation.name].struct,
         streams=streams,
-        padding=padding_of(form, input.shape) if any(form.pad) else NO_PADDING,
+        padding=padding_of(form, input.shape) if is_padded else NO_PADDING,
         norm=Norm[form.norm.upper()],
         **family_types,
     )

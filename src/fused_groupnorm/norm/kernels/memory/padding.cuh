@@ -66,8 +66,11 @@ class PaddedOutput {
 
  public:
   FG_DEVICE PaddedOutput(const Tensors& tensors, const Geometry& g, i64 sample, u32 channel)
-      : g(g),
+      : tensors(tensors),
+        g(g),
         p(g.padding),
+        sample(sample),
+        channel(channel),
         origin(start(sample, channel, g.spatial)),
         output(static_cast<T*>(tensors.output) + start(sample, channel, p.spatial)) {}
 
@@ -80,6 +83,11 @@ class PaddedOutput {
   }
 
   FG_DEVICE void store_at(u32 position, const Values& values) const {
+    const u32 first_kept = u32(g.spatial) - tensors.kept_positions;
+    if (V::kChannelsLast && position >= first_kept) {
+      const i64 row = sample * tensors.kept_positions + (position - first_kept);
+      store(static_cast<T*>(tensors.kept) + row * g.channels + channel, values);
+    }
     if (position - p.first_inner < p.inner_positions)
       return store(output + u64(position + p.inner_shift) * pitch(), values);
     const u32 row = position / p.width, x = position - row * p.width.value;
@@ -98,8 +106,11 @@ class PaddedOutput {
   }
 
  private:
+  const Tensors& tensors;
   const Geometry& g;
   const Padding& p;
+  const i64 sample;
+  const u32 channel;
   const i64 origin;
   T* const output;
 

@@ -1,0 +1,197 @@
+"""Chains convolutions to the norms and sums around them, for our convolution kernel.
+
+It only says what may be done. ops/routes.py decides in each call, when the sizes are known.
+"""
+
+from typing import Any
+
+from torch.fx import Node
+
+from ...convolution.layer import FEW_OUTPUTS, SIDE, has_supported_widths
+from ...convolution.variant import OPERAND_DTYPES
+from ...norm.spec.form import GROUP, PAD_MODES
+from ..analysis.calls import (
+    NORM,
+    SUM,
+    arguments_of,
+    input_of,
+    is_everywhere,
+    is_number,
+    name_of,
+)
+from ..analysis.dtypes import HALF_DTYPES
+from ..analysis.norm_call import NormCall
+from ..analysis.sums import embedding_of, is_residual_sum, sides_of
+from ..analysis.values import known, value_of
+from ..ops import chained_ops, conv_ops, copies
+from ..ops.routes import Geometry
+from ..program import Program, readers
+from ..targets import has_convolution_kernel
+from .kept_frames import result_of
+
+_CONVOLUTIONS = "conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"
+
+
+def chain_convolutions(program: Program) -> None:
+    ours = [conv for conv in program.nodes(*_CONVOLUTIONS) if _take(program, conv)]
+    for conv in ours:
+        _chain_to_input(program, conv)
+    # Of two convolutions that meet in a sum, the later one takes the other as its residual.
+    for conv in reversed(ours):
+        _chain_to_reader(program, conv)
+
+
+def _take(program: Program, conv: Node) -> bool:
+    given, result = arguments_of(conv, *_CONVOLUTIONS), value_of(conv)
+    if not (given and result and conv in program.channels_last and result.dtype in HALF_DTYPES):
+        return False
+    input, weight, bias = given["input"], given["weight"], given["bias"]
+    upsamples = "transpose" in name_of(conv)
+    if upsamples:
+        is_folded = getattr(weight, "target", None) is conv_ops.upsampling_weight
+        if not (is_folded and program.memory.can_move_read(weight.args, weight, conv)):
+            return False
+        weight = input_of(weight)
+    if result.requires_grad or not (_is_operand(weight) and _is_operand(bias) and value_of(input)):
+        return False
+    outputs, channels, *taps = known(weight).shape
+    padding = _own_padding(given, len(taps), upsamples)
+    if not (
+        padding
+        and known(weight).is_static
+        and known(weight).rank == result.rank
+        and taps[-2:] == [SIDE, SIDE]
+        and known(input).dtype == result.dtype
+        and has_supported_widths(channels, outputs)
+        and has_convolution_kernel(result.device)
+    ):
+        return False
+    geometry: Geometry = outputs, taps[0] if len(taps) == 3 else 1, upsamples, padding
+    folded = given["weight"]
+    program.retarget(conv, chained_ops.convolution, input, weight, bias, geometry)
+    if upsamples:
+        program.remove(folded)
+    return True
+
+
+def _is_operand(node: Any) -> bool:
+    """Whether it is absent, or a tensor that the kernels can read numbers from."""
+    value = value_of(node)
+    return node is None or bool(
+        value and value.dtype in OPERAND_DTYPES and value.device.type != "meta"
+    )
+
+
+def _own_padding(given: dict[str, Any], rank: int, upsamples: bool) -> Any:
+    """The zeros in time, height and width. None unless the convolution is an ordinary one."""
+    own = given["padding"]
+    own = tuple(own) if isinstance(own, tuple | list) else (own,)
+    own = own * rank if len(own) == 1 else own
+    if upsamples:  # as absorb/upsampling.py wrote it
+        return (2 - own[0] if rank == 3 else 0), *((3 - crop) // 2 for crop in own[-2:])
+    is_plain = all(is_everywhere(given[name], 1) for name in ("stride", "dilation", "groups"))
+    if is_plain and all(type(amount) is int and amount >= 0 for amount in own):
+        return (0, *own)[-3:]
+    return None
+
+
+def _chain_to_input(program: Program, conv: Node) -> None:
+    source = input_of(conv)
+    if list(source.users) != [conv] or conv.args.count(source) > 1:
+        return
+    if source.target is copies.padded:
+        tensor, pad, mode, value = source.args
+        is_plain = mode in PAD_MODES and (value is None or is_number(value, 0))
+        is_spatial = len(pad) <= 2 * (known(conv).rank - 2)
+        if is_plain and is_spatial and program.memory.can_move_read([tensor], source, conv):
+            conv.update_arg(0, tensor)
+            conv.kwargs = {"pad": tuple(pad), "pad_mode": mode}
+            program.remove(source)
+        return
+    norm = input_of(source) if name_of(source) == "getitem" else source
+    if name_of(norm) != NORM or result_of(norm, 0) is not source or known(norm).requires_grad:
+        return
+    call = NormCall.of(norm)
+    # The norm's own input counts, since the sum that it returns may be changed in place.
+    late = [*call.tensors().values(), *norm.users]
+    if program.memory.can_move_read(late, norm, conv) and len(call.pad) <= 2 * (
+        known(conv).rank - 2
+    ):
+        _chain(norm, reader=conv.args[3])
+        small = (node for name, node in call.tensors().items() if name not in ("input", "residual"))
+        conv.update_kwarg("reads", tuple(small))
+
+
+def _chain_to_reader(program: Program, conv: Node) -> None:
+    users = readers(conv)
+    if not users or known(conv).shape[1] <= FEW_OUTPUTS:
+        return
+    first = users[0]
+    terms = _terms_of(first, conv) if first in program.channels_last else None
+    others = [user for user in conv.users if user is not first]
+    if terms is None or (others and (name_of(first) != NORM or terms["residual"])):
+        return
+    before = norm_before(conv)
+    late = [*conv.all_input_nodes, *((*before.all_input_nodes, *before.users) if before else ())]
+    if any(user < first for user in others) or not program.memory.can_move_read(late, conv, first):
+        return
+    reads = tuple(node for node in conv.all_input_nodes if node is not input_of(conv))
+    if name_of(first) == NORM:
+        options = {"has_small_terms": _has_small_terms(first), "owns_input": not others}
+        _chain(first, input=conv, residual=terms["residual"], reads=reads, **options)
+    else:
+        program.retarget(first, chained_ops.summed, input=conv, **terms, reads=reads)
+    conv.update_kwarg("may_defer", True)
+    if others:
+        result = program.call(first.next, known(conv), chained_ops.result_of, conv)
+        for user in others:
+            user.replace_input_with(conv, result)
+
+
+def norm_before(conv: Node) -> Node | None:
+    """The norm that is chained to the convolution's input."""
+    source = input_of(conv)
+    norm: Node = input_of(source) if name_of(source) == "getitem" else source
+    is_chained = name_of(norm) == NORM and NormCall.of(norm).reader and result_of(norm, 0) is source
+    return norm if is_chained else None
+
+
+def _terms_of(user: Node, conv: Node) -> dict[str, Any] | None:
+    """What the user adds to the convolution, if the kernel can do that in its place."""
+    if user.target is chained_ops.summed or user.kwargs.get("reads"):
+        return None  # it has a convolution already
+    if name_of(user) in (NORM, SUM):
+        sides: Any = user.kwargs["input"], user.kwargs.get("residual")
+        add = user.kwargs.get("add")
+        roles = [argument for argument in user.kwargs.values() if argument is conv]
+    elif is_residual_sum(user) and not embedding_of(user):
+        sides, add, roles = sides_of(user), None, [conv]
+    else:
+        return None
+    result = known(conv)
+    if len(roles) > 1 or conv not in sides or known(user).requires_grad:
+        return None
+    residual = sides[1] if sides[0] is conv else sides[0]
+    if residual and (known(residual).dtype, known(residual).shape) != (result.dtype, result.shape):
+        return None
+    if add and not (_is_operand(add) and known(add).is_per_channel(result)):
+        return None
+    return {"add": add, "residual": residual}
+
+
+def _has_small_terms(norm: Node) -> bool:
+    """Whether a convolution could apply the norm."""
+    call = NormCall.of(norm)
+    input, terms = known(call.input), (call.scale, call.factor, call.shift)
+    adds_unrounded = call.add and known(call.add).dtype != input.dtype and not call.residual
+    return (
+        call.out_dtype == input.dtype
+        and all(map(_is_operand, (call.weight, call.bias, *terms)))
+        and all(known(term).is_per_channel(input) for term in terms if term)
+        and not (call.kept_frames if call.kind == GROUP else adds_unrounded)
+    )
+
+
+def _chain(norm: Node, **options: Any) -> None:
+    norm.target = chained_ops.norm
+    norm.kwargs = {name: v for name, v in {**norm.kwargs, **options}.items() if v is not None}
