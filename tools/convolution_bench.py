@@ -130,7 +130,7 @@ class Operands:
         taps = layer.channels, *(layer.time_taps, 3, 3)[cut:]
         self.weight = randn(layer.outputs, *taps).contiguous() / (9 * layer.channels) ** 0.5
         self.bias, self.affine = randn(1, layer.outputs)[0], 1 + randn(2, layer.channels) / 4
-        self.geometry = layer.outputs, layer.time_taps, layer.upsamples, (0, 1, 1)
+        self.geometry = layer.outputs, layer.time_taps, layer.upsamples, (0, 1, 1), (True, True)
         self.has_residual = layer.outputs % 32 == 0 and not layer.upsamples
         result = layer.samples, layer.outputs, *layer.result_sizes[cut:]
         self.residual = randn(*result) if self.has_residual else None

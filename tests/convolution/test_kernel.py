@@ -111,6 +111,14 @@ def test_moments_are_stable(hopper, dtype, mean, deviation, outlier):
     Call(image(32, 32, 40, 70), hopper, dtype).after(results, 8).check()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("mean", [-7, -4, 100, -1e4])
+def test_the_tails_of_silu(hopper, dtype, mean):
+    call = Call(image(32, 32), hopper, dtype).after(gathered(hopper, image(32, 32), dtype), 8)
+    call.norm, call.bias = call.norm._replace(bias=call.new(32, mean=mean)), None
+    call.check()
+
+
 def test_a_constant_gives_the_activation_of_the_bias(hopper):
     first = Call(image(32, 32), hopper, torch.float16).with_moments()
     first.weight, first.bias = torch.zeros_like(first.weight), torch.full_like(first.bias, 900.5)

@@ -185,7 +185,7 @@ def test_a_weight_changed_through_data_shows_in_the_next_call():
 
 
 def test_each_size_makes_its_own_choice(monkeypatch):
-    monkeypatch.setattr(planner, "pays", lambda layer, _: layer.rows.size > 8)
+    monkeypatch.setattr(planner, "pays", lambda layer, *_: layer.rows.size > 8)
     result = compare(Layers(block), given((2, 32, 6, 12)))
     assert (result.calls, len(result.norms)) == ([], 2)
     with torch.no_grad(), kernel_calls() as calls:
@@ -195,7 +195,7 @@ def test_each_size_makes_its_own_choice(monkeypatch):
 
 @pytest.mark.parametrize("left_out", range(3))
 def test_any_link_of_a_chain_may_stay_with_pytorch(monkeypatch, left_out):
-    monkeypatch.setattr(planner, "pays", lambda layer, _: layer.rows.size != 12 - 2 * left_out)
+    monkeypatch.setattr(planner, "pays", lambda layer, *_: layer.rows.size != 12 - 2 * left_out)
 
     def shrinking(m, x):
         h = m.second(F.silu(m.norm(m.first(x))))

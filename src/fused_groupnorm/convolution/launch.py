@@ -13,7 +13,7 @@ from ..jit.library import ParameterBuffer
 from ..jit.limits import WARP_SIZE
 from ..norm.spec.form import PAD_MODES
 from . import variant
-from .layer import FEW_OUTPUTS, SIDE, Axis
+from .layer import FEW_OUTPUTS, SIDE, Axis, Layer
 from .operands import Load, Results, Store
 from .plan import BLOCK_THREADS, Fusion, Plan
 from .variant import OPERAND_DTYPES, PREPARING_THREADS
@@ -74,11 +74,14 @@ class _Launcher:
         self._geometry = functools.cache(functools.partial(_geometry, plan))
         self._sizes = functools.cache(functools.partial(_sizes, plan, groups))
         layer, width = plan.layer, plan.parts * plan.tiling.outputs
-        # One allocation holds the packed weights, and then three tables of floats.
+        self._frames, self._layout = layer.grid[0], functools.cache(functools.partial(_layout, layer))
+        shape = layer.samples, plan.moment_rows, layer.outputs * _NUMBERS_IN_MOMENTS
+        self._moments_layout = shape, (shape[1] * shape[2], shape[2], 1)
+        # One allocation holds the packed weights, and then three small tables.
         self._coefficients = _packed_elements(plan) * dtype.itemsize
         coefficients = _COEFFICIENTS * layer.samples * layer.channels if groups else 0
         self._terms = self._coefficients + coefficients * _FLOAT_BYTES
-        self._affine = self._terms + layer.samples * width * _FLOAT_BYTES
+        self._affine = self._terms + layer.samples * width * dtype.itemsize
         self._scratch_bytes = self._affine + 2 * width * _FLOAT_BYTES
 
     def run(self, load: Load, weight: Tensor, bias: Tensor | None, store: Store) -> Results:
@@ -144,30 +147,31 @@ class _Launcher:
         return results
 
     def _new_results(self, store: Store, rank: int) -> Results:
-        layer, norm = self._plan.layer, store.norm
-        frames, rows, columns = layer.result_sizes
-        row, frame = columns * layer.outputs, rows * columns * layer.outputs
-
-        def new(frames: int) -> Tensor:
-            shape = layer.samples, layer.outputs, *(frames, rows, columns)[5 - rank :]
-            strides = frames * frame, 1, *(frame, row, layer.outputs)[5 - rank :]
-            return self._allocate(shape, strides, self._dtype)
-
-        moments = normalised = kept = None
+        norm, frames, allocate = store.norm, self._frames, self._allocate
+        total = moments = normalised = kept = None
+        if not norm or norm.keeps_sum:
+            total = allocate(*self._layout(rank, frames), self._dtype)
         if store.gathers_moments:
-            shape = layer.samples, self._plan.moment_rows, layer.outputs * _NUMBERS_IN_MOMENTS
-            moments = self._allocate(shape, (shape[1] * shape[2], shape[2], 1), torch.float32)
+            moments = allocate(*self._moments_layout, torch.float32)
         if norm:
-            normalised = new(frames)
-            if norm.kept_frames:
-                kept = new(norm.kept_frames) if norm.kept_frames < frames else normalised
-        return Results(
-            new(frames) if not norm or norm.keeps_sum else None, moments, normalised, kept
-        )
+            normalised = allocate(*self._layout(rank, frames), self._dtype)
+            if norm.kept_frames >= frames:
+                kept = normalised
+            elif norm.kept_frames:
+                kept = allocate(*self._layout(rank, norm.kept_frames), self._dtype)
+        return Results(total, moments, normalised, kept)
 
 
 _launcher = functools.lru_cache(_LAUNCHERS_REMEMBERED)(_Launcher)
 forget_launchers = _launcher.cache_clear
+
+
+def _layout(layer: Layer, rank: int, frames: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and strides of some frames of the result."""
+    _, rows, columns = layer.result_sizes
+    row, frame = columns * layer.outputs, rows * columns * layer.outputs
+    shape = layer.samples, layer.outputs, *(frames, rows, columns)[5 - rank :]
+    return shape, (frames * frame, 1, *(frame, row, layer.outputs)[5 - rank :])
 
 
 def _packed_elements(plan: Plan) -> int:

@@ -54,9 +54,13 @@ class Layer(NamedTuple):
         return frames, rows << self.upsamples, columns << self.upsamples
 
     @property
+    def side(self) -> int:
+        """Of the square of input pixels that one result reads in a frame."""
+        return 2 if self.upsamples else SIDE
+
+    @property
     def taps(self) -> int:
-        """How many input pixels of a frame one result reads."""
-        return 4 if self.upsamples else SIDE * SIDE
+        return self.side**2
 
     @property
     def phases(self) -> int:

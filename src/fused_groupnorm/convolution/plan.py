@@ -14,11 +14,12 @@ from .layer import CHUNK_CHANNELS, Layer
 
 TILE_HEIGHT = 16
 BLOCK_THREADS = 512
+EVEN_REGISTERS = 128  # of each thread, at launch
 MULTIPLYING_WARPS = 8
 HELPING_WARPS = 7  # they load or store. One more streams the weights
 
 _SLICE_CHANNELS, _VECTOR_BYTES, _BARRIER_BYTES = 8, 16, 8
-_FEWEST_REGISTERS, _REGISTERS_BESIDE_SUMS = 128, 32
+_REGISTERS_BESIDE_SUMS, _REGISTERS_TO_COPY, _REGISTERS_TO_NORMALISE = 32, 64, 80
 
 
 class Fusion(NamedTuple):
@@ -40,6 +41,7 @@ class Tiling(NamedTuple):
     input_slots: int
     weight_slots: int
     taps_in_slot: int
+    trial: int = 0
 
     @property
     def width(self) -> int:
@@ -58,16 +60,22 @@ class Tiling(NamedTuple):
         """Of a storing warp. A power of two, so that they can add up by shuffles."""
         return 1 << (self.outputs // _SLICE_CHANNELS - 1).bit_length()
 
-    @property
-    def registers(self) -> int:
-        """Of a multiplying thread. The others get what is left."""
-        return max(self.squares * self.outputs // 2 + _REGISTERS_BESIDE_SUMS, _FEWEST_REGISTERS)
+    def registers(self, fusion: Fusion) -> tuple[int, int, int]:
+        """Of a thread that multiplies, and of one in each of the other two warpgroups."""
+        multiplying = max(self.squares * self.outputs // 2 + _REGISTERS_BESIDE_SUMS, EVEN_REGISTERS)
+        rest = 4 * EVEN_REGISTERS - 2 * multiplying
+        loading = _REGISTERS_TO_NORMALISE if fusion.normalises_input else _REGISTERS_TO_COPY
+        if self.loading_warps > 4 or multiplying == EVEN_REGISTERS:
+            loading = rest // 2
+        if self.squares > 2 and fusion.normalises_input:
+            loading = rest // 2
+        return multiplying, loading, rest - loading
 
     @property
     def shared_bytes(self) -> int:
         """The size of ``Shared`` in kernels/tiles.cuh, which the kernel asserts."""
         slices = CHUNK_CHANNELS // _SLICE_CHANNELS
-        inputs = self.input_slots * slices * ((self.halo_pixels + 5) // 8 * 8 + 2)
+        inputs = self.input_slots * slices * (-(-self.halo_pixels // 8) * 8 + (self.trial & 16) // 2)
         weights = self.weight_slots * self.taps_in_slot * slices * self.outputs
         results = TILE_HEIGHT * self.width * (self.outputs // _SLICE_CHANNELS + 1)
         barriers = 2 * (self.input_slots + self.weight_slots + 1)

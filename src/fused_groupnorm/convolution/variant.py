@@ -11,7 +11,7 @@ from ..jit.structs import DOUBLE, FLOAT, I64, READ, U32, WRITTEN, Struct
 from ..norm.spec.activations import DEFINITIONS
 from ..norm.spec.form import PAD_MODES
 from .layer import CHUNK_CHANNELS, FEW_OUTPUTS
-from .plan import BLOCK_THREADS, MULTIPLYING_WARPS, TILE_HEIGHT, Fusion, Tiling
+from .plan import BLOCK_THREADS, EVEN_REGISTERS, MULTIPLYING_WARPS, TILE_HEIGHT, Fusion, Tiling
 
 CAPABILITY = 90
 PREPARING_THREADS = 256
@@ -69,9 +69,11 @@ _CONSTANTS = {
     "FEW_OUTPUTS": FEW_OUTPUTS,
     "TILE_HEIGHT": TILE_HEIGHT,
     "BLOCK_THREADS": BLOCK_THREADS,
+    "EVEN_REGISTERS": EVEN_REGISTERS,
     "MULTIPLYING_WARPS": MULTIPLYING_WARPS,
     "PREPARING_THREADS": PREPARING_THREADS,
     "DTYPE_HALF": OPERAND_DTYPES[torch.float16],
+    "DTYPE_BFLOAT": OPERAND_DTYPES[torch.bfloat16],
     "DTYPE_FLOAT": OPERAND_DTYPES[torch.float32],
     **{f"PAD_{mode}": number for number, mode in enumerate(PAD_MODES)},
 }
@@ -91,8 +93,10 @@ class ConvolutionVariant(NamedTuple):
 
     def source(self) -> str:
         tiling, fusion = self.tiling, self.fusion
-        derived = "storing_warps", "lanes_per_pixel", "registers", "shared_bytes"
+        derived = "storing_warps", "lanes_per_pixel", "shared_bytes"
         numbers = {name: getattr(tiling, name) for name in (*tiling._fields, *derived)}
+        roles = (f"{role}_registers" for role in ("multiplying", "loading", "storing"))
+        numbers |= dict(zip(roles, tiling.registers(fusion), strict=True))
         numbers |= {"upsamples": self.upsamples, "gathers_moments": fusion.gathers_moments}
         constants = "".join(
             f"  static constexpr u32 k{name.title().replace('_', '')} = {value:d};\n"

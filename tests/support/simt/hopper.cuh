@@ -1,7 +1,7 @@
 // Stands in for convolution/kernels/hopper.cuh, as this folder's ptx.cuh does for its namesake.
 #pragma once
 
-#include "common/ptx.cuh"
+#include "common/vector.cuh"
 
 using simt::arrive;
 using simt::commit_products;
@@ -9,8 +9,25 @@ using simt::copy_bulk;
 using simt::open_barrier;
 using simt::wait_for_phase;
 
+extern "C" float tanhf(float);
+
+inline char* aligned_shared_memory() { return shared_memory(); }
+inline float quick_tanh(float value) { return tanhf(value); }
+
+template <class T>
+u32 add_pairs(u32 a, u32 b) {
+  const Vector<T, 2> left = {{{a}}}, right = {{{b}}};
+  const float sums[] = {left[0] + right[0], left[1] + right[1]};
+  return Vector<T, 2>::rounded(sums).bits.word[0];
+}
+
 inline void copy_or_clear_async(Bits<16>* target, const void* source, bool is_inside) {
   simt::copy_async(target, is_inside ? source : nullptr, 16);
+}
+inline void arrive_after_copies(u64* barrier) {
+  commit_copies();
+  wait_for_copies<0>();
+  arrive(barrier);
 }
 inline void publish_shared_writes() {}
 
@@ -30,6 +47,10 @@ void take_registers() {}
 inline u64 describe_matrix(const Bits<16>* start, u32 half_pitch, u32 block_pitch) {
   const u32 vectors = start - reinterpret_cast<Bits<16>*>(shared_memory());
   return vectors | half_pitch << 16 | u64(block_pitch) << 32;
+}
+
+inline u64 describe_swizzled_matrix(const Bits<16>* start, u32 block_pitch) {
+  return describe_matrix(start, 1, block_pitch) | u64(2) << 62;
 }
 
 template <class T, int kCount>

@@ -19,7 +19,10 @@ void count_arrival(Barrier& barrier) {
 void read_row(float (&row)[16], unsigned long long matrix, unsigned index, bool is_half) {
   const unsigned start = matrix & 0xffff, half_pitch = matrix >> 16 & 0xffff;
   for (unsigned half = 0; half < 2; ++half) {
-    const unsigned vector = start + half * half_pitch + index / 8 * (matrix >> 32) + index % 8;
+    const bool is_swizzled = matrix >> 62;
+    unsigned vector = start + half * half_pitch + index / 8 * (matrix >> 32 & 0xffff);
+    vector += index % 8 * (is_swizzled ? 4 : 1);
+    if (is_swizzled) vector ^= vector / 8 % 4;
     const auto* bits = reinterpret_cast<unsigned short*>(place.shared + 16 * vector);
     shared_offset(bits, 16);
     for (unsigned i = 0; i < 8; ++i) {

@@ -60,7 +60,7 @@ def _tables(parameters, packed, plan, writable):
     yield packed, 2 * layer.weight_elements // layer.outputs * width, writable
     if parameters.coefficients != parameters.terms:
         yield parameters.coefficients, 12 * layer.samples * layer.channels, writable
-    yield parameters.terms, 4 * layer.samples * width, writable
+    yield parameters.terms, 2 * layer.samples * width, writable
     yield parameters.affine, 8 * width, writable
 
 

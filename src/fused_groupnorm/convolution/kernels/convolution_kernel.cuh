@@ -11,19 +11,35 @@
 #include "multiply.cuh"
 #include "store.cuh"
 
+template <u32 kCount>
+FG_DEVICE void set_registers() {
+  if constexpr (kCount > kEvenRegisters) take_registers<kCount>();
+  if constexpr (kCount < kEvenRegisters) give_up_registers<kCount>();
+}
+
+// Runs the roles of warps kFirst to kFirst + 3, which are one warpgroup.
+template <class V, u32 kFirst>
+FG_DEVICE void help(const Parameters& parameters, Shared<V>& shared, u32 warp) {
+  constexpr u32 kWeightWarp = kMultiplyingWarps + V::kLoadingWarps, kLast = kFirst + 3;
+  if (kFirst < kWeightWarp && warp < kWeightWarp) {
+    InputLoader<V>(parameters, shared, thread_index() - kMultiplyingWarps * kWarpSize).run();
+  } else if (kLast > kWeightWarp && warp > kWeightWarp) {
+    Storer<V>(parameters, shared, warp - kWeightWarp - 1).run();
+  } else if (kFirst <= kWeightWarp && kWeightWarp <= kLast && thread_index() % kWarpSize == 0) {
+    load_weights<V>(parameters, shared);
+  }
+}
+
 template <class V>
 FG_DEVICE void convolution_kernel(const Parameters& parameters) {
   static_assert(sizeof(Shared<V>) == V::kSharedBytes);
-  constexpr u32 kFirstStoring = kMultiplyingWarps + V::kLoadingWarps;
-  constexpr u32 kLastWarp = kFirstStoring + V::kStoringWarps;
-  static_assert(kLastWarp + 1 == kBlockThreads / kWarpSize);
-  constexpr u32 kEvenShare = 128;  // registers
-
-  auto& shared = *reinterpret_cast<Shared<V>*>(shared_memory());
+  auto& shared = *reinterpret_cast<Shared<V>*>(aligned_shared_memory());
   // The shuffle tells the compiler that this is the same in all lanes.
   const u32 warp = shuffle_word_from(thread_index() / kWarpSize, 0);
   if (thread_index() == 0) {
-    shared.input_queue.open(V::kLoadingWarps, kMultiplyingWarps);
+    // Where the input is only copied, each thread's copies arrive by themselves.
+    const u32 fillers = V::kLoadingWarps * (kPresent<typename V::LoadActivation> ? 1 : kWarpSize);
+    shared.input_queue.open(fillers, kMultiplyingWarps);
     shared.weight_queue.open(1, kMultiplyingWarps);
     shared.result_queue.open(kMultiplyingWarps, V::kStoringWarps);
     publish_shared_writes();
@@ -33,16 +49,13 @@ FG_DEVICE void convolution_kernel(const Parameters& parameters) {
   let_dependent_kernel_start();
 
   if (warp < kMultiplyingWarps) {
-    if constexpr (V::kRegisters > kEvenShare) take_registers<V::kRegisters>();
+    set_registers<V::kMultiplyingRegisters>();
     multiply_tiles<V>(parameters.geometry, shared, warp);
+  } else if (warp < kMultiplyingWarps + 4) {
+    set_registers<V::kLoadingRegisters>();
+    help<V, kMultiplyingWarps>(parameters, shared, warp);
   } else {
-    if constexpr (V::kRegisters > kEvenShare) give_up_registers<2 * kEvenShare - V::kRegisters>();
-    if (warp < kFirstStoring) {
-      InputLoader<V>(parameters, shared, thread_index() - kMultiplyingWarps * kWarpSize).run();
-    } else if (warp < kLastWarp) {
-      Storer<V>(parameters, shared, warp - kFirstStoring).run();
-    } else if (thread_index() % kWarpSize == 0) {
-      load_weights<V>(parameters, shared);
-    }
+    set_registers<V::kStoringRegisters>();
+    help<V, kMultiplyingWarps + 4>(parameters, shared, warp);
   }
 }

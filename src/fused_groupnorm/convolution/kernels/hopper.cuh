@@ -4,6 +4,27 @@
 
 #include "common/ptx.cuh"
 
+// The start of shared memory, aligned for the swizzle.
+FG_DEVICE char* aligned_shared_memory() {
+  extern __shared__ __align__(512) char swizzled_shared_memory[];
+  return swizzled_shared_memory;
+}
+
+// ---- Arithmetic
+
+FG_DEVICE float quick_tanh(float value) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+// Adds two pairs of 16-bit numbers, and rounds the sums.
+template <class T>
+FG_DEVICE u32 add_pairs(u32 a, u32 b) {
+  if constexpr (kSameType<T, Half>) asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  if constexpr (kSameType<T, BFloat16>) asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // ---- Barriers in shared memory. One completes a phase each time that all its arrivals are in.
 
 FG_DEVICE void open_barrier(u64* barrier, u32 arrivals) {
@@ -47,7 +68,13 @@ FG_DEVICE void copy_or_clear_async(Bits<16>* target, const void* source, bool is
                : "memory");
 }
 
-// Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
+// Arrives at the barrier once all this thread's copies have landed. The thread goes on at once.
+FG_DEVICE void arrive_after_copies(u64* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
+               : "memory");
+}
+
+// Shows the tensor cores and the copy engine all writes to shared memory that this thread has seen.
 FG_DEVICE void publish_shared_writes() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -81,6 +108,12 @@ FG_DEVICE void take_registers() {
 // and adding n to the description moves it by n vectors.
 FG_DEVICE u64 describe_matrix(const Bits<16>* start, u32 half_pitch, u32 block_pitch) {
   return (shared_address(start) >> 4 & 0x3fff) | half_pitch << 16 | u64(block_pitch) << 32;
+}
+
+// The same for rows of four vectors that lie side by side. The vector that would have index i in
+// shared memory has index i ^ (i / 8 % 4), so that eight rows meet all banks.
+FG_DEVICE u64 describe_swizzled_matrix(const Bits<16>* start, u32 block_pitch) {
+  return describe_matrix(start, 1, block_pitch) | u64(2) << 62;
 }
 
 #define FG_NAMES_8 "%3,%4,%5,%6,%7,%8,%9,%10"

@@ -63,42 +63,57 @@ class InputLoader {
 
   FG_DEVICE void run() {
     const Share share(geometry_);
-    Cursor<V::kInputSlots> to_start, to_finish;
-    Pending older = {}, newer = {};
-    u32 index = share.first, time_tap = 0, channel = 0;
-    const u32 steps = (geometry_.tiles - index + share.stride - 1) / share.stride * geometry_.steps;
+    const u32 tiles = (geometry_.tiles - share.first + share.stride - 1) / share.stride;
+    const u32 steps = tiles * geometry_.steps;
+    index_ = share.first;
+    if constexpr (kNormalises) {
+      Cursor<V::kInputSlots> landed;
+      Pending older = {}, newer = {};
 #pragma unroll 1
-    for (u32 step = 0; step < steps + kAhead; ++step) {
-      if (step >= kAhead) {
-        wait_for_copies<kAhead - 1>();
-        if constexpr (kNormalises) normalise(to_finish.slot, older.raw_pixels);
-        publish_shared_writes();
-        shared_.input_queue.mark_full(to_finish.slot);
-        to_finish.advance();
-      }
-      older = newer;
-      if constexpr (kNormalises) load_coefficients(older.coefficients);
-      if (step < steps) {
-        if (time_tap == 0 && channel == 0) enter(tile_at<V>(index, geometry_));
-        shared_.input_queue.wait_until_empty(to_start);
-        newer = start_copies(to_start.slot, time_tap, channel + slice_ * kSliceChannels);
-        to_start.advance();
-        if ((channel += kChunkChannels) == geometry_.channels) {
-          channel = 0;
-          if (++time_tap == geometry_.time_taps) time_tap = 0, index += share.stride;
+      for (u32 step = 0; step < steps + kAhead; ++step) {
+        if (step >= kAhead) {
+          wait_for_copies<kAhead - 1>();
+          normalise(landed.slot, older.raw_pixels);
+          shared_.input_queue.mark_full(landed.slot);
+          landed.advance();
         }
+        older = newer;
+        load_coefficients(older.coefficients);
+        if (step < steps) newer = start_step(share);
+        commit_copies();
+      }
+    } else {
+#pragma unroll 1
+      for (u32 step = 0; step < steps; ++step) {
+        u64* const filled = &shared_.input_queue.filled[next_.slot];
+        start_step(share);
+        arrive_after_copies(filled);
       }
       commit_copies();
+      wait_for_copies<0>();
     }
   }
 
  private:
+  FG_DEVICE Pending start_step(const Share& share) {
+    if (time_tap_ == 0 && channel_ == 0) enter(tile_at<V>(index_, geometry_));
+    shared_.input_queue.wait_until_empty(next_);
+    const Pending pending = start_copies(next_.slot, time_tap_, channel_ + slice_ * kSliceChannels);
+    next_.advance();
+    if ((channel_ += kChunkChannels) == geometry_.channels) {
+      channel_ = 0;
+      if (++time_tap_ == geometry_.time_taps) time_tap_ = 0, index_ += share.stride;
+    }
+    return pending;
+  }
+
   FG_DEVICE bool has_pixel(u32 i) const {
     return i + 1 < kPixels || first_pixel_ + i * kPixelStride < S::kHaloPixels;
   }
 
   FG_DEVICE Bits<16>* place_of(u32 slot, u32 i) const {
-    return &shared_.inputs[slot][slice_][first_pixel_ + i * kPixelStride];
+    if (V::kTrial & 16) return &shared_.inputs[slot][0][0] + slice_ * S::kSlicePitch + first_pixel_ + i * kPixelStride;
+    return &shared_.inputs[slot][first_pixel_ + i * kPixelStride][slice_ ^ first_pixel_ / 2 % 4];
   }
 
   FG_DEVICE void enter(const Tile& tile) {
@@ -141,7 +156,7 @@ class InputLoader {
 
   // Zeros stay zeros, since it is the activation that is padded.
   FG_DEVICE void normalise(u32 slot, u32 raw_pixels) const {
-    const auto activation = activation_with<typename V::LoadActivation>(parameters_.load_slope);
+    using Activation = Quick<typename V::Element, typename V::LoadActivation>;
 #pragma unroll
     for (u32 first = 0; first < kPixels; first += kAtOnce) {
       Slice slices[kAtOnce] = {};
@@ -154,8 +169,11 @@ class InputLoader {
       for (u32 i = 0; i < count; ++i) {
         float values[kSliceChannels];
 #pragma unroll
-        for (u32 c = 0; c < kSliceChannels; ++c)
-          values[c] = activation.value((slices[i][c] - centres_[c]) * factors_[c] + offsets_[c]);
+        for (u32 c = 0; c < kSliceChannels; ++c) {
+          const float factor = Activation::kGain * factors_[c];
+          const float z = (slices[i][c] - centres_[c]) * factor + Activation::kGain * offsets_[c];
+          values[c] = Activation::value(z, parameters_.load_slope);
+        }
         slices[i] = Slice::rounded(values);
         slices[i].keep_unconverted();  // keeps the arithmetic out of the branch below
         if (raw_pixels >> (first + i) & 1) *place_of(slot, first + i) = slices[i].bits;
@@ -167,6 +185,8 @@ class InputLoader {
   const Geometry& geometry_;
   Shared<V>& shared_;
   const u32 slice_, first_pixel_;
+  Cursor<V::kInputSlots> next_;
+  u32 index_, time_tap_ = 0, channel_ = 0;  // of the next step
   u32 sample_, frame_, sources_[kPixels];  // each pixel's index in a frame
   u64 inside_;                             // a bit for each pixel that is not zeros
   Floats centres_, factors_, offsets_;

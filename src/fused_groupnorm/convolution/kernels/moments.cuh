@@ -17,8 +17,9 @@ class RunningMoments {
   // The first value stands in for the mean until the first call of recentre.
   template <class Values>
   FG_DEVICE void start_at(const Values& values) {
+    if (count_ > 0) return;
 #pragma unroll
-    for (int c = 0; c < kChannels; ++c) centres_[c] = count_ == 0 ? values[c] : centres_[c];
+    for (int c = 0; c < kChannels; ++c) centres_[c] = values[c];
   }
 
   template <class Values>

@@ -38,8 +38,10 @@ FG_DEVICE void multiply_tiles(const Geometry& geometry, Shared<V>& shared, u32 w
 #pragma unroll 1
     for (u32 step = 0; step < geometry.steps; ++step) {
       shared.input_queue.wait_until_full(inputs);
+      publish_shared_writes();  // those of the loading warps
       const u64 left =
-          describe_matrix(&shared.inputs[inputs.slot][0][corner], S::kSlicePitch, S::kHaloWidth);
+          V::kTrial & 16 ? describe_matrix(&shared.inputs[inputs.slot][0][0] + corner, S::kSlicePitch, S::kHaloWidth) :
+          describe_swizzled_matrix(shared.inputs[inputs.slot][corner], kChunkSlices * S::kHaloWidth);
 #pragma unroll
       for (u32 first = 0; first < kTaps; first += V::kTapsInSlot) {
         shared.weight_queue.wait_until_full(weights);
@@ -53,7 +55,7 @@ FG_DEVICE void multiply_tiles(const Geometry& geometry, Shared<V>& shared, u32 w
 #pragma unroll
             for (u32 square = 0; square < V::kSquares; ++square) {
               multiply_async<typename V::Element>(
-                  sums[square], left + (slice * S::kSlicePitch + pixel + 8 * square),
+                  sums[square], left + (V::kTrial & 16 ? slice * S::kSlicePitch + pixel + 8 * square : (pixel + 8 * square) * kChunkSlices + slice),
                   right + ((tap - first) * kChunkSlices + slice) * V::kOutputs,
                   tap || slice || step);
             }

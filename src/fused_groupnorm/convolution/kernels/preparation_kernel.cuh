@@ -1,26 +1,36 @@
 // Runs before each convolution. It packs the weights, and turns the small operands, whatever their
-// strides and dtypes, into tables of floats. Nothing is kept, since weights may change unseen.
+// strides and dtypes, into dense tables. Nothing is kept, since weights may change unseen.
 #pragma once
 
 #include "common/vector.cuh"
 #include "generated/parameters.cuh"
 #include "moments.cuh"
 
-FG_DEVICE float number_at(const void* data, u32 dtype, i64 offset) {
-  if (dtype == kDtypeFloat) return Vector<float, 1>::load(data, offset)[0];
-  const Bits<2> bits = load_constant<2>(static_cast<const u16*>(data) + offset);
-  return dtype == kDtypeHalf ? Vector<Half, 1>{bits}[0] : Vector<BFloat16, 1>{bits}[0];
+// It has no branches, so that the loads of several operands are in flight together.
+FG_DEVICE float value_at(const PerChannel& operand, u32 sample, u32 channel, float if_absent) {
+  const u32 is_float = operand.dtype == kDtypeFloat;
+  const i64 offset = sample * operand.sample_stride + channel * operand.channel_stride;
+  const u16* source = static_cast<const u16*>(operand.data) + offset * (1 + is_float);
+  const u16 low = operand.data ? load_constant<2>(source).word[0] : 0;
+  const u16 high = operand.data ? load_constant<2>(source + is_float).word[0] : 0;
+  const float wide = bit_cast<float>(u32(high) << 16 | low * is_float);
+  return !operand.data ? if_absent : operand.dtype == kDtypeHalf ? half_to_float(low) : wide;
 }
 
-FG_DEVICE float value_at(const PerChannel& operand, u32 sample, u32 channel, float if_absent) {
-  if (!operand.data) return if_absent;
-  const i64 offset = sample * operand.sample_stride + channel * operand.channel_stride;
-  return number_at(operand.data, operand.dtype, offset);
+template <class T>
+FG_DEVICE void add_weights(float (&sums)[8], const Weight& weight, i64 start) {
+  Vector<T, 1> loaded[8];
+#pragma unroll
+  for (u32 c = 0; c < 8; ++c)
+    loaded[c] = Vector<T, 1>::load(weight.data, start + c * weight.channel_stride);
+#pragma unroll
+  for (u32 c = 0; c < 8; ++c) sums[c] += loaded[c][0];
 }
 
 // Adds up each thread's numbers in a fixed order, and gives all threads the totals.
 FG_DEVICE void sum_in_block(double (&numbers)[3]) {
   auto* table = reinterpret_cast<double(*)[3]>(shared_memory());
+#pragma unroll
   for (u32 i = 0; i < 3; ++i) {
     for (u32 mask = 1; mask < kWarpSize; mask *= 2) {
       Bits<8> other = bit_cast<Bits<8>>(numbers[i]);
@@ -30,6 +40,7 @@ FG_DEVICE void sum_in_block(double (&numbers)[3]) {
     if (thread_index() % kWarpSize == 0) table[thread_index() / kWarpSize][i] = numbers[i];
   }
   sync_block();
+#pragma unroll
   for (u32 i = 0; i < 3; ++i) {
     numbers[i] = 0;
     for (u32 warp = 0; warp < kPreparingThreads / kWarpSize; ++warp) numbers[i] += table[warp][i];
@@ -47,7 +58,7 @@ FG_DEVICE void write_coefficients(const Preparation& task, u32 block) {
   const auto added = [&](u32 channel) -> double { return value_at(task.norm_add, sample, channel, 0); };
   const double origin = bit_cast<Moments>(load_constant<16>(table)).centre + added(first);
   double totals[3] = {};  // the count, and the sum and squares of deviations from the origin
-#pragma unroll 4
+#pragma unroll 8
   for (u32 i = thread_index(); i < sizes.moment_rows * width; i += kPreparingThreads) {
     const Moments* source = table + i64(i / width) * sizes.channels + i % width;
     const auto part = bit_cast<Moments>(load_constant<16>(source));
@@ -77,13 +88,14 @@ FG_DEVICE void write_coefficients(const Preparation& task, u32 block) {
 }
 
 // What the store adds to a sample's channel, and the weight and bias of the RMS norm after it.
+template <class Element>
 FG_DEVICE void write_terms(const Preparation& task, u32 index) {
   const Sizes& sizes = task.sizes;
   const u32 width = sizes.parts * sizes.outputs_in_part;
   const u32 sample = index / width, channel = smaller(index % width, sizes.outputs - 1);
   if (sample >= sizes.samples) return;
   const float term = value_at(task.bias, 0, channel, 0) + value_at(task.add, sample, channel, 0);
-  store_rounded<float>(task.terms, index, term);
+  store_rounded<Element>(task.terms, index, term);
   if (sample == 0) {
     store_rounded<float>(task.affine, index, task.rms_gain * value_at(task.rms_weight, 0, channel, 1));
     store_rounded<float>(task.affine, width + index, value_at(task.rms_bias, 0, channel, 0));
@@ -123,9 +135,9 @@ FG_DEVICE void pack_weights(const Preparation& task, u32 index) {
   for (u32 down = 0; down <= is_double(y, phase / 2) && output < sizes.outputs; ++down) {
     for (u32 across = 0; across <= is_double(x, phase % 2); ++across) {
       const i64 tap = start + down * weight.row_stride + across * weight.column_stride;
-#pragma unroll
-      for (u32 c = 0; c < 8; ++c)
-        values[c] += number_at(weight.data, weight.dtype, tap + c * weight.channel_stride);
+      if (weight.dtype == kDtypeHalf) add_weights<Half>(values, weight, tap);
+      if (weight.dtype == kDtypeBfloat) add_weights<BFloat16>(values, weight, tap);
+      if (weight.dtype == kDtypeFloat) add_weights<float>(values, weight, tap);
     }
   }
   const u32 step = ((part * kPhases + phase) * sizes.time_taps + time) * chunks + chunk;
@@ -142,7 +154,7 @@ FG_DEVICE void preparation_kernel(const Preparation& task) {
   u32 block = block_index();
   if (block < sizes.samples * sizes.groups) return write_coefficients(task, block);
   block -= sizes.samples * sizes.groups;
-  if (block < sizes.term_blocks) return write_terms(task, block * kPreparingThreads + thread_index());
+  if (block < sizes.term_blocks) return write_terms<Element>(task, block * kPreparingThreads + thread_index());
   const u32 index = (block - sizes.term_blocks) * kPreparingThreads + thread_index();
   if (sizes.upsamples) return pack_weights<Element, true>(task, index);
   pack_weights<Element, false>(task, index);

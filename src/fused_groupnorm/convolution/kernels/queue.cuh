@@ -17,9 +17,9 @@ template <u32 kSlots>
 struct Queue {
   u64 filled[kSlots], emptied[kSlots];
 
-  FG_DEVICE void open(u32 filling_warps, u32 emptying_warps) {
+  FG_DEVICE void open(u32 fillers, u32 emptying_warps) {
     for (u32 slot = 0; slot < kSlots; ++slot) {
-      open_barrier(&filled[slot], filling_warps);
+      open_barrier(&filled[slot], fillers);
       open_barrier(&emptied[slot], emptying_warps);
     }
   }

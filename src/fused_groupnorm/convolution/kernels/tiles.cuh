@@ -14,14 +14,14 @@ template <class V>
 struct Shared {
   static constexpr u32 kTileWidth = 8 * V::kSquares;
   static constexpr u32 kHaloWidth = kTileWidth + 2, kHaloPixels = kHaloWidth * (kTileHeight + 2);
-  // Both pitches make eight neighbouring lanes meet all 32 banks.
   static constexpr u32 kSlicePitch = (kHaloPixels + 5) / 8 * 8 + 2;
+  // It is odd, so that the same slice of eight pixels meets all banks.
   static constexpr u32 kResultPitch = V::kOutputs / kSliceChannels + 1;
   static constexpr u32 kSide = V::kUpsamples ? 2 : 3;  // of the taps in a frame
   static constexpr u32 kPhases = V::kUpsamples ? 4 : 1;
 
-  // With pixels innermost, each tap reads the same matrix, started some pixels later.
-  Bits<16> inputs[V::kInputSlots][kChunkSlices][kSlicePitch];
+  // Each tap reads the same swizzled matrix, started some pixels later.
+  Bits<16> inputs[V::kInputSlots][(kHaloPixels + 7) / 8 * 8 + (V::kTrial & 16) / 2][kChunkSlices];
   Bits<16> weights[V::kWeightSlots][V::kTapsInSlot][kChunkSlices][V::kOutputs];
   Bits<16> results[kTileHeight][kTileWidth][kResultPitch];
   Queue<V::kInputSlots> input_queue;
@@ -60,11 +60,25 @@ FG_DEVICE Tile tile_at(u32 index, const Geometry& geometry) {
   return tile;
 }
 
-template <class Activation>
-FG_DEVICE Activation activation_with(float negative_slope) {
-  if constexpr (kSameType<Activation, LeakyReLU<float>>) {
-    return {negative_slope};
-  } else {
-    return {};
+// An activation for 16-bit results. `value` takes its argument times kGain, which the caller folds
+// into its coefficients: warps that run beside the tensor cores get only every fourth cycle.
+template <class Element, class Activation>
+struct Quick {
+  static constexpr float kGain = 1;
+
+  FG_DEVICE static float value(float z, float negative_slope) {
+    if constexpr (kSameType<Activation, LeakyReLU<float>>) {
+      return Activation{negative_slope}.value(z);
+    } else {
+      return Activation::value(z);
+    }
   }
-}
+};
+
+// This form cancels in the negative tail, but by less than bfloat16 rounds z in stock.
+template <>
+struct Quick<BFloat16, SiLU<float>> {
+  static constexpr float kGain = 0.5f;
+
+  FG_DEVICE static float value(float half, float) { return half * quick_tanh(half) + half; }
+};

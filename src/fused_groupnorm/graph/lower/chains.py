@@ -66,7 +66,8 @@ def _take(program: Program, conv: Node) -> bool:
         and has_convolution_kernel(result.device)
     ):
         return False
-    geometry: Geometry = outputs, taps[0] if len(taps) == 3 else 1, upsamples, padding
+    norms = _norm_of(input) is not None, any(name_of(user) in (NORM, SUM) for user in conv.users)
+    geometry: Geometry = outputs, taps[0] if len(taps) == 3 else 1, upsamples, padding, norms
     folded = given["weight"]
     program.retarget(conv, chained_ops.convolution, input, weight, bias, geometry)
     if upsamples:
@@ -108,8 +109,8 @@ def _chain_to_input(program: Program, conv: Node) -> None:
             conv.kwargs = {"pad": tuple(pad), "pad_mode": mode}
             program.remove(source)
         return
-    norm = input_of(source) if name_of(source) == "getitem" else source
-    if name_of(norm) != NORM or result_of(norm, 0) is not source or known(norm).requires_grad:
+    norm = _norm_of(source)
+    if norm is None or known(norm).requires_grad:
         return
     call = NormCall.of(norm)
     # The norm's own input counts, since the sum that it returns may be changed in place.
@@ -150,10 +151,13 @@ def _chain_to_reader(program: Program, conv: Node) -> None:
 
 def norm_before(conv: Node) -> Node | None:
     """The norm that is chained to the convolution's input."""
-    source = input_of(conv)
-    norm: Node = input_of(source) if name_of(source) == "getitem" else source
-    is_chained = name_of(norm) == NORM and NormCall.of(norm).reader and result_of(norm, 0) is source
-    return norm if is_chained else None
+    norm = _norm_of(input_of(conv))
+    return norm if norm and NormCall.of(norm).reader else None
+
+
+def _norm_of(output: Node) -> Node | None:
+    norm: Node = input_of(output) if name_of(output) == "getitem" else output
+    return norm if name_of(norm) == NORM and result_of(norm, 0) is output else None
 
 
 def _terms_of(user: Node, conv: Node) -> dict[str, Any] | None:

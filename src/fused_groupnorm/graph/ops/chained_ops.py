@@ -182,7 +182,7 @@ def _padded(input: Tensor, pad: tuple[int, ...], pad_mode: str) -> Tensor:
 
 
 def by_pytorch(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    _, time_taps, upsamples, padding = geometry
+    _, time_taps, upsamples, padding, _ = geometry
     if input.dim() == 4:
         if upsamples:
             return conv_ops.upsampling_convolution(input, weight, bias)

@@ -15,9 +15,9 @@ from ...convolution.plan import Fusion, Plan
 from ...jit import devices
 from ...norm.spec.form import GROUP
 
-# Output channels, taps in time, whether it upsamples, and its own zeros in time, height and width.
-# It is a plain tuple, which costs a graph nothing to pass.
-Geometry = tuple[int, int, bool, tuple[int, int, int]]
+# Output channels, taps in time, whether it upsamples, its own zeros in time, height and width, and
+# whether a norm comes before it and after it. It is a plain tuple, which costs a graph nothing.
+Geometry = tuple[int, int, bool, tuple[int, int, int], tuple[bool, bool]]
 
 _REMEMBERED = 4096
 
@@ -38,7 +38,7 @@ def layer_for(
     front_frames: int = 0,
 ) -> Layer | None:
     """The convolution of a tensor with these frames and padding, if our kernel should run it."""
-    outputs, time_taps, upsamples, own = geometry
+    outputs, time_taps, upsamples, own, norms = geometry
     sizes = (shape[2] + front_frames if len(shape) == 5 else 1), *shape[-2:]
     amounts = *pad, *(0,) * (6 - len(pad))
     axes = []
@@ -51,8 +51,8 @@ def layer_for(
         )
     frames, rows, columns = axes
     layer = Layer(shape[0], shape[1], outputs, frames, rows, columns, time_taps, upsamples)
-    is_wanted = layer.is_supported and planner.pays(layer, devices.open_device(device).limits)
-    return layer if is_wanted else None
+    limits = devices.open_device(device).limits
+    return layer if layer.is_supported and planner.pays(layer, *norms, limits) else None
 
 
 @functools.lru_cache(_REMEMBERED)
