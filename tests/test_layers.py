@@ -24,7 +24,15 @@ LAYERS = [
         "graph.phases",
     ),
     *("graph.checks", "graph.protect", "graph.lower", "graph.lay_out", "graph.absorb"),
-    *("graph.find", "graph.clean", "graph.program", "graph.targets", "graph.analysis", "graph.ops"),
+    *(
+        "graph.find",
+        "graph.clean",
+        "graph.program",
+        "graph.own_convolutions",
+        "graph.targets",
+        "graph.analysis",
+        "graph.ops",
+    ),
     *("graph", "channels_last", "recomputation", "report"),
     *("kernelbench", "modules", "explanation", "tiles", "tuning", "rms_norm", "functional"),
     *(

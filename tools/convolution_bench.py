@@ -4,7 +4,7 @@
     python tools/convolution_bench.py --sweep --csv all.csv  # checks the planner's choices
 
 Each layer has a norm, SiLU, a bias and a residual. "ours" does them all, and gathers the next
-norm's moments, or for Wan applies the next RMS norm. "separate" is our norm's kernel and then cuDNN.
+norm's moments, or for Wan applies the next RMS norm. "separate" is our norm's kernel and cuDNN.
 Both take the weight as a model stores it. "cudnn" is the convolution alone, with its weight ready.
 """
 
@@ -163,8 +163,8 @@ class Operands:
         norm = (lambda: self.input) if self.layer.upsamples else self.norm(self.input)
         return lambda: self.convolution(norm(), self.weight)
 
-    def kernel(self, fusion, plan=None):
-        plan = plan or planner.best_plan(self.layer, fusion, self.limits)
+    def kernel(self, fusion):
+        plan = planner.best_plan(self.layer, fusion, self.limits)
         groups = min(32, self.layer.channels // 4)
         before = GroupNorm(self.moments, groups, 1e-6, SILU, *self.affine)
         load = Load(self.input, None, before if fusion.normalises_input else None)
@@ -204,8 +204,8 @@ def main():
     gpu = devices.open_device(devices.default_device())
     layers = list(dict.fromkeys(real_layers())) if options.sweep else PUBLISHED
     kinds = [(layer, fusion) for layer in layers for fusion in (Fusion(), whole_fusion(layer))]
-    plans = [(planner.best_plan(*kind, gpu.limits), kind[1]) for kind in kinds]
-    load_kernels((each for plan in plans for each in launch.launches(*plan, DTYPE)), gpu)
+    plans = [planner.best_plan(*kind, gpu.limits) for kind in kinds]
+    load_kernels((each for plan in plans for each in launch.launches(plan, DTYPE)), gpu)
     sides = "cudnn", "norm", "separate", "bare", "ours"
     with open(options.csv, "w", buffering=1, newline="") as file:
         writer = csv.writer(file, lineterminator="\n")

@@ -3,7 +3,8 @@
 set -uo pipefail
 cd "$(dirname "$0")/.."
 
-tests=(python -m pytest -q -p no:cacheprovider -m stress tests/norm/kernels/test_sanitized.py)
+tests=(python -m pytest -q -p no:cacheprovider -m stress -k sanitized
+  tests/norm/kernels/test_sanitized.py tests/convolution/test_convolution_stress.py)
 "${tests[@]}" -n 8 || exit 1 # compiles the kernels once
 
 # PyTorch's allocator would hide an overrun inside one of its large blocks.

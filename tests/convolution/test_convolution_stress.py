@@ -1,4 +1,4 @@
-"""Long runs of the convolution on a GPU. tools/sanitize.sh takes those with "sanitized" in their name."""
+"""Long runs of the convolution on a GPU. tools/sanitize.sh takes the "sanitized" ones."""
 
 import pytest
 import torch

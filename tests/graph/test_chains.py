@@ -130,6 +130,31 @@ def test_padding_modes(mode):
     assert (result.calls, result.norms) == (["moments", "norm moments", "norm residual"], [])
 
 
+def test_padding_that_is_called_same():
+    assert len(compare(Layers(block, padding="same"), given(IMAGES)).calls) == 3
+
+
+@pytest.mark.gpu
+def test_more_than_2_to_the_31_elements():
+    """A tensor that repeats downwards has nearly the statistics of some of its periods."""
+
+    def upsampled_block(m, x):
+        h = m.first(F.interpolate(x, scale_factor=2))
+        return m.shortcut(h) + m.third(F.silu(m.other_norm(m.second(F.silu(m.norm(h))))))
+
+    stock = Layers(upsampled_block)
+    stock.shortcut = nn.Conv2d(32, 32, 1)
+    model = copy.deepcopy(prepared(stock).to(BF16))
+    fuse(model, graph=True)
+    period = torch.randn(1, 8, 4100, 32, device=DEVICE, dtype=BF16)
+    with torch.no_grad(), kernel_calls() as calls:
+        ours = model(period.repeat(1, 513, 1, 1).movedim(-1, 1))
+        wanted = stock(period.repeat(1, 16, 1, 1).movedim(-1, 1))[:, :, -32:].float()
+    assert ours.numel() > 2**31
+    assert calls == ["upsampling moments", "norm moments", "norm residual"]
+    assert (ours[:, :, -32:] - wanted).norm() < 0.02 * wanted.norm()
+
+
 def test_autocast():
     def run(model, dtype):
         return given_input(model, torch.float32)

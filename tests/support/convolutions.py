@@ -9,12 +9,7 @@ import torch.nn.functional as F
 from fused_groupnorm.convolution import launch, planner
 from fused_groupnorm.convolution.layer import Axis, Layer
 from fused_groupnorm.convolution.operands import GroupNorm, Load, RmsNorm, Store
-from fused_groupnorm.convolution.plan import Plan
 from fused_groupnorm.norm.spec.activations import Activation, activate
-
-from hardware import GPUS
-
-H100 = GPUS["H100"]
 
 
 def image(channels, outputs, height=18, width=20, samples=1, pad_mode="constant", **options):
@@ -55,7 +50,7 @@ class Call:
         deviation = (9 * layer.channels * layer.time_taps) ** -0.5
         self.weight = (torch.randn(layer.outputs, *taps) * deviation).to(dtype).to(device)
         self.bias = self.new(layer.outputs)
-        self.norm, self.store, self.choose_tiling = None, Store(), lambda tilings: tilings[0]
+        self.norm, self.store, self.choose_plan = None, Store(), lambda plans: plans[0]
 
     def with_sum(self):
         sizes = self.layer.samples, self.layer.outputs
@@ -85,8 +80,8 @@ class Call:
 
     def run(self):
         load = Load(self.input, self.front, self.norm)
-        tilings = list(planner.tilings(self.layer, launch.fusion_of(load, self.store), H100))
-        self.plan = Plan(self.layer, self.choose_tiling(tilings), self.blocks)
+        plans = planner.plans(self.layer, launch.fusion_of(load, self.store), self.blocks)
+        self.plan = self.choose_plan(plans)
         return launch.convolve(self.plan, load, self.weight, self.bias, self.store)
 
     def check(self):
@@ -168,7 +163,7 @@ def random_chain(seed, device, **options):
         upsamples = may_upsample and rng.random() < 0.25
         layer = Layer(samples, channels, outputs, frames, *sides, time_taps, upsamples)
         made = Call(layer, device, dtype, cached, rng.choice([1, 3, 7, 132]), **options)
-        made.choose_tiling = rng.choice
+        made.choose_plan = rng.choice
         return made.with_sum() if outputs > 16 and rng.random() < 0.6 else made
 
     widths = 32, 64, 96, 128, 160, 192, 256, 384

@@ -1,8 +1,7 @@
 """Has the package take CPU tensors for GPU ones, with PyTorch's ops in place of the kernels."""
 
 from fused_groupnorm import compat
-from fused_groupnorm.graph import warm_up
-from fused_groupnorm.graph.lower import chains
+from fused_groupnorm.graph import targets, warm_up
 from fused_groupnorm.jit import devices
 from fused_groupnorm.norm.execution import dispatch
 
@@ -19,6 +18,6 @@ def install(set_attribute):
     set_attribute(devices, "KERNEL_DEVICE_TYPES", (*devices.KERNEL_DEVICE_TYPES, "cpu"))
     set_attribute(dispatch.Call, "__init__", without_kernels)
     set_attribute(warm_up, "compile_kernels", lambda *_: None)
-    set_attribute(chains, "has_convolution_kernel", lambda _: False)
+    set_attribute(targets, "has_convolution_kernel", lambda _: False)
     set_attribute(compat, "CAN_MULTIPLY_IN_FLOAT32", False)
     dispatch.forget_calls()

@@ -30,10 +30,13 @@ _convolution_buffer = ParameterBuffer(variant.Parameters)
 
 
 def convolve(plan: Plan, load: Load, weight: Tensor, bias: Tensor | None, store: Store) -> Results:
-    """Runs the formula of operands.py. Raises KernelError if a kernel cannot be compiled."""
-    assert plan.layer.outputs > FEW_OUTPUTS or store[1:] == (None, False, None)
+    """Runs the formula of operands.py, with a plan for ``fusion_of`` these operands.
+
+    Raises KernelError if a kernel cannot be compiled.
+    """
+    assert plan.layer.outputs > FEW_OUTPUTS or store.residual is None
     input, groups = load.input, load.norm.groups if load.norm else 0
-    launcher = _launcher(plan, fusion_of(load, store), input.dtype, input.device, groups)
+    launcher = _launcher(plan, input.dtype, input.device, groups)
     return launcher.run(load, weight, bias, store)
 
 
@@ -48,15 +51,13 @@ def fusion_of(load: Load, store: Store) -> Fusion:
     )
 
 
-def launches(
-    plan: Plan, fusion: Fusion, dtype: torch.dtype, groups: int = 0
-) -> tuple[KernelLaunch, KernelLaunch]:
+def launches(plan: Plan, dtype: torch.dtype, groups: int = 0) -> tuple[KernelLaunch, KernelLaunch]:
     """The preparation and the convolution."""
     blocks = plan.layer.samples * groups + _term_blocks(plan)
     blocks += -(-_packed_elements(plan) // (_SLICE_CHANNELS * PREPARING_THREADS))
     table_bytes = PREPARING_THREADS // WARP_SIZE * _BYTES_FOR_A_WARPS_SUMS
     preparation = variant.PreparationVariant(dtype), blocks, PREPARING_THREADS, table_bytes
-    kernel = variant.ConvolutionVariant(dtype, plan.tiling, plan.layer.upsamples, fusion)
+    kernel = variant.ConvolutionVariant(dtype, plan.tiling)
     grid = plan.parts * plan.blocks_per_part, BLOCK_THREADS, plan.tiling.shared_bytes
     return KernelLaunch(*preparation, dependent=True), KernelLaunch(kernel, *grid, dependent=True)
 
@@ -64,17 +65,18 @@ def launches(
 class _Launcher:
     """All that calls of one plan have in common."""
 
-    def __init__(
-        self, plan: Plan, fusion: Fusion, dtype: torch.dtype, device: torch.device, groups: int
-    ) -> None:
+    def __init__(self, plan: Plan, dtype: torch.dtype, device: torch.device, groups: int) -> None:
         self._plan, self._dtype, self._groups = plan, dtype, groups
         self._device, self._allocate = devices.open_device(device), allocator(device)
-        self._launches = launches(plan, fusion, dtype, groups)
+        self._launches = launches(plan, dtype, groups)
         self._starts: dict[Hashable, list[Start]] = {}  # by stream
         self._geometry = functools.cache(functools.partial(_geometry, plan))
         self._sizes = functools.cache(functools.partial(_sizes, plan, groups))
         layer, width = plan.layer, plan.parts * plan.tiling.outputs
-        self._frames, self._layout = layer.grid[0], functools.cache(functools.partial(_layout, layer))
+        self._frames, self._layout = (
+            layer.grid[0],
+            functools.cache(functools.partial(_layout, layer)),
+        )
         shape = layer.samples, plan.moment_rows, layer.outputs * _NUMBERS_IN_MOMENTS
         self._moments_layout = shape, (shape[1] * shape[2], shape[2], 1)
         # One allocation holds the packed weights, and then three small tables.

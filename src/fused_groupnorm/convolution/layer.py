@@ -54,13 +54,9 @@ class Layer(NamedTuple):
         return frames, rows << self.upsamples, columns << self.upsamples
 
     @property
-    def side(self) -> int:
-        """Of the square of input pixels that one result reads in a frame."""
-        return 2 if self.upsamples else SIDE
-
-    @property
     def taps(self) -> int:
-        return self.side**2
+        """How many input pixels of a frame one result reads."""
+        return 4 if self.upsamples else SIDE * SIDE
 
     @property
     def phases(self) -> int:

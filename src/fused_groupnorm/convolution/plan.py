@@ -10,15 +10,20 @@
 from typing import NamedTuple
 
 from ..jit.limits import WARP_SIZE
-from .layer import CHUNK_CHANNELS, Layer
+from .layer import CHUNK_CHANNELS, FEW_OUTPUTS, Layer
 
 TILE_HEIGHT = 16
 BLOCK_THREADS = 512
 EVEN_REGISTERS = 128  # of each thread, at launch
 MULTIPLYING_WARPS = 8
-HELPING_WARPS = 7  # they load or store. One more streams the weights
+PART_WIDTHS = 128, 96, 64, 32, FEW_OUTPUTS
+INPUT_SLOTS = 4  # two that are being copied, one that is normalised, and one that is multiplied
 
+_HELPING_WARPS = 7  # they load or store. One more streams the weights
+_SHARED_BYTES = 227 * 1024  # that a block can have on sm_90
 _SLICE_CHANNELS, _VECTOR_BYTES, _BARRIER_BYTES = 8, 16, 8
+_CHUNK_SLICES = CHUNK_CHANNELS // _SLICE_CHANNELS
+_MOST_WEIGHT_SLOTS = 6
 _REGISTERS_BESIDE_SUMS, _REGISTERS_TO_COPY, _REGISTERS_TO_NORMALISE = 32, 64, 80
 
 
@@ -35,13 +40,13 @@ class Fusion(NamedTuple):
 class Tiling(NamedTuple):
     """The part of a plan that is compiled in."""
 
-    outputs: int  # in a part
-    squares: int
-    loading_warps: int
-    input_slots: int
-    weight_slots: int
-    taps_in_slot: int
-    trial: int = 0
+    outputs: int  # of a part
+    upsamples: bool
+    fusion: Fusion
+
+    @property
+    def squares(self) -> int:
+        return 2 if self.outputs > 32 else 4
 
     @property
     def width(self) -> int:
@@ -52,33 +57,47 @@ class Tiling(NamedTuple):
         return (self.width + 2) * (TILE_HEIGHT + 2)
 
     @property
+    def loading_warps(self) -> int:
+        return 4 if self.fusion.normalises_input else 3
+
+    @property
     def storing_warps(self) -> int:
-        return HELPING_WARPS - self.loading_warps
+        return _HELPING_WARPS - self.loading_warps
 
     @property
     def lanes_per_pixel(self) -> int:
         """Of a storing warp. A power of two, so that they can add up by shuffles."""
         return 1 << (self.outputs // _SLICE_CHANNELS - 1).bit_length()
 
-    def registers(self, fusion: Fusion) -> tuple[int, int, int]:
-        """Of a thread that multiplies, and of one in each of the other two warpgroups."""
-        multiplying = max(self.squares * self.outputs // 2 + _REGISTERS_BESIDE_SUMS, EVEN_REGISTERS)
-        rest = 4 * EVEN_REGISTERS - 2 * multiplying
-        loading = _REGISTERS_TO_NORMALISE if fusion.normalises_input else _REGISTERS_TO_COPY
-        if self.loading_warps > 4 or multiplying == EVEN_REGISTERS:
-            loading = rest // 2
-        if self.squares > 2 and fusion.normalises_input:
-            loading = rest // 2
-        return multiplying, loading, rest - loading
+    @property
+    def multiplying_registers(self) -> int:
+        return max(self.squares * self.outputs // 2 + _REGISTERS_BESIDE_SUMS, EVEN_REGISTERS)
+
+    @property
+    def loading_registers(self) -> int:
+        if self.multiplying_registers == EVEN_REGISTERS:
+            return EVEN_REGISTERS
+        return _REGISTERS_TO_NORMALISE if self.fusion.normalises_input else _REGISTERS_TO_COPY
+
+    @property
+    def storing_registers(self) -> int:
+        return 4 * EVEN_REGISTERS - 2 * self.multiplying_registers - self.loading_registers
+
+    @property
+    def weight_slots(self) -> int:
+        slots = range(1, _MOST_WEIGHT_SLOTS + 1)
+        return max(count for count in slots if self._bytes_with(count) <= _SHARED_BYTES)
 
     @property
     def shared_bytes(self) -> int:
         """The size of ``Shared`` in kernels/tiles.cuh, which the kernel asserts."""
-        slices = CHUNK_CHANNELS // _SLICE_CHANNELS
-        inputs = self.input_slots * slices * (-(-self.halo_pixels // 8) * 8 + (self.trial & 16) // 2)
-        weights = self.weight_slots * self.taps_in_slot * slices * self.outputs
+        return self._bytes_with(self.weight_slots)
+
+    def _bytes_with(self, weight_slots: int) -> int:
+        inputs = INPUT_SLOTS * -(-self.halo_pixels // 8) * 8 * _CHUNK_SLICES
+        weights = weight_slots * (2 if self.upsamples else 3) * _CHUNK_SLICES * self.outputs
         results = TILE_HEIGHT * self.width * (self.outputs // _SLICE_CHANNELS + 1)
-        barriers = 2 * (self.input_slots + self.weight_slots + 1)
+        barriers = 2 * (INPUT_SLOTS + weight_slots + 1)
         return (inputs + weights + results) * _VECTOR_BYTES + barriers * _BARRIER_BYTES
 
 

@@ -11,7 +11,14 @@ from ..jit.structs import DOUBLE, FLOAT, I64, READ, U32, WRITTEN, Struct
 from ..norm.spec.activations import DEFINITIONS
 from ..norm.spec.form import PAD_MODES
 from .layer import CHUNK_CHANNELS, FEW_OUTPUTS
-from .plan import BLOCK_THREADS, EVEN_REGISTERS, MULTIPLYING_WARPS, TILE_HEIGHT, Fusion, Tiling
+from .plan import (
+    BLOCK_THREADS,
+    EVEN_REGISTERS,
+    INPUT_SLOTS,
+    MULTIPLYING_WARPS,
+    TILE_HEIGHT,
+    Tiling,
+)
 
 CAPABILITY = 90
 PREPARING_THREADS = 256
@@ -68,7 +75,7 @@ _CONSTANTS = {
     "CHUNK_CHANNELS": CHUNK_CHANNELS,
     "FEW_OUTPUTS": FEW_OUTPUTS,
     "TILE_HEIGHT": TILE_HEIGHT,
-    "BLOCK_THREADS": BLOCK_THREADS,
+    "INPUT_SLOTS": INPUT_SLOTS,
     "EVEN_REGISTERS": EVEN_REGISTERS,
     "MULTIPLYING_WARPS": MULTIPLYING_WARPS,
     "PREPARING_THREADS": PREPARING_THREADS,
@@ -77,6 +84,11 @@ _CONSTANTS = {
     "DTYPE_FLOAT": OPERAND_DTYPES[torch.float32],
     **{f"PAD_{mode}": number for number, mode in enumerate(PAD_MODES)},
 }
+_COMPILED_IN = (
+    *("outputs", "upsamples", "squares", "lanes_per_pixel", "weight_slots", "shared_bytes"),
+    *("loading_warps", "storing_warps"),
+    *("multiplying_registers", "loading_registers", "storing_registers"),
+)
 _KERNELS = Path(__file__).parent / "kernels"
 _CONVOLUTION = Library(_KERNELS, Parameters, _CONSTANTS, CAPABILITY)
 _PREPARATION = Library(_KERNELS, Preparation, _CONSTANTS, CAPABILITY)
@@ -85,19 +97,14 @@ _PREPARATION = Library(_KERNELS, Preparation, _CONSTANTS, CAPABILITY)
 class ConvolutionVariant(NamedTuple):
     dtype: torch.dtype
     tiling: Tiling
-    upsamples: bool
-    fusion: Fusion
 
     def library(self) -> Library:
         return _CONVOLUTION
 
     def source(self) -> str:
-        tiling, fusion = self.tiling, self.fusion
-        derived = "storing_warps", "lanes_per_pixel", "shared_bytes"
-        numbers = {name: getattr(tiling, name) for name in (*tiling._fields, *derived)}
-        roles = (f"{role}_registers" for role in ("multiplying", "loading", "storing"))
-        numbers |= dict(zip(roles, tiling.registers(fusion), strict=True))
-        numbers |= {"upsamples": self.upsamples, "gathers_moments": fusion.gathers_moments}
+        fusion = self.tiling.fusion
+        numbers = {name: getattr(self.tiling, name) for name in _COMPILED_IN}
+        numbers["gathers_moments"] = fusion.gathers_moments
         constants = "".join(
             f"  static constexpr u32 k{name.title().replace('_', '')} = {value:d};\n"
             for name, value in numbers.items()

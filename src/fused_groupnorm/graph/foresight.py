@@ -22,7 +22,6 @@ class Taken(NamedTuple):
     """A convolution that our kernel will run."""
 
     plan: Plan
-    fusion: Fusion
     adds_residual: bool
 
 
@@ -46,7 +45,7 @@ class Foresight:
                 fusion = fusion._replace(normalises_result=True, store_activation=activation)
             fusion = fusion._replace(gathers_moments=route is Route.ON_LOAD)
             plan = routes.plan_for(layer, fusion, known(conv).device)
-            taken[conv] = Taken(plan, fusion, bool(after and after.kwargs.get("residual")))
+            taken[conv] = Taken(plan, bool(after and after.kwargs.get("residual")))
         return taken
 
     def route(self, norm: Node) -> Route:

@@ -115,7 +115,7 @@ def _launches(
 ) -> Iterator[KernelLaunch]:
     foresight = Foresight([n for n, _ in nodes if n.target is chained_ops.convolution], resize)
     for conv, taken in foresight.convolutions().items():  # first, since they take longest
-        yield from launches(taken.plan, taken.fusion, known(conv).dtype)
+        yield from launches(taken.plan, known(conv).dtype)
     problems: set[Problem] = set()
     for node, is_channels_last in nodes:
         if node.target is attention_ops.wide_attention:

@@ -1,7 +1,6 @@
 """NVRTC builds the kernels for every supported GPU. None is needed for that."""
 
 import importlib.util
-import inspect
 import itertools
 import re
 import subprocess
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from spills import spilled_bytes
 
 from fused_groupnorm.cli.bench.cases import scorecard
 from fused_groupnorm.cli.bench.precompile import variants_of
@@ -36,7 +36,6 @@ from fused_groupnorm.norm.planner.problem import (
 from fused_groupnorm.norm.planner.ranking import candidates
 from fused_groupnorm.norm.spec.activations import DEFINITIONS
 
-from build_cache import cached
 from hardware import BY_ARCHITECTURE
 from ways import WAYS, way_of
 
@@ -49,26 +48,6 @@ every_architecture = pytest.mark.parametrize(
 def _needs_nvrtc():
     if torch.version.cuda is None:
         pytest.skip("a CPU build of PyTorch brings no NVRTC")
-
-
-def spilled_bytes(variant, architecture):
-    if compiler.target_for(architecture) != f"sm_{architecture}":
-        pytest.skip("this NVRTC is older than the architecture")
-    options = "-Xptxas=-v", "--minimal"  # the same code, a little sooner
-
-    def make(folder):
-        binary, log = compiler.compile_source(
-            variant.source(), LIBRARY, f"sm_{architecture}", *options
-        )
-        assert binary.startswith(b"\x7fELF")
-        (folder / "log").write_text(log)
-        return folder / "log"
-
-    sources = {"kernel.cu": variant.source(), **LIBRARY.headers}
-    setting = inspect.getsource(compiler), compiler.nvrtc_version(), architecture, options
-    log = cached(sources, setting, make).read_text()
-    assert "warning" not in log, log
-    return max(int(size) for size in re.findall(r"(\d+) bytes (?:spill stores|stack frame)", log))
 
 
 @every_architecture

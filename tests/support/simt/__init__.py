@@ -39,7 +39,7 @@ class Simulator:
         self.capability = capability  # 90 has the graph pass use the convolution kernel
         self.limits = limits
         self.capacity = capacity or limits  # what it can run, if a test plans for more
-        self.headers = headers  # in place of those of a kernel's library
+        self.headers = headers  # in place of their namesakes in a kernel's library
         self.prelude = f"#define SIMT_ASYNC_COPIES {async_copies:d}\n"
         self.last_blocks = last_blocks  # if given, only so many run
         self.launches = 0
@@ -67,7 +67,7 @@ class Simulator:
         if launch.variant not in self._kernels:
             library = build.kernel(
                 self.prelude + launch.variant.source(),
-                self.headers or launch.variant.library().headers,
+                {**launch.variant.library().headers, **(self.headers or {})},
             )
             self._kernels[launch.variant] = ctypes.c_char.in_dll(library, ENTRY_POINT)
         kernel = ctypes.addressof(self._kernels[launch.variant])

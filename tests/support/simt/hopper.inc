@@ -36,7 +36,8 @@ void read_row(float (&row)[16], unsigned long long matrix, unsigned index, bool 
 void compute(const Product& product) {
   const unsigned lane = place.thread % kWarp, first_row = place.thread / kWarp % 4 * 16 + lane / 4;
   float left[2][16], right[16];
-  for (unsigned j = 0; j < 2; ++j) read_row(left[j], product.left, first_row + 8 * j, product.is_half);
+  for (unsigned j = 0; j < 2; ++j)
+    read_row(left[j], product.left, first_row + 8 * j, product.is_half);
   for (int column = 0; column < product.count / 2; ++column) {
     read_row(right, product.right, column / 2 * 8 + lane % 4 * 2 + column % 2, product.is_half);
     for (unsigned j = 0; j < 2; ++j) {

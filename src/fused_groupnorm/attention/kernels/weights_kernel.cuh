@@ -55,7 +55,8 @@ FG_DEVICE void weights_kernel(const Parameters& parameters) {
     for (u32 i = 0; i < kWidth; ++i) largest = larger(largest, score(scores, column, i));
   });
   largest = merge_in_block(largest, table, larger);
-  if (largest == minus_infinity) largest = 0;  // a row that is all masked gives zeros, as in PyTorch
+  if (largest == minus_infinity)
+    largest = 0;  // a row that is all masked gives zeros, as in PyTorch
 
   for_each_vector([&](const Scores& scores, u32 column) {
     float weights[kWidth];
@@ -65,6 +66,8 @@ FG_DEVICE void weights_kernel(const Parameters& parameters) {
     store(static_cast<Element*>(parameters.weights) + row + column,
           Vector<Element, kWidth>::rounded(weights).bits);
   });
-  sum = merge_in_block(sum, table + kBlockThreads / kWarpSize, [](float a, float b) { return a + b; });
-  if (thread_index() == 0) store_rounded<float>(parameters.shares, block_index(), sum ? 1 / sum : 0);
+  sum = merge_in_block(sum, table + kBlockThreads / kWarpSize,
+                       [](float a, float b) { return a + b; });
+  if (thread_index() == 0)
+    store_rounded<float>(parameters.shares, block_index(), sum ? 1 / sum : 0);
 }

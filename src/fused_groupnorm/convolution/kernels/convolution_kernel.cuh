@@ -17,19 +17,6 @@ FG_DEVICE void set_registers() {
   if constexpr (kCount < kEvenRegisters) give_up_registers<kCount>();
 }
 
-// Runs the roles of warps kFirst to kFirst + 3, which are one warpgroup.
-template <class V, u32 kFirst>
-FG_DEVICE void help(const Parameters& parameters, Shared<V>& shared, u32 warp) {
-  constexpr u32 kWeightWarp = kMultiplyingWarps + V::kLoadingWarps, kLast = kFirst + 3;
-  if (kFirst < kWeightWarp && warp < kWeightWarp) {
-    InputLoader<V>(parameters, shared, thread_index() - kMultiplyingWarps * kWarpSize).run();
-  } else if (kLast > kWeightWarp && warp > kWeightWarp) {
-    Storer<V>(parameters, shared, warp - kWeightWarp - 1).run();
-  } else if (kFirst <= kWeightWarp && kWeightWarp <= kLast && thread_index() % kWarpSize == 0) {
-    load_weights<V>(parameters, shared);
-  }
-}
-
 template <class V>
 FG_DEVICE void convolution_kernel(const Parameters& parameters) {
   static_assert(sizeof(Shared<V>) == V::kSharedBytes);
@@ -48,14 +35,26 @@ FG_DEVICE void convolution_kernel(const Parameters& parameters) {
   wait_for_previous_kernel();
   let_dependent_kernel_start();
 
+  // The warp after the loading ones streams the weights. It may be in either warpgroup.
+  constexpr u32 kWeightWarp = kMultiplyingWarps + V::kLoadingWarps;
+  constexpr u32 kLastGroup = kMultiplyingWarps + 4;
+  const bool is_leader = thread_index() % kWarpSize == 0;
   if (warp < kMultiplyingWarps) {
     set_registers<V::kMultiplyingRegisters>();
     multiply_tiles<V>(parameters.geometry, shared, warp);
-  } else if (warp < kMultiplyingWarps + 4) {
+  } else if (warp < kLastGroup) {
     set_registers<V::kLoadingRegisters>();
-    help<V, kMultiplyingWarps>(parameters, shared, warp);
+    if (kWeightWarp >= kLastGroup || warp < kWeightWarp) {
+      InputLoader<V>(parameters, shared, thread_index() - kMultiplyingWarps * kWarpSize).run();
+    } else if (is_leader) {
+      load_weights<V>(parameters, shared);
+    }
   } else {
     set_registers<V::kStoringRegisters>();
-    help<V, kMultiplyingWarps + 4>(parameters, shared, warp);
+    if (kWeightWarp < kLastGroup || warp > kWeightWarp) {
+      Storer<V>(parameters, shared, warp - kWeightWarp - 1).run();
+    } else if (is_leader) {
+      load_weights<V>(parameters, shared);
+    }
   }
 }

@@ -62,10 +62,10 @@ FG_DEVICE void copy_bulk(void* target, const void* source, u32 bytes, u64* barri
 
 // Like copy_async, but it writes zeros and reads nothing unless `is_inside`.
 FG_DEVICE void copy_or_clear_async(Bits<16>* target, const void* source, bool is_inside) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
-                   shared_address(target)),
-               "l"(source), "r"(is_inside ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
+      "l"(source), "r"(is_inside ? 16 : 0)
+      : "memory");
 }
 
 // Arrives at the barrier once all this thread's copies have landed. The thread goes on at once.
@@ -83,10 +83,10 @@ FG_DEVICE void publish_shared_writes() {
 // Lane 8 * i + j gives the address of row j of matrix i.
 FG_DEVICE void store_matrices(Bits<16>* row, const Bits<16>& pairs) {
   auto& w = pairs.word;
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                   shared_address(row)),
-               "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
-               : "memory");
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+      : "memory");
 }
 
 // ---- Registers. All four warps of a warpgroup must ask for the same number.
@@ -129,12 +129,13 @@ FG_DEVICE u64 describe_swizzled_matrix(const Bits<16>* start, u32 block_pitch) {
 #define FG_SUMS_48 FG_SUMS_32, FG_SIXTEEN(32)
 #define FG_SUMS_64 FG_SUMS_48, FG_SIXTEEN(48)
 // The inputs are listed as outputs, so that they come first and the sums' numbers are fixed.
-#define FG_PRODUCT(columns, count, types)                                              \
-  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %2, 0;"                           \
-               "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." types           \
-               " {" FG_NAMES_##count "}, %0, %1, adds, 1, 1, 0, 0; }"                  \
-               : "+l"(left), "+l"(right), "+r"(adds), FG_SUMS_##count)
-#define FG_PRODUCT_IF(columns, count)                                                  \
+#define FG_PRODUCT(columns, count, types)                                                 \
+  asm volatile(                                                                           \
+      "{ .reg .pred adds; setp.ne.b32 adds, %2, 0;"                                       \
+      "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." types " {" FG_NAMES_##count \
+      "}, %0, %1, adds, 1, 1, 0, 0; }"                                                    \
+      : "+l"(left), "+l"(right), "+r"(adds), FG_SUMS_##count)
+#define FG_PRODUCT_IF(columns, count)                                                         \
   if constexpr (kCount == count && kSameType<T, Half>) FG_PRODUCT(columns, count, "f16.f16"); \
   if constexpr (kCount == count && kSameType<T, BFloat16>) FG_PRODUCT(columns, count, "bf16.bf16")
 

@@ -21,7 +21,7 @@ FG_DEVICE void load_weights(const Parameters& parameters, Shared<V>& shared) {
   constexpr u32 kBytes = sizeof(shared.weights[0]);
   const Geometry& geometry = parameters.geometry;
   const Share share(geometry);
-  const u32 slots_in_tile = geometry.steps * (S::kSide * S::kSide / V::kTapsInSlot);
+  const u32 slots_in_tile = geometry.steps * S::kSide;
   Cursor<V::kWeightSlots> at;
   for (u32 index = share.first; index < geometry.tiles; index += share.stride) {
     const u64 first = u64(share.part * S::kPhases + index % S::kPhases) * slots_in_tile;
@@ -43,9 +43,9 @@ class InputLoader {
   static constexpr bool kNormalises = kPresent<typename V::LoadActivation>;
   static constexpr u32 kPixelStride = V::kLoadingWarps * kWarpSize / kChunkSlices;
   static constexpr u32 kPixels = (S::kHaloPixels + kPixelStride - 1) / kPixelStride;
-  static constexpr u32 kAhead = 2;    // steps between starting a copy and handing it over
-  static constexpr u32 kAtOnce = 3;   // vectors that are normalised together, to hide latency
-  static_assert(V::kInputSlots > kAhead && (kPixels <= 32 || !kNormalises));
+  static constexpr u32 kAhead = 2;   // steps between starting a copy and handing it over
+  static constexpr u32 kAtOnce = 3;  // vectors that are normalised together, to hide latency
+  static_assert(kPixels <= 32);
 
   // What is left to do about a step that is on its way.
   struct Pending {
@@ -67,7 +67,7 @@ class InputLoader {
     const u32 steps = tiles * geometry_.steps;
     index_ = share.first;
     if constexpr (kNormalises) {
-      Cursor<V::kInputSlots> landed;
+      Cursor<kInputSlots> landed;
       Pending older = {}, newer = {};
 #pragma unroll 1
       for (u32 step = 0; step < steps + kAhead; ++step) {
@@ -112,7 +112,6 @@ class InputLoader {
   }
 
   FG_DEVICE Bits<16>* place_of(u32 slot, u32 i) const {
-    if (V::kTrial & 16) return &shared_.inputs[slot][0][0] + slice_ * S::kSlicePitch + first_pixel_ + i * kPixelStride;
     return &shared_.inputs[slot][first_pixel_ + i * kPixelStride][slice_ ^ first_pixel_ / 2 % 4];
   }
 
@@ -127,7 +126,7 @@ class InputLoader {
       const u32 column = index_along(geometry_.columns, tile.left + pixel % S::kHaloWidth);
       const bool is_inside = row != kZeros && column != kZeros && has_pixel(i);
       sources_[i] = is_inside ? row * geometry_.columns.size + column : 0;
-      inside_ |= u64(is_inside) << i;
+      inside_ |= u32(is_inside) << i;
     }
   }
 
@@ -138,14 +137,14 @@ class InputLoader {
     const u32 own = frame == kZeros ? 0 : is_cached ? frame : frame - geometry_.front_frames;
     const char* start = static_cast<const char*>(frames.data) +
                         2 * (sample_ * frames.sample_stride + own * frames.frame_stride + channel);
-    const u64 inside = frame == kZeros ? 0 : inside_;
+    const u32 inside = frame == kZeros ? 0 : inside_;
     const u32 pixel_bytes = 2 * geometry_.channels;
 #pragma unroll
     for (u32 i = 0; i < kPixels; ++i) {
       const char* source = start + u64(sources_[i]) * pixel_bytes;
       if (has_pixel(i)) copy_or_clear_async(place_of(slot, i), source, inside >> i & 1);
     }
-    return {is_cached ? 0 : u32(inside), 3 * (sample_ * geometry_.channels + channel)};
+    return {is_cached ? 0 : inside, 3 * (sample_ * geometry_.channels + channel)};
   }
 
   FG_DEVICE void load_coefficients(u32 start) {
@@ -185,9 +184,9 @@ class InputLoader {
   const Geometry& geometry_;
   Shared<V>& shared_;
   const u32 slice_, first_pixel_;
-  Cursor<V::kInputSlots> next_;
+  Cursor<kInputSlots> next_;
   u32 index_, time_tap_ = 0, channel_ = 0;  // of the next step
-  u32 sample_, frame_, sources_[kPixels];  // each pixel's index in a frame
-  u64 inside_;                             // a bit for each pixel that is not zeros
+  u32 sample_, frame_, sources_[kPixels];   // each pixel's index in a frame
+  u32 inside_;                              // a bit for each pixel that is not zeros
   Floats centres_, factors_, offsets_;
 };

@@ -24,9 +24,9 @@ FG_DEVICE void hand_over(float (&sums)[V::kSquares][V::kOutputs / 2], Shared<V>&
 template <class V>
 FG_DEVICE void multiply_tiles(const Geometry& geometry, Shared<V>& shared, u32 warp) {
   using S = Shared<V>;
-  constexpr u32 kTaps = S::kSide * S::kSide;
+  constexpr u32 kRowVectors = S::kHaloWidth * kChunkSlices;
   const Share share(geometry);
-  Cursor<V::kInputSlots> inputs;
+  Cursor<kInputSlots> inputs;
   Cursor<V::kWeightSlots> weights;
   Cursor<1> results;
   float sums[V::kSquares][V::kOutputs / 2] = {};
@@ -39,32 +39,29 @@ FG_DEVICE void multiply_tiles(const Geometry& geometry, Shared<V>& shared, u32 w
     for (u32 step = 0; step < geometry.steps; ++step) {
       shared.input_queue.wait_until_full(inputs);
       publish_shared_writes();  // those of the loading warps
-      const u64 left =
-          V::kTrial & 16 ? describe_matrix(&shared.inputs[inputs.slot][0][0] + corner, S::kSlicePitch, S::kHaloWidth) :
-          describe_swizzled_matrix(shared.inputs[inputs.slot][corner], kChunkSlices * S::kHaloWidth);
+      const u64 left = describe_swizzled_matrix(shared.inputs[inputs.slot][corner], kRowVectors);
 #pragma unroll
-      for (u32 first = 0; first < kTaps; first += V::kTapsInSlot) {
+      for (u32 down = 0; down < S::kSide; ++down) {
         shared.weight_queue.wait_until_full(weights);
         const u64 right = describe_matrix(shared.weights[weights.slot][0][0], V::kOutputs, 8);
         begin_products();
 #pragma unroll
-        for (u32 tap = first; tap < first + V::kTapsInSlot; ++tap) {
+        for (u32 across = 0; across < S::kSide; ++across) {
 #pragma unroll
           for (u32 slice = 0; slice < kChunkSlices; slice += 2) {
-            const u32 pixel = tap / S::kSide * S::kHaloWidth + tap % S::kSide;
+            const u32 tap = across * kChunkSlices + slice;
 #pragma unroll
             for (u32 square = 0; square < V::kSquares; ++square) {
-              multiply_async<typename V::Element>(
-                  sums[square], left + (V::kTrial & 16 ? slice * S::kSlicePitch + pixel + 8 * square : (pixel + 8 * square) * kChunkSlices + slice),
-                  right + ((tap - first) * kChunkSlices + slice) * V::kOutputs,
-                  tap || slice || step);
+              const u32 pixels = down * kRowVectors + 8 * square * kChunkSlices + tap;
+              multiply_async<typename V::Element>(sums[square], left + pixels,
+                                                  right + tap * V::kOutputs, step || down || tap);
             }
           }
         }
         commit_products();
         wait_for_products<1>();
-        if (first || step) shared.weight_queue.mark_empty(used_weights);
-        if (!first && step) shared.input_queue.mark_empty(used_inputs);
+        if (down || step) shared.weight_queue.mark_empty(used_weights);
+        if (!down && step) shared.input_queue.mark_empty(used_inputs);
         used_weights = weights.slot;
         weights.advance();
       }

@@ -29,7 +29,7 @@ FG_DEVICE void add_weights(float (&sums)[8], const Weight& weight, i64 start) {
 
 // Adds up each thread's numbers in a fixed order, and gives all threads the totals.
 FG_DEVICE void sum_in_block(double (&numbers)[3]) {
-  auto* table = reinterpret_cast<double(*)[3]>(shared_memory());
+  auto* table = reinterpret_cast<double (*)[3]>(shared_memory());
 #pragma unroll
   for (u32 i = 0; i < 3; ++i) {
     for (u32 mask = 1; mask < kWarpSize; mask *= 2) {
@@ -55,7 +55,9 @@ FG_DEVICE void write_coefficients(const Preparation& task, u32 block) {
   const u32 first = block % sizes.groups * width;
   const Moments* table = static_cast<const Moments*>(task.moments) +
                          i64(sample) * sizes.moment_rows * sizes.channels + first;
-  const auto added = [&](u32 channel) -> double { return value_at(task.norm_add, sample, channel, 0); };
+  const auto added = [&](u32 channel) -> double {
+    return value_at(task.norm_add, sample, channel, 0);
+  };
   const double origin = bit_cast<Moments>(load_constant<16>(table)).centre + added(first);
   double totals[3] = {};  // the count, and the sum and squares of deviations from the origin
 #pragma unroll 8
@@ -72,7 +74,8 @@ FG_DEVICE void write_coefficients(const Preparation& task, u32 block) {
   const double move = totals[1] / totals[0], variance = totals[2] / totals[0] - move * move;
   const float inverse = float(inverse_sqrt((variance < 0 ? 0 : variance) + task.eps));
 
-  for (u32 channel = first + thread_index(); channel < first + width; channel += kPreparingThreads) {
+  for (u32 channel = first + thread_index(); channel < first + width;
+       channel += kPreparingThreads) {
     const double mean = origin - added(channel) + move;
     const float centre = float(mean), rest = float(mean - centre);
     const float inner = inverse * value_at(task.norm_weight, 0, channel, 1);
@@ -97,7 +100,8 @@ FG_DEVICE void write_terms(const Preparation& task, u32 index) {
   const float term = value_at(task.bias, 0, channel, 0) + value_at(task.add, sample, channel, 0);
   store_rounded<Element>(task.terms, index, term);
   if (sample == 0) {
-    store_rounded<float>(task.affine, index, task.rms_gain * value_at(task.rms_weight, 0, channel, 1));
+    store_rounded<float>(task.affine, index,
+                         task.rms_gain * value_at(task.rms_weight, 0, channel, 1));
     store_rounded<float>(task.affine, width + index, value_at(task.rms_bias, 0, channel, 0));
   }
 }
@@ -154,7 +158,8 @@ FG_DEVICE void preparation_kernel(const Preparation& task) {
   u32 block = block_index();
   if (block < sizes.samples * sizes.groups) return write_coefficients(task, block);
   block -= sizes.samples * sizes.groups;
-  if (block < sizes.term_blocks) return write_terms<Element>(task, block * kPreparingThreads + thread_index());
+  if (block < sizes.term_blocks)
+    return write_terms<Element>(task, block * kPreparingThreads + thread_index());
   const u32 index = (block - sizes.term_blocks) * kPreparingThreads + thread_index();
   if (sizes.upsamples) return pack_weights<Element, true>(task, index);
   pack_weights<Element, false>(task, index);

@@ -20,7 +20,8 @@ class Storer {
   static constexpr u32 kPixels = S::kTileWidth / kColumns;  // of a thread, in one row
   static constexpr u32 kBatch = kPixels < 4 ? kPixels : 4;  // taken together, to hide latency
   static constexpr u32 kScale = V::kUpsamples ? 2 : 1;
-  static_assert(kPixels * kColumns == S::kTileWidth && kPixels % kBatch == 0 && S::kTileWidth <= kWarpSize);
+  static_assert(kPixels * kColumns == S::kTileWidth && kPixels % kBatch == 0 &&
+                S::kTileWidth <= kWarpSize);
 
  public:
   FG_DEVICE Storer(const Parameters& parameters, Shared<V>& shared, u32 warp)

@@ -14,17 +14,16 @@ template <class V>
 struct Shared {
   static constexpr u32 kTileWidth = 8 * V::kSquares;
   static constexpr u32 kHaloWidth = kTileWidth + 2, kHaloPixels = kHaloWidth * (kTileHeight + 2);
-  static constexpr u32 kSlicePitch = (kHaloPixels + 5) / 8 * 8 + 2;
   // It is odd, so that the same slice of eight pixels meets all banks.
   static constexpr u32 kResultPitch = V::kOutputs / kSliceChannels + 1;
   static constexpr u32 kSide = V::kUpsamples ? 2 : 3;  // of the taps in a frame
   static constexpr u32 kPhases = V::kUpsamples ? 4 : 1;
 
   // Each tap reads the same swizzled matrix, started some pixels later.
-  Bits<16> inputs[V::kInputSlots][(kHaloPixels + 7) / 8 * 8 + (V::kTrial & 16) / 2][kChunkSlices];
-  Bits<16> weights[V::kWeightSlots][V::kTapsInSlot][kChunkSlices][V::kOutputs];
+  Bits<16> inputs[kInputSlots][(kHaloPixels + 7) / 8 * 8][kChunkSlices];
+  Bits<16> weights[V::kWeightSlots][kSide][kChunkSlices][V::kOutputs];  // a row of taps
   Bits<16> results[kTileHeight][kTileWidth][kResultPitch];
-  Queue<V::kInputSlots> input_queue;
+  Queue<kInputSlots> input_queue;
   Queue<V::kWeightSlots> weight_queue;
   Queue<1> result_queue;
 };

@@ -25,6 +25,7 @@ from ..analysis.dtypes import unwidened
 from ..analysis.values import MOST_ELEMENTS, known, set_value, value_of
 from ..ops import conv_ops
 from ..ops.copies import nearest_factors
+from ..own_convolutions import own_convolution
 from ..program import Program
 
 _FRAMES = 2  # the dimension
@@ -72,8 +73,10 @@ def fold_upsampling_of_frames(program: Program) -> None:
 
 def _is_worth_folding(conv: Node) -> bool:
     result = value_of(conv)
-    if not (result and result.order and result.traced_elements <= MOST_ELEMENTS):
+    if not (result and result.order):
         return False
+    if result.traced_elements > MOST_ELEMENTS:
+        return own_convolution(conv) is not None
     # Another call may be larger. The phase "lower" leaves the choice for small images to each call.
     if not (result.is_static or result.requires_grad):
         return True

@@ -8,12 +8,22 @@ than it causes at its edges.
 import torch
 from torch.fx import Node
 
-from ..analysis.calls import CONVOLUTIONS, ELEMENTWISE, NORM, arguments_of, input_of, name_of
+from .. import targets
+from ..analysis.calls import (
+    CONVOLUTIONS,
+    ELEMENTWISE,
+    NORM,
+    arguments_of,
+    has_geometry,
+    input_of,
+    name_of,
+)
+from ..analysis.dtypes import HALF_DTYPES
 from ..analysis.norm_call import NormCall
 from ..analysis.values import MOST_ELEMENTS, known, value_of
 from ..ops.orders import channels_last
+from ..own_convolutions import own_convolution
 from ..program import Program, readers
-from ..targets import is_target
 from .tested_ops import RESULT_IS_CONTIGUOUS, VIEWS, takes_any_layout
 
 # The cost of PyTorch's transposing copy, in units of cuDNN's. A view beside it often makes it free.
@@ -72,9 +82,22 @@ def _may_join(program: Program, node: Node) -> bool:
     return (
         value.is_float
         and value.dtype != torch.float64
-        and is_target(value.device)
-        and all(known(n).traced_elements <= MOST_ELEMENTS for n in (node, *activations_of(node)))
+        and targets.is_target(value.device)
+        and (_takes_any_size(node) or all(map(_is_small_enough, (node, *activations_of(node)))))
     )
+
+
+def _is_small_enough(node: Node) -> bool:
+    return known(node).traced_elements <= MOST_ELEMENTS
+
+
+def _takes_any_size(node: Node) -> bool:
+    """Whether it is our convolution or one of its usual neighbours, which all count in 64 bits."""
+    value = known(node)
+    if value.requires_grad or not targets.has_convolution_kernel(value.device):
+        return False
+    is_product = has_geometry(node, 1, 0) and value.dtype in HALF_DTYPES
+    return name_of(node) in (NORM, "add") or is_product or own_convolution(node) is not None
 
 
 def _behind_views(node: Node) -> Node:

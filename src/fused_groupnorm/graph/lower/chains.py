@@ -7,33 +7,27 @@ from typing import Any
 
 from torch.fx import Node
 
-from ...convolution.layer import FEW_OUTPUTS, SIDE, has_supported_widths
-from ...convolution.variant import OPERAND_DTYPES
+from ...convolution.layer import FEW_OUTPUTS
 from ...norm.spec.form import GROUP, PAD_MODES
 from ..analysis.calls import (
     NORM,
     SUM,
-    arguments_of,
     input_of,
-    is_everywhere,
     is_number,
     name_of,
 )
-from ..analysis.dtypes import HALF_DTYPES
 from ..analysis.norm_call import NormCall
 from ..analysis.sums import embedding_of, is_residual_sum, sides_of
-from ..analysis.values import known, value_of
-from ..ops import chained_ops, conv_ops, copies
+from ..analysis.values import known
+from ..ops import chained_ops, copies
 from ..ops.routes import Geometry
+from ..own_convolutions import NAMES, is_operand, own_convolution
 from ..program import Program, readers
-from ..targets import has_convolution_kernel
 from .kept_frames import result_of
-
-_CONVOLUTIONS = "conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"
 
 
 def chain_convolutions(program: Program) -> None:
-    ours = [conv for conv in program.nodes(*_CONVOLUTIONS) if _take(program, conv)]
+    ours = [conv for conv in program.nodes(*NAMES) if _take(program, conv)]
     for conv in ours:
         _chain_to_input(program, conv)
     # Of two convolutions that meet in a sum, the later one takes the other as its residual.
@@ -42,58 +36,19 @@ def chain_convolutions(program: Program) -> None:
 
 
 def _take(program: Program, conv: Node) -> bool:
-    given, result = arguments_of(conv, *_CONVOLUTIONS), value_of(conv)
-    if not (given and result and conv in program.channels_last and result.dtype in HALF_DTYPES):
+    own = own_convolution(conv) if conv in program.channels_last else None
+    if own is None:
         return False
-    input, weight, bias = given["input"], given["weight"], given["bias"]
-    upsamples = "transpose" in name_of(conv)
-    if upsamples:
-        is_folded = getattr(weight, "target", None) is conv_ops.upsampling_weight
-        if not (is_folded and program.memory.can_move_read(weight.args, weight, conv)):
-            return False
-        weight = input_of(weight)
-    if result.requires_grad or not (_is_operand(weight) and _is_operand(bias) and value_of(input)):
+    folded: Any = conv.args[1] if own.upsamples else None
+    if folded and not program.memory.can_move_read([own.weight], folded, conv):
         return False
-    outputs, channels, *taps = known(weight).shape
-    padding = _own_padding(given, len(taps), upsamples)
-    if not (
-        padding
-        and known(weight).is_static
-        and known(weight).rank == result.rank
-        and taps[-2:] == [SIDE, SIDE]
-        and known(input).dtype == result.dtype
-        and has_supported_widths(channels, outputs)
-        and has_convolution_kernel(result.device)
-    ):
-        return False
-    norms = _norm_of(input) is not None, any(name_of(user) in (NORM, SUM) for user in conv.users)
-    geometry: Geometry = outputs, taps[0] if len(taps) == 3 else 1, upsamples, padding, norms
-    folded = given["weight"]
-    program.retarget(conv, chained_ops.convolution, input, weight, bias, geometry)
-    if upsamples:
+    outputs, _, *taps = known(own.weight).shape
+    norms = bool(_norm_of(own.input)), any(name_of(user) in (NORM, SUM) for user in conv.users)
+    geometry: Geometry = outputs, (1, *taps)[-3], own.upsamples, own.padding, norms
+    program.retarget(conv, chained_ops.convolution, own.input, own.weight, own.bias, geometry)
+    if folded:
         program.remove(folded)
     return True
-
-
-def _is_operand(node: Any) -> bool:
-    """Whether it is absent, or a tensor that the kernels can read numbers from."""
-    value = value_of(node)
-    return node is None or bool(
-        value and value.dtype in OPERAND_DTYPES and value.device.type != "meta"
-    )
-
-
-def _own_padding(given: dict[str, Any], rank: int, upsamples: bool) -> Any:
-    """The zeros in time, height and width. None unless the convolution is an ordinary one."""
-    own = given["padding"]
-    own = tuple(own) if isinstance(own, tuple | list) else (own,)
-    own = own * rank if len(own) == 1 else own
-    if upsamples:  # as absorb/upsampling.py wrote it
-        return (2 - own[0] if rank == 3 else 0), *((3 - crop) // 2 for crop in own[-2:])
-    is_plain = all(is_everywhere(given[name], 1) for name in ("stride", "dilation", "groups"))
-    if is_plain and all(type(amount) is int and amount >= 0 for amount in own):
-        return (0, *own)[-3:]
-    return None
 
 
 def _chain_to_input(program: Program, conv: Node) -> None:
@@ -178,7 +133,7 @@ def _terms_of(user: Node, conv: Node) -> dict[str, Any] | None:
     residual = sides[1] if sides[0] is conv else sides[0]
     if residual and (known(residual).dtype, known(residual).shape) != (result.dtype, result.shape):
         return None
-    if add and not (_is_operand(add) and known(add).is_per_channel(result)):
+    if add and not (is_operand(add) and known(add).is_per_channel(result)):
         return None
     return {"add": add, "residual": residual}
 
@@ -190,7 +145,7 @@ def _has_small_terms(norm: Node) -> bool:
     adds_unrounded = call.add and known(call.add).dtype != input.dtype and not call.residual
     return (
         call.out_dtype == input.dtype
-        and all(map(_is_operand, (call.weight, call.bias, *terms)))
+        and all(map(is_operand, (call.weight, call.bias, *terms)))
         and all(known(term).is_per_channel(input) for term in terms if term)
         and not (call.kept_frames if call.kind == GROUP else adds_unrounded)
     )

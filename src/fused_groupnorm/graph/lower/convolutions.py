@@ -7,7 +7,7 @@ import torch
 
 from ..analysis.calls import arguments_of, has_geometry, input_of, name_of
 from ..analysis.dtypes import HALF_DTYPES, dtype_read_by
-from ..analysis.values import known, value_of
+from ..analysis.values import MOST_ELEMENTS, known, value_of
 from ..ops import autograd_ops, conv_ops
 from ..program import Program, readers
 
@@ -21,9 +21,10 @@ def multiply_pointwise(program: Program) -> None:
             trains = conv in program.mends_weight_gradient and all(
                 known(input).dtype == value.dtype for input in conv.all_input_nodes
             )
+            is_huge = max(value.elements, known(given["input"]).elements) > MOST_ELEMENTS
             # In float32, only convolutions use tensor cores by default.
             if value.dtype in HALF_DTYPES and (
-                trains or (given["bias"] and not value.requires_grad)
+                trains or ((given["bias"] or is_huge) and not value.requires_grad)
             ):
                 arguments = given["input"], given["weight"], given["bias"]
                 program.retarget(conv, conv_ops.pointwise_convolution, *arguments)
