@@ -229,6 +229,7 @@ TELEMETRY_FUNCTION = "_log_api_usage_once"
 POOLS_MODULE = "torch._jit_internal"  # it makes F.max_pool2d and its like
 
 
+OBJECT_EXAMPLE: Any = ()  # what a graph's node gets, while it is traced, for a Python object
 BATCH_SYMBOL = "fused_groupnorm_batch_of_one"  # an attribute that sizes.py gives to a ``ShapeEnv``
 
 

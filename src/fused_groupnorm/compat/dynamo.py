@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch._dynamo import config, convert_frame, exc, pgo, symbolic_convert, trace_rules, utils
 from torch._dynamo.source import LocalSource
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-from torch._dynamo.variables import TensorVariable, user_defined
+from torch._dynamo.variables import ConstDictVariable, ListVariable, TensorVariable, user_defined
 from torch._dynamo.variables.base import AttributeMutationNew
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._subclasses import fake_tensor
@@ -34,6 +34,8 @@ from .guards import failed_guard as failed_guard
 from .guards import graph_for as graph_for
 from .guards import name_of_input as name_of_input
 from .sizes import FreeSizes as FreeSizes
+from .substitutes import Substitutes as Substitutes
+from .substitutes import substituting
 
 # What Dynamo answers for a frame that it has not traced, or could not.
 RUN_AS_STOCK = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), False)
@@ -71,6 +73,8 @@ class Hooks(NamedTuple):
     on_code: OnCode
     may_hide: Callable[[nn.Module], bool]  # whether to offer a module's call to ``on_module``
     on_module: calls.OnModule
+    shared_keyword: str  # of such a call
+    substitutes: Substitutes
     on_strides: Callable[[Tensor], None]  # the example of each tensor whose layout is asked for
     sizes: FreeSizes
 
@@ -168,7 +172,8 @@ def trace(convert: Convert, hooks: Hooks, guards_weights: bool, history: Any) ->
         # It logs each op that fails, though that may only show that a guess was wrong.
         mock.patch.object(fake_tensor.log, "disabled", True),
         hooks.sizes.applied(),
-        calls.offering_modules(hooks.may_hide, hooks.on_module),
+        calls.offering_modules(hooks.may_hide, hooks.on_module, hooks.shared_keyword),
+        substituting(hooks.substitutes),
         _leaving_random_state(),
         _without_collections(),
     ):
@@ -222,32 +227,39 @@ def starts_in(function: Callable[..., Any]) -> bool:
     return not trace_rules.check(function.__code__)
 
 
-def has_handler() -> bool:
+def has_handler(is_exempt: Callable[[CodeType, dict[str, Any]], bool]) -> bool:
     """Whether the op that is being traced is inside a ``try`` or ``with``, in any caller."""
     frame = _output().current_tx
     while frame is not None:
-        if frame.block_stack or getattr(frame.current_instruction, "exn_tab_entry", None):
+        is_inside = frame.block_stack or getattr(frame.current_instruction, "exn_tab_entry", None)
+        if is_inside and not is_exempt(frame.f_code, frame.f_globals):
             return True
         frame = getattr(frame, "parent", None)  # the outermost has none in PyTorch 2.7
     return False
 
 
 def side_effects() -> SideEffects:
+    effects, changed = _output().side_effects, _changed()
+    are_on_arguments = all(isinstance(variable.source, LocalSource) for variable in changed)
+    return SideEffects(bool(changed or effects.tensor_hooks), are_on_arguments)
+
+
+def _changed() -> list[Any]:
     effects = _output().side_effects
-    changed = [
+    return [
         variable
         for variable in effects.id_to_variable.values()
         if effects.is_modified(variable)
         and not isinstance(variable.mutation_type, AttributeMutationNew)
     ]
-    are_on_arguments = all(isinstance(variable.source, LocalSource) for variable in changed)
-    return SideEffects(bool(changed or effects.tensor_hooks), are_on_arguments)
 
 
-def has_changed_objects() -> bool:
+def has_changed_objects(ignores_containers: bool) -> bool:
     """Whether the frame's view of a Python object differs from the real one at this point."""
     # Changes that it will take back, as ``functional_call`` does. PyTorch 2.7 keeps none apart.
     for_a_while = getattr(_output().side_effects, "ignore_mutation_on_these_variables", ())
+    if ignores_containers and not for_a_while:
+        return any(type(each) not in (ConstDictVariable, ListVariable) for each in _changed())
     return bool(for_a_while) or side_effects().exist
 
 

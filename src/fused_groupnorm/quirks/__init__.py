@@ -5,6 +5,7 @@
 - Before a traced call: ``needs_stand_ins``, ``standing_in``, ``with_dense_chunk`` and ``Loan``.
 - What a graph may change, and which sizes it keeps: ``permissions_for`` and ``fixed_dims``.
 - LoRA layers: all of adapters.py.
+- ComfyUI's layers and transformer blocks: comfy_layers.py and comfy_unets.py.
 - Offloading's wrappers, and MONAI's tensors.
 """
 
@@ -15,6 +16,8 @@ from .adapters import (
     only_computes,
     with_scaling_outside,
 )
+from .comfy_layers import assumed_attribute, fetch_for, fetches_weights, is_fetch, only_hands_back
+from .comfy_unets import OPTIONS, takes_options, wrapped_methods
 from .containers import other_entrances, pipeline_models
 from .frame_caches import Loan, fixed_dims, has_caches, permissions_for, with_dense_chunk
 from .monai import only_carries_metadata, with_metadata_of
@@ -23,14 +26,19 @@ from .offloading import follows_class, holders, is_offloaded_by_layer, saved_for
 from .stand_ins import needs_stand_ins, standing_in
 
 __all__ = [
+    "OPTIONS",
     "Loan",
     "adapted_layer",
+    "assumed_attribute",
     "calls_group_norm",
+    "fetch_for",
+    "fetches_weights",
     "fixed_dims",
     "follows_class",
     "has_caches",
     "holders",
     "is_adapter",
+    "is_fetch",
     "is_offloaded_by_layer",
     "may_normalise",
     "names_adapter_state",
@@ -38,12 +46,15 @@ __all__ = [
     "norm_modules",
     "only_carries_metadata",
     "only_computes",
+    "only_hands_back",
     "other_entrances",
     "permissions_for",
     "pipeline_models",
     "saved_forwards",
     "standing_in",
+    "takes_options",
     "with_dense_chunk",
     "with_metadata_of",
     "with_scaling_outside",
+    "wrapped_methods",
 ]

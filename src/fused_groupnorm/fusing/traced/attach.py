@@ -3,22 +3,17 @@
 The outermost entry that a call reaches traces all below it. The others take over where it cannot.
 """
 
-import contextlib
 import inspect
-import weakref
 from collections.abc import Iterator
 
 from torch import nn
 
 from ... import compat
-from ...quirks import may_normalise, norm_modules, other_entrances
+from ...quirks import may_normalise, norm_modules, other_entrances, wrapped_methods
 from ...report import Report
 from . import binding
-from .binding import Binding, Method
 from .entry import Entry
 from .ledger import Ledger, Reporter
-
-_lent_bindings = weakref.WeakKeyDictionary[nn.Module, list[Binding]]()
 
 
 def attach(roots: dict[str, nn.Module], named: dict[str, nn.Module]) -> Report:
@@ -31,7 +26,7 @@ def attach(roots: dict[str, nn.Module], named: dict[str, nn.Module]) -> Report:
     for module in named.values():
         binding.unbind(module)
     ledger = Ledger(named)
-    entries = list(_entries(roots, named, ledger, earlier))
+    entries = list(entries_for(roots, named, ledger, earlier))
     for module, entry, methods in entries:
         binding.bind(module, entry, methods)
     if not entries:
@@ -39,26 +34,7 @@ def attach(roots: dict[str, nn.Module], named: dict[str, nn.Module]) -> Report:
     return ledger.report
 
 
-@contextlib.contextmanager
-def attached(root: nn.Module) -> Iterator[None]:
-    """Fuses a shared model for the length of a ``with`` only."""
-    if root not in _lent_bindings:
-        named = dict(root.named_modules())
-        _lent_bindings[root] = [
-            lent
-            for module, entry, methods in _entries({"": root}, named, Ledger(named), {})
-            for lent in (entry, *(Method(module, name) for name in methods))
-        ]
-    with contextlib.ExitStack() as undo:
-        for lent in _lent_bindings[root]:
-            module = lent.module()
-            if module is not None and lent.attribute not in vars(module):
-                vars(module)[lent.attribute] = lent
-                undo.callback(vars(module).pop, lent.attribute, None)
-        yield
-
-
-def _entries(
+def entries_for(
     roots: dict[str, nn.Module],
     named: dict[str, nn.Module],
     ledger: Ledger,
@@ -87,7 +63,9 @@ def _entry_points(
     inside = {part for coder in coders for part in coder.modules()}
     is_delegated = coders and norms.intersection(module.modules()) <= inside
     forward = type(module).forward
-    takes_calls = forward is not nn.Module.forward and not is_delegated
+    wrapped = wrapped_methods(module)
+    takes_calls = forward is not nn.Module.forward and not (is_delegated or wrapped)
+    methods += wrapped
     if takes_calls and not is_covered and inspect.isfunction(forward):
         methods.append("forward")
     # ``Module.compile`` is the user's own choice for this module.

@@ -52,7 +52,8 @@ class Entry(Router):
             return compat.call_with_hooks(module, args, kwargs)
 
     def run(self, module: nn.Module, function: Function, args: Any, kwargs: Any) -> Any:
-        if as_in_first_run(module, _is_all_stock.get() or _is_watched()):
+        is_aside = bool(self.reporter.ledger.pieces.why_aside)
+        if as_in_first_run(module, is_aside or _is_all_stock.get() or _is_watched()):
             return function(module, *args, **kwargs)
         tensors: list[Any] = [
             x for x in compat.leaves_of([*args, *kwargs.values()]) if isinstance(x, Tensor | Proxy)

@@ -16,13 +16,13 @@ from .running import current
 class Hidden(NamedTuple):
     paths: tuple[Path, ...]  # below the call's own module. Each gets the result of the one before
     prediction: Prediction
-    is_adapter: bool
+    is_stock: bool  # whether the module runs its own Python, and has no graph
     is_transposed: bool  # whether stock's first block gets such tokens. Ours are contiguous
 
 
 def target_for(hidden: Hidden) -> Callable[..., Tensor]:
     """The function of a node, which takes the arguments of the first module."""
-    run = _run_adapter if hidden.is_adapter else _run_blocks
+    run = _run_stock if hidden.is_stock else _run_blocks
 
     def hidden_modules(input: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         if type(input) is compat.FakeTensor:
@@ -52,17 +52,27 @@ def arrange_blocks(module: GraphModule) -> None:
 
 def _blocks_of(node: Node) -> Hidden | None:
     hidden: Hidden | None = getattr(node.target, IS_HIDDEN, None)
-    return None if hidden is None or hidden.is_adapter else hidden
+    return None if hidden is None or hidden.is_stock else hidden
 
 
-def _run_adapter(hidden: Hidden, input: Tensor, args: Any, kwargs: Any) -> Tensor:
-    adapter = _module_at(current().module, hidden.paths[0])
-    result = adapter(input, *args, **kwargs) if quirks.only_computes(adapter) else None
-    return _as_predicted(hidden, adapter, input, result)
+def _run_stock(hidden: Hidden, input: Tensor, args: Any, kwargs: Any) -> Tensor:
+    module = _module_at(current().module, hidden.paths[0])
+    if quirks.is_adapter(module) and not quirks.only_computes(module):
+        raise CannotHideError(type(module))
+    return _as_predicted(hidden, module, input, module(input, *args, **_with_options(kwargs)))
+
+
+def _with_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Writes what the caller has set so far into the dictionary that it shares with the module."""
+    if quirks.OPTIONS not in kwargs:
+        return kwargs
+    options, changes = kwargs[quirks.OPTIONS]
+    options.update(changes)
+    return kwargs | {quirks.OPTIONS: options}
 
 
 def _run_blocks(hidden: Hidden, tokens: Tensor, args: Any, kwargs: Any) -> Tensor:
-    call = current()
+    call, kwargs = current(), _with_options(kwargs)
     blocks = [_module_at(call.module, path) for path in hidden.paths]
     # All their guards are checked first, on the first block's tokens, which the others' will be
     # like. Between the blocks' ops they would take five times as long, from a cold cache.

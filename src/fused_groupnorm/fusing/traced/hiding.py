@@ -2,6 +2,7 @@
 
 - A *block* is a module that the model repeats, with nothing to fuse: most of a UNet's trace would
   go into its transformer blocks. Blocks that are built alike share a graph of their own.
+  ComfyUI's take options that may hold any code, and run as stock code however few they are.
 - An *adapter* is a LoRA layer. It runs as stock code, so no guard depends on its names or strength.
 
 The caller's graph is made for a predicted result, and for a module that does nothing but compute
@@ -45,6 +46,7 @@ class Survey:
         parts = list(_walk(root, quirks.is_adapter))
         counts = collections.Counter(type(module) for _, module in parts if hides_blocks)
         self._repeated = {cls for cls, count in counts.items() if count >= _FEWEST_REPEATS}
+        self._repeated |= {type(m) for _, m in parts if hides_blocks and quirks.takes_options(m)}
         self._paths = {module: path for path, module in parts}
         self._blocks = {
             module for _, module in _walk(root, self._is_block) if self._is_block(module)
@@ -63,7 +65,10 @@ class Survey:
         for _, module in _walk(self._root, self._ends_structure):
             described.append(type(module))
             own = () if self._ends_structure(module) else module.parameters(recurse=False)
-            described += [(p.shape, p.stride(), p.dtype, p.device) for p in own]
+            if quirks.fetches_weights(module):  # wherever they rest, and in any dtype
+                described += [p.shape for p in own]
+            else:
+                described += [(p.shape, p.stride(), p.dtype, p.device) for p in own]
         return hash(tuple(described))
 
     def path_to(self, module: nn.Module, source: str, variable: str) -> Path | None:

@@ -3,6 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -16,18 +17,41 @@ _SECTIONS = "fused", "norm_only", "skipped"
 _MOST_REPORTS = 8  # of the pipelines that share a module, the latest
 
 
+@dataclass
+class Pieces:
+    """Counts the graphs that one call of a model runs, once something has broken them up."""
+
+    most: int | None = None  # without a limit, warnings tell of such losses
+    count: int = 0
+    why_broken: str = ""
+    why_aside: str = ""  # from then on, all of the model runs as stock code
+
+    def add(self) -> None:
+        self.count += 1
+        self._judge()
+
+    def note_break(self, reason: str) -> None:
+        self.why_broken = self.why_broken or reason
+        self._judge()
+
+    def _judge(self) -> None:
+        if self.why_broken and self.most is not None and self.count >= self.most:
+            self.why_aside = self.why_aside or f"its graph breaks into pieces ({self.why_broken})"
+
+
 class Ledger:
     """One model's report, and what its entries have learnt about tracing it."""
 
-    def __init__(self, named: dict[str, nn.Module]) -> None:
-        self.report = Report()
+    def __init__(self, named: dict[str, nn.Module], pieces: Pieces | None = None) -> None:
+        self.report, self.pieces = Report(), pieces or Pieces()
         # For each version of a function, why Dynamo cannot trace a frame, by code and grad mode.
         self.given_up = weakref.WeakKeyDictionary[Any, dict[object, str]]()
         self.own_versions: set[object] = set()  # those that would keep the model alive
         self.warned: set[str] = set()
         self.restless: set[str] = set()  # see ``Patience``
         self._notes: dict[object, str] = {}
-        self._stock: dict[object, tuple[str, set[str]]] = {}  # the first module, and all, by cause
+        # The first module and all of them, by scope and reason.
+        self._stock: dict[tuple[str, str], tuple[str, set[str]]] = {}
         self._named = weakref.WeakValueDictionary(named)
         norms = norm_modules(named.values())
         self._norms = [name for name, module in named.items() if module in norms]
@@ -44,6 +68,9 @@ class Ledger:
             names.add(where)
             more = f" and {len(names) - 1} more" * (len(names) > 1)
             self._write_note((scope, reason), f"Stock code runs in {scope}{first}{more}: {reason}.")
+
+    def reasons_for_stock(self) -> list[str]:
+        return [reason for _, reason in self._stock]
 
     def skip_waiting(self, prefix: str, reason: str) -> None:
         for name in self._waiting():
@@ -111,6 +138,7 @@ class Reporter:
 
     def record(self, graph: object, outcomes: list[Outcome], arguments: Sequence[object]) -> None:
         self._recorded.add(graph)
+        self.ledger.pieces.add()
         for ledger, name in self.places if outcomes else ():
             ledger.record(outcomes, arguments, name)
 
@@ -121,7 +149,7 @@ class Reporter:
     def note_loss(self, reason: str) -> None:
         """Also warns, once for each reason: all of the module's own code runs outside graphs."""
         self.note_stock(reason)
-        if reason not in self.ledger.warned:
+        if reason not in self.ledger.warned and self.ledger.pieces.most is None:
             self.ledger.warned.add(reason)
             where = self.places[-1][1] or "the model"
             message = f"fused_groupnorm runs stock code in {where}, which is slower: {reason}"

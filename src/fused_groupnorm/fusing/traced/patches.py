@@ -8,6 +8,7 @@ import gc
 import operator
 import os
 import sys
+import threading
 import types
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -45,6 +46,10 @@ class Used:
     ops: set[str] = field(default_factory=set)
     reads_environment: bool = False
     reads_requires_grad: bool = False
+    reads_thread: bool = False
+
+    def add_thread(self) -> None:
+        self.reads_thread = True
 
     def add_op(self, target: object) -> None:
         name = getattr(target, "__name__", str(target))
@@ -70,6 +75,7 @@ class Watch:
     def __init__(self) -> None:
         self._used = Used(ops=set(_OPS_OF_REWRITES))
         self._environment: dict[str, str] | None = None
+        self._thread: int | None = None
         self._state = _State.of({})
 
     def add(self, used: Used) -> None:
@@ -79,11 +85,15 @@ class Watch:
             self._used.ops |= {name for name in vars(owner).copy() if is_patched(owner, name)}
         if used.reads_environment:
             self._environment = dict(os.environ)
+        if used.reads_thread:
+            self._thread = threading.get_ident()
         self._state = _State.of(self._functions())
 
     def holds(self) -> bool:
         state = self._state
         if self._environment is not None and self._environment != os.environ:
+            return False
+        if self._thread is not None and self._thread != threading.get_ident():
             return False
         if list(map(len, state.namespaces)) != state.sizes:
             # Perhaps by an override of an inherited method, but perhaps only by data.

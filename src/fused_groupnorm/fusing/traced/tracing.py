@@ -20,7 +20,7 @@ from ...graph.analysis.values import MOST_ELEMENTS, value_of
 from ...graph.backend import Compiled, for_python
 from ...graph.program import HAS_HANDLER
 from ...jit.errors import is_strict
-from . import hidden_calls, hiding, rollback, true_strides
+from . import fetches, hidden_calls, hiding, rollback, true_strides
 from .binding import Function, router_of
 from .fidelity import why_unfaithful
 from .hidden_calls import Hidden
@@ -73,7 +73,8 @@ def _on_frame(frame: Any, convert: Callable[[], Any]) -> Any:
     call, code = current(), frame.f_code
     is_first = code is call.version.code
     is_ours = is_first or dynamo().is_resumed(code) or _is_helper(frame)
-    if not is_ours:
+    pieces = call.reporter.ledger.pieces
+    if not is_ours or (pieces.why_aside and not call.is_block):
         return dynamo().RUN_AS_STOCK
     key, patience = (code, torch.is_grad_enabled()), call.site.patience_for(code)
     if key in call.given_up or context.needs_stock_ops() or patience.is_waiting():
@@ -95,6 +96,9 @@ def _on_frame(frame: Any, convert: Callable[[], Any]) -> Any:
         return _run_as_stock(call, reason)
     if reason and call.is_block:
         raise CannotHideError(type(call.module))
+    pieces.note_break(reason)
+    if pieces.why_aside and reason:
+        return _run_as_stock(call, reason)
     for graph in trace.graphs:
         graph.why_broken = reason
     call.has_broken_graph |= bool(reason)
@@ -113,6 +117,7 @@ def _run_as_stock(call: Call, reason: str = "") -> Any:
         raise CannotHideError(type(call.module))
     if reason:
         call.reporter.note_stock(reason)
+        call.reporter.ledger.pieces.note_break(reason)
         call.losses += (reason,)  # for a warning, unless the model is only raising an error
     return dynamo().RUN_AS_STOCK
 
@@ -149,6 +154,10 @@ def _trace(trace: _Trace, convert: Callable[[], Any]) -> tuple[Any, str]:
         on_code=trace.used.add_code,
         may_hide=trace.survey.may_hide if trace.survey else lambda _: False,
         on_module=functools.partial(_on_module, trace),
+        shared_keyword=quirks.OPTIONS,
+        substitutes=dynamo().Substitutes(
+            quirks.assumed_attribute, quirks.is_fetch, fetches.target_for, trace.used.add_thread
+        ),
         on_strides=trace.asked_for_strides.append,
         sizes=trace.sizes,
     )
@@ -215,7 +224,7 @@ def _on_op(node: Node, args: Any, kwargs: Any, run: Op) -> Any:
 
     trace: _Trace = current().trace
     trace.used.add_op(node.target)
-    node.meta[HAS_HANDLER] = dynamo().has_handler()
+    node.meta[HAS_HANDLER] = dynamo().has_handler(quirks.only_hands_back)
     name = getattr(node.target, "__name__", str(node.target))
     return trace.single_sample.example(name, example_of, args, kwargs)
 
@@ -231,15 +240,17 @@ def _on_module(trace: _Trace, module: nn.Module, source: str, input: Tensor) -> 
     path = trace.survey.path_to(module, source, call.version.module_variable)
     prediction = hiding.predict(module, input)
     # The module would not see a side effect, which Dynamo keeps for the graph's end.
-    if path is None or prediction is None or dynamo().has_changed_objects():
+    takes_options = quirks.takes_options(module)  # which it gets as they are at this point
+    if path is None or prediction is None or dynamo().has_changed_objects(takes_options):
         return None
     if quirks.has_caches(call.function):  # its graph frees them, and then cannot be undone
         return None
     if is_adapter and not quirks.only_computes(module):
         return None
     trace.hidden.add(module)
-    is_transposed = not is_adapter and hiding.is_transposed(input)
-    return hidden_calls.target_for(Hidden((path,), prediction, is_adapter, is_transposed))
+    is_stock = is_adapter or takes_options
+    is_transposed = not is_stock and hiding.is_transposed(input)
+    return hidden_calls.target_for(Hidden((path,), prediction, is_stock, is_transposed))
 
 
 def _backend(module: GraphModule, inputs: Sequence[object]) -> Compiled:
@@ -280,7 +291,9 @@ def _compiled(trace: _Trace, module: GraphModule, inputs: Sequence[Any]) -> Grap
 
     plan = rollback.Plan(module, may_draw_later=hides) if needs_rerun else None
     edits = [trace.single_sample.after_rewriting, *([plan.prepare] if plan else [])]
-    forward, outcomes = for_python(module, permissions, edits)
+    has_fetches = fetches.has_fetches(module)
+    forward, outcomes = for_python(module, permissions, edits + [fetches.schedule] * has_fetches)
+    forward = fetches.guarded(forward) if has_fetches else forward
     return Graph(plan.guarded(forward) if plan else forward, outcomes, weights, hides, tokens)
 
 

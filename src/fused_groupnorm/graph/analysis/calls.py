@@ -30,6 +30,8 @@ PREPARED = "our_prepared"  # a parameter, with other rules for its gradient
 SMALL_OP = "our_small_op"  # on weights and terms
 HIDDEN = "our_hidden"  # a module that only computes a new tensor, and that was not traced
 IS_HIDDEN = "fused_groupnorm_is_hidden"  # an attribute of such a node's function
+FETCH = "our_fetch"  # gets a layer's weight and bias, as a tuple, from whoever manages them
+IS_FETCH = "fused_groupnorm_is_fetch"
 CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 CASTS = _names("to type type_as float half bfloat16 double")
 DROPOUTS = _names("dropout dropout1d dropout2d dropout3d")
@@ -144,6 +146,8 @@ def name_of(node: object) -> str:
         return ""
     if hasattr(node.target, IS_HIDDEN):
         return HIDDEN
+    if hasattr(node.target, IS_FETCH):
+        return FETCH
     if node.op == "call_method":
         name = str(node.target)
         if not _is_pytorchs_method(name):

@@ -20,6 +20,7 @@ from .calls import (
     CONVOLUTIONS,
     COPY,
     ELEMENTWISE,
+    FETCH,
     HIDDEN,
     NORM,
     POOLS,
@@ -40,7 +41,7 @@ _ALLOCATES = (
     | ELEMENTWISE
     | POOLS
     | {NORM, "group_norm", "instance_norm", "batch_norm", "layer_norm", "rms_norm", "normalize"}
-    | {COPY, HIDDEN, SUM, SMALL_OP, SNAPSHOT, "our_convolution"}
+    | {COPY, FETCH, HIDDEN, SUM, SMALL_OP, SNAPSHOT, "our_convolution"}
     | {"linear", "matmul", "bmm", "baddbmm", "scaled_dot_product_attention", "softmax"}
     | {"cat", "stack", "clone", "repeat", "repeat_interleave", "pad", "interpolate"}
     | {"mean", "sum", "var", "std"}

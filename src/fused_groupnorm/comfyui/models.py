@@ -1,0 +1,60 @@
+"""Fuses a MODEL's UNet and the ControlNets that guide it, through ComfyUI's wrappers."""
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from torch import nn
+
+from ..quirks import OPTIONS
+from .calls import fused
+
+_KEY = "fused_groupnorm"
+# A UNet mostly waits for the host, where the calls of several graphs would cost more than they save.
+_IN_ONE_GRAPH = 0
+
+
+def fused_model(model: Any) -> Any:
+    clone = model.clone()
+    for kind, wrapper in (("apply_model", _apply_model), ("calc_cond_batch", _apply_conditions)):
+        clone.remove_wrappers_with_key(kind, _KEY)
+        clone.add_wrapper_with_key(kind, _KEY, wrapper)
+    return clone
+
+
+def _apply_model(executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    model = executor.class_obj
+    unet = model.diffusion_model
+    options = kwargs.get(OPTIONS) or next(
+        (each for each in args if isinstance(each, dict) and "wrappers" in each), {}
+    )
+    with fused(unet, type(unet).__name__, _patches_of(model, options), _IN_ONE_GRAPH):
+        return executor(*args, **kwargs)
+
+
+def _apply_conditions(executor: Any, model: Any, conditions: Any, /, *args: Any, **kw: Any) -> Any:
+    with contextlib.ExitStack() as stack:
+        for net in dict.fromkeys(_control_nets(conditions)):
+            # It may be for some of the steps only.
+            stack.enter_context(fused(net, type(net).__name__, None, _IN_ONE_GRAPH, is_used=False))
+        return executor(model, conditions, *args, **kw)
+
+
+def _control_nets(conditions: Any) -> Iterator[nn.Module]:
+    pending = [each.get("control") for side in conditions for each in side or ()]
+    while pending:
+        if (control := pending.pop()) is not None:
+            pending.append(getattr(control, "previous_controlnet", None))
+            if isinstance(net := getattr(control, "control_model", None), nn.Module):
+                yield net
+
+
+def _patches_of(model: Any, options: dict[str, Any]) -> Hashable:
+    """The code that other nodes have put into the model. One may spoil a graph that others fit."""
+    patches = frozenset(
+        (place, getattr(patch, "__code__", type(patch)))
+        for place, found in options.get("patches", {}).items()
+        for patch in (found if isinstance(found, list) else [found])
+    )
+    patcher = getattr(model, "current_patcher", None)
+    return patches, *(frozenset(getattr(patcher, n, ())) for n in ("object_patches", "injections"))

@@ -1,0 +1,60 @@
+"""Fuses a model that others share, for the length of one call at a time."""
+
+import contextlib
+from collections.abc import Iterator
+
+from torch import nn
+
+from .attach import entries_for
+from .binding import Binding, Method
+from .ledger import Ledger, Pieces
+
+
+class Lent:
+    """A model's entries. They step aside for good if its graphs fall into too many pieces."""
+
+    def __init__(self, root: nn.Module, most_pieces: int) -> None:
+        """With no pieces allowed, only the root has an entry, and the first graph break ends it."""
+        named = dict(root.named_modules())
+        self._ledger = Ledger(named, Pieces(most_pieces))
+        self._bindings: list[Binding] = [
+            binding
+            for module, entry, methods in entries_for({"": root}, named, self._ledger, {})
+            if most_pieces or module is root
+            for binding in (entry, *(Method(module, name) for name in methods))
+        ]
+
+    @contextlib.contextmanager
+    def for_one_call(self) -> Iterator[None]:
+        self._ledger.pieces.count = 0
+        with contextlib.ExitStack() as undo:
+            for binding in () if self.why_aside else self._bindings:
+                module = binding.module()
+                if module is not None and binding.attribute not in vars(module):
+                    vars(module)[binding.attribute] = binding
+                    undo.callback(vars(module).pop, binding.attribute, None)
+            yield
+
+    def step_aside(self, reason: str) -> None:
+        self._ledger.pieces.why_aside = reason
+
+    @property
+    def why_aside(self) -> str:
+        return self._ledger.pieces.why_aside
+
+    @property
+    def why_idle(self) -> str:
+        """What has kept norms out of graphs so far, if anything has."""
+        ledger = self._ledger
+        reasons = *ledger.reasons_for_stock(), *ledger.report.skipped.values()
+        return next(iter(reasons), "")
+
+    @property
+    def norms(self) -> int:
+        """How many have run on our kernels."""
+        return len(self._ledger.report.fused) + len(self._ledger.report.norm_only)
+
+    @property
+    def pieces(self) -> int:
+        """How many graphs the latest call was the first to run."""
+        return self._ledger.pieces.count

@@ -1,0 +1,94 @@
+"""ComfyUI's layers, which ask it for their weight and bias in each call, and then hand them back.
+
+In between, ComfyUI may upload, cast and patch them. Afterwards it may put other weights in their
+memory. Where a weight rests, in which dtype and with which LoRA is therefore none of a graph's
+business: it has one node for the question, and asks ComfyUI when it runs.
+"""
+
+import inspect
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import compat
+
+_FILE = "comfy.ops"
+# The two functions are what ComfyUI offers to the authors of layers.
+_FETCH, _HAND_BACK, _BOTH = "cast_bias_weight", "uncast_bias_weight", "CastBiasWeightContext"
+_ALWAYS_FETCHES = "comfy_cast_weights"
+_CHECK_FOR_CANCELLING = "run_every_op"
+
+
+class Fetched(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    hand_back: Callable[[], None] | None  # None if they are the layer's own
+
+
+class Fetch(NamedTuple):
+    """One layer's question."""
+
+    function: Any
+    options: dict[str, Any]  # with ``dtype``, ``bias_dtype`` and ``device``
+    results: int  # how many the caller expects. The third is for handing back
+
+    def __call__(self, layer: Any) -> Fetched:
+        ops, options = self.function.__globals__, self.options
+        if check := ops.get(_CHECK_FOR_CANCELLING):
+            check()
+        weight, bias = layer.weight, layer.bias
+        if (
+            weight.device == options["device"]
+            and weight.dtype == options["dtype"]
+            and not (layer.weight_function or layer.bias_function)
+            and (bias is None or (bias.device, bias.dtype) == (weight.device, weight.dtype))
+            and options["bias_dtype"] == weight.dtype
+        ):
+            return Fetched(weight, bias, None)
+        answer = self.function(layer, **options)
+        return Fetched(answer[0], answer[1], lambda: ops[_HAND_BACK](layer, *answer))
+
+
+def is_fetch(function: Any) -> bool:
+    is_named = getattr(getattr(function, "__code__", None), "co_name", "") == _FETCH
+    return is_named and function.__globals__.get("__name__") == _FILE
+
+
+def fetch_for(function: Any, args: Any, kwargs: Any) -> Fetch | None:
+    """What a call of the function asks, whose input is an example. None if that is unusual."""
+    try:
+        (_, layer), *rest = inspect.signature(function).bind(*args, **kwargs).arguments.items()
+    except TypeError:
+        return None
+    options = {name: value for name, value in rest if value is not None}
+    if (input := options.pop("input", None)) is not None:
+        options = {"dtype": input.dtype, "device": input.device} | options
+        options.setdefault("bias_dtype", options["dtype"])
+    is_plain = not (options.get("want_requant") or compat.tensors_in(list(options.values())))
+    if not (is_plain and fetches_weights(layer) and {"dtype", "device"} <= options.keys()):
+        return None
+    options.setdefault("bias_dtype", None)
+    results = 3 if options.get("offloadable") else 2
+    return Fetch(function, options | {"offloadable": True}, results)
+
+
+def fetches_weights(module: nn.Module) -> bool:
+    """Whether it is such a layer, with weights that are not quantised."""
+    if not hasattr(type(module), _ALWAYS_FETCHES) or torch.is_grad_enabled():
+        return False
+    own = compat.own_parameters(module)
+    weight, bias = own.get("weight"), own.get("bias")
+    return type(weight) is nn.Parameter and (bias is None or type(bias) is nn.Parameter)
+
+
+def assumed_attribute(module: nn.Module, name: str) -> bool | None:
+    """Has every layer fetch in a graph. Which of them need to changes whenever a model loads."""
+    return True if name == _ALWAYS_FETCHES and fetches_weights(module) else None
+
+
+def only_hands_back(code: CodeType, scope: dict[str, Any]) -> bool:
+    """Whether a function's ``with`` is the one around a layer's op, which handles no error."""
+    return _BOTH in code.co_names and scope.get("__name__") == _FILE
