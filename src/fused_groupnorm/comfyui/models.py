@@ -10,7 +10,7 @@ from ..quirks import OPTIONS
 from .calls import fused
 
 _KEY = "fused_groupnorm"
-# A UNet mostly waits for the host, where the calls of several graphs would cost more than they save.
+# A UNet mostly waits for the host, so calling many graphs would cost more than they save.
 _IN_ONE_GRAPH = 0
 
 

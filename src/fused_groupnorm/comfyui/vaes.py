@@ -1,7 +1,7 @@
 """Makes a VAE that fuses whichever module it holds.
 
-A VAE has no wrappers. Other nodes copy it, and may give the copy a module anew, as Select VAE Device
-does. Only its class is sure to survive that.
+A VAE has no wrappers. Other nodes copy it, and may give the copy a module anew, as Select VAE
+Device does. Only its class is sure to survive that.
 """
 
 import copy

@@ -13,6 +13,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor as FakeTensor
+from torch._subclasses.fake_tensor import in_kernel_invocation_manager
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map
@@ -260,6 +261,24 @@ def typical_size(size: Any) -> Any:
     shapes: Any = size.node.shape_env
     doubled = size.node.expr.subs(getattr(shapes, BATCH_SYMBOL), 2)
     return typical_size(shapes.create_symintnode(doubled, hint=None))
+
+
+def described(argument: Any) -> Any:
+    """A key that is equal for examples and sizes that no op can tell apart."""
+    if isinstance(argument, torch.SymInt):
+        return argument.node.expr
+    if type(argument) is not FakeTensor:
+        return type(argument), argument
+    if argument.constant is not None or argument.layout != torch.strided or is_wrapped(argument):
+        raise TypeError("an example that says more than its sizes")
+    sizes = tuple(map(described, (*argument.shape, *argument.stride())))
+    return sizes, argument.dtype, argument.fake_device, id(argument.fake_mode)
+
+
+def example_like(example: Any) -> Tensor:
+    """Another example with the same description, without SymPy's work on its sizes."""
+    with in_kernel_invocation_manager(example.fake_mode):
+        return FakeTensor(example.fake_mode, example, example.fake_device)
 
 
 def path_in(source: str, variable: str) -> tuple[str, ...] | None:

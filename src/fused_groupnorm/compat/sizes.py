@@ -38,12 +38,16 @@ _IS_REGISTERED = re.compile(r"\._(parameters|buffers)\[[^\]]*\]$")
 class FreeSizes:
     """The sizes of one trace."""
 
-    def __init__(self, free_dims: list[tuple[Tensor, list[int]]], frees_batch: bool) -> None:
+    def __init__(
+        self, free_dims: list[tuple[Tensor, list[int]]], frees_batch: bool, fixed: Iterable[int]
+    ) -> None:
         """Takes the arguments, with the sizes to free. None at all leaves every choice to Dynamo.
 
         The batch is the first size of the first tensor of the highest rank, and its equals.
-        Unless it ``frees_batch``, that is like any other size.
+        Unless it ``frees_batch``, that is like any other size. The arguments' ``fixed``
+        dimensions stay constants, even if they have changed since an earlier trace.
         """
+        self._fixed = tuple(fixed)
         self._free_dims = {id(tensor): dims for tensor, dims in free_dims}
         shape = max((tensor.shape for tensor, dims in free_dims if 0 in dims), key=len, default=())
         self._batch_size = shape[0] if frees_batch and shape and shape[0] > 0 else None
@@ -68,6 +72,9 @@ class FreeSizes:
             context = choose(tensor, frame, source, *args, **kw)
             if dims := self._free_dims.get(id(tensor)):
                 self._free(tensor, context, dims)
+                for dim in (dim for dim in self._fixed if dim < tensor.dim()):
+                    context.dynamic_sizes[dim] = DimDynamic.STATIC
+                    context.constraint_sizes[dim] = None
                 if context.view_base_context is not None:
                     self._free(tensor._base, context.view_base_context, range(tensor._base.dim()))
             return context

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from torch import nn
-from torch._dynamo import variables
+from torch._dynamo import exc, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.builder import wrap_fx_proxy
@@ -24,7 +24,7 @@ _UNKNOWN = object()
 
 
 class Substitutes(NamedTuple):
-    """Each answers None to leave the matter to Dynamo."""
+    """Those that have a result answer None to leave the matter to Dynamo."""
 
     # From a module and the name of an attribute, to its value. No guard will check it.
     attribute: Callable[[nn.Module, str], bool | None]
@@ -32,6 +32,7 @@ class Substitutes(NamedTuple):
     # From a function of a layer and all its arguments, with examples for tensors, to the function
     # of one node. That gets only the layer, whose weight and bias are guarded by type and shape.
     call: Callable[[Any, Any, Any], Callable[[Any], Any] | None]
+    breaks_at: Callable[[nn.Module], bool]  # whether to call a module between two graphs
     on_thread: Callable[[], None]  # the frame has asked for its thread, and no guard checks that
 
 
@@ -39,6 +40,7 @@ class Substitutes(NamedTuple):
 def substituting(substitutes: Substitutes) -> Iterator[None]:
     get_attribute = getattr(UnspecializedNNModuleVariable, _GET_ATTRIBUTE)
     trace_inside = variables.UserFunctionVariable.call_function
+    call_module = UnspecializedNNModuleVariable.call_function
     call_builtin = variables.SkipFunctionVariable.call_function
 
     def attribute(variable: Any, frame: Any, name: str) -> Any:
@@ -59,6 +61,11 @@ def substituting(substitutes: Substitutes) -> Iterator[None]:
                 return wrap_fx_proxy(frame, proxy)
         return trace_inside(variable, frame, args, kwargs)
 
+    def module(variable: Any, *arguments: Any) -> Any:
+        if substitutes.breaks_at(variable.value):
+            raise exc.Unsupported("a module that is to run between graphs")
+        return call_module(variable, *arguments)
+
     def builtin(variable: Any, frame: Any, args: Any, kwargs: Any) -> Any:
         if variable.value is not threading.get_ident or args or kwargs:
             return call_builtin(variable, frame, args, kwargs)
@@ -67,6 +74,7 @@ def substituting(substitutes: Substitutes) -> Iterator[None]:
 
     with (
         mock.patch.object(UnspecializedNNModuleVariable, _GET_ATTRIBUTE, attribute),
+        mock.patch.object(UnspecializedNNModuleVariable, "call_function", module),
         mock.patch.object(variables.UserFunctionVariable, "call_function", function),
         mock.patch.object(variables.SkipFunctionVariable, "call_function", builtin),
     ):

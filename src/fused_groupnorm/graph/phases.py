@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from . import checks
 from .absorb import biases, casts, epilogues, padding, residuals, upsampling
-from .clean import in_place, no_ops, seen_tensors, sizes
+from .clean import frames, in_place, no_ops, seen_tensors, sizes
 from .find import group_norms, rms_norms
 from .lay_out import conversion, shuffles
 from .lower import convolutions, embeddings, leftover_sums, merged_sums
@@ -33,11 +33,13 @@ CLEAN = Phase(
         in_place.make_out_of_place,
         no_ops.drop_identities,
         no_ops.hoist_size_queries,
+        frames.pad_for_joined_zeros,
         seen_tensors.mark_seen_tensors,  # once each tensor has its final readers
         no_ops.drop_unused_slices,
         no_ops.split_into_slices,
         no_ops.share_repeats,
         no_ops.drop_copies,
+        frames.copy_kept_frames,
     ],
     [checks.seen_tensors_are_marked],
 )
@@ -59,6 +61,7 @@ ABSORB = Phase(
         epilogues.absorb_epilogues,
         padding.pad_in_convolutions,  # which is free, so the norm gets only what is left
         padding.skip_zero_frames,
+        padding.find_single_frames,
         upsampling.fold_upsampling,
         upsampling.fold_upsampling_of_frames,
         padding.pad_in_norms,

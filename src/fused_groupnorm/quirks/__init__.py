@@ -1,11 +1,12 @@
 """All that is known of particular models and libraries. The rest of the package asks here.
 
-- Finding models and norms: ``pipeline_models``, ``other_entrances``, ``norm_modules`` and
-  ``may_normalise``.
+- Finding models and norms: ``pipeline_models``, ``other_entrances``, ``splits_by_memory``,
+  ``norm_modules`` and ``may_normalise``.
 - Before a traced call: ``needs_stand_ins``, ``standing_in``, ``with_dense_chunk`` and ``Loan``.
 - What a graph may change, and which sizes it keeps: ``permissions_for`` and ``fixed_dims``.
 - LoRA layers: all of adapters.py.
 - ComfyUI's layers and transformer blocks: comfy_layers.py and comfy_unets.py.
+- Modules that keep frames between the chunks of a clip: streaming.py.
 - Offloading's wrappers, and MONAI's tensors.
 """
 
@@ -18,12 +19,13 @@ from .adapters import (
 )
 from .comfy_layers import assumed_attribute, fetch_for, fetches_weights, is_fetch, only_hands_back
 from .comfy_unets import OPTIONS, takes_options, wrapped_methods
-from .containers import other_entrances, pipeline_models
+from .containers import other_entrances, pipeline_models, splits_by_memory
 from .frame_caches import Loan, fixed_dims, has_caches, permissions_for, with_dense_chunk
 from .monai import only_carries_metadata, with_metadata_of
 from .norms import calls_group_norm, may_normalise, norm_modules
 from .offloading import follows_class, holders, is_offloaded_by_layer, saved_forwards
 from .stand_ins import needs_stand_ins, standing_in
+from .streaming import convolutions_that_keep_frames, is_amid_clip, keeps_frames
 
 __all__ = [
     "OPTIONS",
@@ -31,6 +33,7 @@ __all__ = [
     "adapted_layer",
     "assumed_attribute",
     "calls_group_norm",
+    "convolutions_that_keep_frames",
     "fetch_for",
     "fetches_weights",
     "fixed_dims",
@@ -38,8 +41,10 @@ __all__ = [
     "has_caches",
     "holders",
     "is_adapter",
+    "is_amid_clip",
     "is_fetch",
     "is_offloaded_by_layer",
+    "keeps_frames",
     "may_normalise",
     "names_adapter_state",
     "needs_stand_ins",
@@ -51,6 +56,7 @@ __all__ = [
     "permissions_for",
     "pipeline_models",
     "saved_forwards",
+    "splits_by_memory",
     "standing_in",
     "takes_options",
     "with_dense_chunk",

@@ -15,6 +15,11 @@ def pipeline_models(pipeline: object) -> dict[str, nn.Module] | None:
     return {name: part for name, part in vars(pipeline).items() if isinstance(part, nn.Module)}
 
 
+def splits_by_memory(autoencoder: nn.Module) -> bool:
+    """Whether its encoder and decoder are loops too, whose turns depend on the free memory."""
+    return bool(getattr(type(autoencoder), "comfy_has_chunked_io", False))
+
+
 def other_entrances(module: nn.Module) -> tuple[list[nn.Module], list[str]]:
     """What users run without calling the module: children, and the module's own methods.
 

@@ -5,6 +5,7 @@ causal convolution joins its entry in front of its input, and then replaces it. 
 an entry, which allows two things:
 
 - The entries stay channels-last. ``cat`` takes any layout, and gives a contiguous result for a mix.
+  For that, they are copies even where the model keeps views.
 - An old entry of the list is freed once it is read. A graph's caller would hold all of them to the
   end of the graph, beside the new ones. So the graph gets an alias of each entry, and empties that.
   Whoever else holds the entry keeps it whole.
@@ -27,7 +28,7 @@ from ..graph.program import HAS_HANDLER, Permissions, Program
 _ARGUMENT = "feat_cache"
 _PACKAGES = {  # by the name of the argument
     _ARGUMENT: ("diffusers.models.autoencoders.", "comfy.ldm.wan."),
-    "conv_cache": ("diffusers.models.autoencoders.autoencoder_kl_cogvideox",),
+    "conv_cache": ("diffusers.models.autoencoders.autoencoder_kl_cogvideox", "comfy.ldm.cogvideo."),
 }
 _LENT = "_fused_groupnorm_lent"
 
@@ -38,9 +39,9 @@ def has_caches(function: Any) -> bool:
     return any(function.__module__.startswith(_PACKAGES[n]) for n in _PACKAGES if n in names)
 
 
-def fixed_dims(function: Any, argument: str) -> tuple[int, ...]:
-    """The sizes to trace as constants. A cache's frames say how much a convolution pads."""
-    return (2,) if argument == _ARGUMENT and has_caches(function) else ()
+def fixed_dims(function: Any) -> tuple[int, ...]:
+    """The sizes to trace as constants. Frames say how much to pad, and how to split a chunk."""
+    return (2,) if has_caches(function) and _ARGUMENT in function.__code__.co_varnames else ()
 
 
 def with_dense_chunk(function: Any, args: Any) -> Any:
@@ -82,7 +83,12 @@ def _joins_in_front(user: Node, input: Node) -> bool:
 
 
 def _new_caches(graph: Graph) -> set[Node]:
-    """The outputs that are a copy of some frames, perhaps behind older ones."""
+    """The outputs that are the last frames of a tensor, or a copy, perhaps behind older ones."""
+
+    def is_last_frames(node: Node) -> bool:
+        index: Any = node.args[1] if is_frames(node) else None
+        cut = index[2] if type(index) is tuple and len(index) > 2 else None
+        return type(cut) is slice and type(cut.start) is int and cut.start < 0 and not cut.stop
 
     def is_frames(node: Node | None) -> bool:
         value = value_of(node)
@@ -96,7 +102,8 @@ def _new_caches(graph: Graph) -> set[Node]:
         return last is not None and (is_frames(last) or is_copy_of_frames(last))
 
     outputs = graph.output_node().all_input_nodes
-    return {node for node in outputs if is_copy_of_frames(node) or ends_with_frames(node)}
+    kinds = is_last_frames, is_copy_of_frames, ends_with_frames
+    return {node for node in outputs if any(is_kind(node) for is_kind in kinds)}
 
 
 class Loan:

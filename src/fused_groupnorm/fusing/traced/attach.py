@@ -9,7 +9,13 @@ from collections.abc import Iterator
 from torch import nn
 
 from ... import compat
-from ...quirks import may_normalise, norm_modules, other_entrances, wrapped_methods
+from ...quirks import (
+    may_normalise,
+    norm_modules,
+    other_entrances,
+    splits_by_memory,
+    wrapped_methods,
+)
 from ...report import Report
 from . import binding
 from .entry import Entry
@@ -53,7 +59,7 @@ def entries_for(
 
 
 def _entry_points(
-    module: nn.Module, norms: set[nn.Module], is_covered: bool = False
+    module: nn.Module, norms: set[nn.Module], is_covered: bool = False, is_loop: bool = False
 ) -> Iterator[tuple[nn.Module, bool, list[str]]]:
     """Each module, whether to trace its calls, and the methods that are called directly.
 
@@ -64,7 +70,7 @@ def _entry_points(
     is_delegated = coders and norms.intersection(module.modules()) <= inside
     forward = type(module).forward
     wrapped = wrapped_methods(module)
-    takes_calls = forward is not nn.Module.forward and not (is_delegated or wrapped)
+    takes_calls = forward is not nn.Module.forward and not (is_delegated or wrapped or is_loop)
     methods += wrapped
     if takes_calls and not is_covered and inspect.isfunction(forward):
         methods.append("forward")
@@ -76,6 +82,7 @@ def _entry_points(
         yield module, takes_calls, methods
     for child in module.children():
         if child in coders or not norms.isdisjoint(child.modules()):
+            is_inside = (is_covered or takes_calls) and child not in coders
             yield from _entry_points(
-                child, norms, (is_covered or takes_calls) and child not in coders
+                child, norms, is_inside, child in coders and splits_by_memory(module)
             )

@@ -66,6 +66,8 @@ class Entry(Router):
         if not is_on_gpu:
             self.reporter.skip_waiting("it is not on an NVIDIA GPU")
             return _run_all_stock(function, (module, *args), kwargs)
+        if self._keepers and any(map(quirks.is_amid_clip, self._keepers)):
+            return function(module, *args, **kwargs)
         reason = _why_stock(module, function, wrapped)
         is_lazy = bool(self._lazy) and any(map(_is_lazy, self._lazy))
         if as_in_first_run(module, bool(reason) or is_lazy):
@@ -98,6 +100,10 @@ class Entry(Router):
     @functools.cached_property
     def _lazy(self) -> weakref.WeakSet[nn.Module]:
         return weakref.WeakSet(filter(_is_lazy, self.module().modules()))
+
+    @functools.cached_property
+    def _keepers(self) -> weakref.WeakSet[nn.Module]:
+        return weakref.WeakSet(quirks.convolutions_that_keep_frames(self.module()))
 
     @functools.cached_property
     def _untraceable(self) -> weakref.WeakSet[nn.Module]:

@@ -48,9 +48,6 @@ class Used:
     reads_requires_grad: bool = False
     reads_thread: bool = False
 
-    def add_thread(self) -> None:
-        self.reads_thread = True
-
     def add_op(self, target: object) -> None:
         name = getattr(target, "__name__", str(target))
         self.ops |= {name, f"{name}_"}  # F.relu may call torch.relu_

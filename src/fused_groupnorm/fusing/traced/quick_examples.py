@@ -1,17 +1,61 @@
 """Gives Dynamo the results of the few ops whose examples would take half of a trace.
 
 With free sizes, it would follow each through a dozen smaller ops. Anything unusual is left to it.
+And a model's blocks repeat the same ops on the same sizes, whose examples are worked out once.
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Node
 
 from ... import compat
+from ...graph.analysis.calls import CONVOLUTIONS, ELEMENTWISE, name_of
 from ...graph.analysis.values import value_of_example
+
+# Each makes a new tensor, which its arguments' descriptions alone describe.
+_REPEATABLE = (
+    CONVOLUTIONS
+    | ELEMENTWISE
+    | {
+        *("cat", "stack", "pad", "interpolate", "zeros", "repeat", "linear", "mean"),
+        *("normalize", "group_norm", "layer_norm"),
+    }
+)
+
+
+class Repeats:
+    """The examples that one trace has made. The first of each has left all guards that it needs."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, Tensor] = {}
+
+    def example(self, node: Node, args: Any, kwargs: Any, make: Callable[[], Any]) -> Any:
+        if name_of(node) not in _REPEATABLE or torch.is_grad_enabled() or compat.may_autocast():
+            return make()
+        try:
+            key = node.target, torch.is_inference_mode_enabled(), _key((args, [*kwargs.items()]))
+            known = self._known.get(key)
+        except TypeError:  # an argument that cannot be compared
+            return make()
+        if known is not None:
+            return compat.example_like(known)
+        result = make()
+        if type(result) is compat.FakeTensor and result.dim() > 2:
+            self._known[key] = compat.example_like(result)  # the model may reshape its own in place
+        return result
+
+
+def _key(argument: Any) -> Any:
+    if isinstance(argument, tuple | list):
+        return tuple(map(_key, argument))
+    if isinstance(argument, Tensor) and type(argument) is not compat.FakeTensor:
+        raise TypeError("a subclass may compute anything")
+    return compat.described(argument)
 
 
 def quick_example(op: object, args: Any, kwargs: Any) -> Any:

@@ -27,7 +27,7 @@ from .hidden_calls import Hidden
 from .hiding import CannotHideError, Survey
 from .patches import Used
 from .patience import Miss
-from .quick_examples import quick_example
+from .quick_examples import Repeats, quick_example
 from .running import Call, Graph, StaleError, Tokens, current
 from .single_sample import Op, SingleSample
 from .versions import FIRST_ARGUMENT, dynamo
@@ -51,10 +51,12 @@ class _Trace:
     sizes: Any  # its ``FreeSizes``
     single_sample: SingleSample
     used: Used = field(default_factory=Used)
+    repeats: Repeats = field(default_factory=Repeats)
     hidden: set[nn.Module] = field(default_factory=set)
     asked_for_strides: list[Tensor] = field(default_factory=list)  # examples
     graphs: list[Graph] = field(default_factory=list)
     refusal: Exception | None = None
+    is_cut: bool = False  # on purpose, where frames are kept
 
 
 class _Attempt(NamedTuple):
@@ -130,7 +132,8 @@ def _trace_most_freely(
     free_dims = _free_dims(call.function, arguments)
 
     def attempt(free_dims: Any, frees_batch: bool, cause: str) -> _Attempt:
-        start, sizes = time.perf_counter(), dynamo().FreeSizes(free_dims, frees_batch)
+        start = time.perf_counter()
+        sizes = dynamo().FreeSizes(free_dims, frees_batch, quirks.fixed_dims(call.function))
         trace = _Trace(call, survey, sizes, SingleSample(sizes))
         try:
             return _Attempt(trace, *_trace(trace, convert))
@@ -156,7 +159,11 @@ def _trace(trace: _Trace, convert: Callable[[], Any]) -> tuple[Any, str]:
         on_module=functools.partial(_on_module, trace),
         shared_keyword=quirks.OPTIONS,
         substitutes=dynamo().Substitutes(
-            quirks.assumed_attribute, quirks.is_fetch, fetches.target_for, trace.used.add_thread
+            attribute=quirks.assumed_attribute,
+            may_replace=quirks.is_fetch,
+            call=fetches.target_for,
+            breaks_at=functools.partial(_breaks_at, trace),
+            on_thread=functools.partial(_on_thread, trace),
         ),
         on_strides=trace.asked_for_strides.append,
         sizes=trace.sizes,
@@ -186,7 +193,21 @@ def _trace(trace: _Trace, convert: Callable[[], Any]) -> tuple[Any, str]:
     if call.version.watch.holds_weights():
         call.shelf.hold_weakly(call.version)
         call.reporter.ledger.own_versions.add(call.version)
-    return result, reason
+    return result, "" if trace.is_cut else reason
+
+
+def _breaks_at(trace: _Trace, module: nn.Module) -> bool:
+    root = trace.call.module
+    is_cut = module is not root and quirks.keeps_frames(root) and quirks.keeps_frames(module)
+    trace.is_cut |= is_cut
+    return is_cut
+
+
+def _on_thread(trace: _Trace) -> None:
+    if quirks.keeps_frames(trace.call.module):  # it is about to look up its own
+        trace.is_cut = True
+        raise _Refusal("it keeps frames")
+    trace.used.reads_thread = True
 
 
 def _is_helper(frame: Any) -> bool:
@@ -206,9 +227,8 @@ def _plain_arguments(frame: Any) -> set[str]:
 
 def _free_dims(function: Function, arguments: dict[str, Any]) -> list[tuple[Tensor, list[int]]]:
     """Each tensor among the arguments, with the sizes that one graph is to serve all values of."""
-    found = []
-    for name, argument in arguments.items():
-        fixed = quirks.fixed_dims(function, name)
+    found, fixed = [], quirks.fixed_dims(function)
+    for argument in arguments.values():
         for tensor in compat.tensors_in([argument]):
             channels = (1,) if tensor.dim() > 3 else ()  # in rank 3, the weights will tell
             found.append((tensor, [d for d in range(tensor.dim()) if d not in (*channels, *fixed)]))
@@ -217,6 +237,9 @@ def _free_dims(function: Function, arguments: dict[str, Any]) -> list[tuple[Tens
 
 def _on_op(node: Node, args: Any, kwargs: Any, run: Op) -> Any:
     def example_of(args: Any, kwargs: Any) -> Any:
+        return trace.repeats.example(node, args, kwargs, lambda: new_example(args, kwargs))
+
+    def new_example(args: Any, kwargs: Any) -> Any:
         quick = quick_example(node.target, args, kwargs)
         return true_strides.corrected(
             node, args, kwargs, run(args, kwargs) if quick is None else quick

@@ -12,6 +12,7 @@ from ..analysis.calls import arguments_of, input_of, is_everywhere, is_number, n
 from ..analysis.memory import is_size
 from ..analysis.norm_call import NormCall
 from ..analysis.values import known, set_value, value_of
+from ..clean.frames import copy_of
 from ..program import Program, only_reader, readers
 
 _FRAMES = 2  # the dimension
@@ -78,6 +79,21 @@ def skip_zero_frames(program: Program) -> None:
             program.single_frames.add(conv)
             program.restrided.add(conv)
             program.bypass(pad, given["input"])
+
+
+def find_single_frames(program: Program) -> None:
+    """Finds the convolutions of one frame whose weight the model has cut to one tap itself."""
+    for conv in program.nodes("conv3d"):
+        given = arguments_of(conv, "conv3d")
+        input, weight, result = map(value_of, (given.get("input"), given.get("weight"), conv))
+        is_cut = name_of(given.get("weight")) in ("getitem", "narrow", "sum")
+        if not (is_cut and input and weight and result and result.order and result.rank == 5):
+            continue
+        own = given["padding"]
+        is_padded = not is_number(own[0] if isinstance(own, tuple | list) else own, 0)
+        if input.shape[_FRAMES] == weight.shape[_FRAMES] == 1 and not is_padded:
+            program.single_frames.add(conv)
+            program.restrided.add(conv)
 
 
 def pad_in_norms(program: Program) -> None:
@@ -151,6 +167,7 @@ def _take_padding(program: Program, norm: Node, user: Node) -> bool:
         _give_interior(program, norm, others)
     _enlarge(program, norm, result, options)
     program.remove(user)
+    _copy_lasting_views(program, norm, others)
     program.note_absorbed(norm, _FRONT if front else _PADDING)
     return True
 
@@ -220,6 +237,16 @@ def _give_interior(program: Program, norm: Node, users: list[Node]) -> None:
     program.restrided.add(interior)
     for user in users:
         user.replace_input_with(norm, interior)
+
+
+def _copy_lasting_views(program: Program, norm: Node, users: list[Node]) -> None:
+    """Frames that are kept for a later chunk would keep all of the enlarged result alive."""
+    end = max(norm.users)
+    for view in (user for user in users if name_of(user) == "getitem" and value_of(user)):
+        if late := [reader for reader in readers(view) if end < reader]:
+            copy = copy_of(program, view)
+            for reader in late:
+                reader.replace_input_with(view, copy)
 
 
 def _hoist(operand: object, place: Node) -> bool:
