@@ -100,3 +100,7 @@ def test_comfyui_gets_the_dependencies_but_pytorch():
     declared = [r for r in metadata.requires("fused-groupnorm") if "extra ==" not in r]
     wanted = [r for r in map(Requirement, declared) if r.name != "torch"]
     assert [Requirement(line) for line in lines if not line.startswith("#")] == wanted
+
+
+def test_comfyui_registry_gets_our_version():
+    assert f'\nversion = "{fused_groupnorm.__version__}"' in (ROOT / "pyproject.toml").read_text()

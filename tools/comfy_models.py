@@ -5,9 +5,6 @@ from unittest import mock
 
 import torch
 
-from comfy_start import CHECKOUT as CHECKOUT
-from comfy_start import start as start
-
 
 def randomized(module):
     """ComfyUI leaves weights uninitialised."""

@@ -5,7 +5,6 @@
     python tools/model_bench.py --workloads sd-vae --kernels 20
 
 Each workload has a process of its own. All warm up at once, and are then timed one at a time.
-ComfyUI's models are among them if the variable COMFYUI names a checkout.
 It exits with 1 if a side was wrong or failed.
 """
 
@@ -29,11 +28,9 @@ from fused_groupnorm.profiling.comparison import compare
 from fused_groupnorm.profiling.difference import difference, results_of
 from fused_groupnorm.profiling.sides import SIDES, STOCK, Side, only_channels_last
 
-import comfy_models
 import workloads
-from comfy_workloads import COMFY_WORKLOADS, NODE
 
-WORKLOADS = workloads.WORKLOADS | (COMFY_WORKLOADS if comfy_models.CHECKOUT else {})
+WORKLOADS = workloads.WORKLOADS
 COLUMNS = (
     *("workload", "side", "ms", "spread_ms", "peak_mib", "difference", "error"),
     *("norms", "activations", "maths_ms", "ours_ms", "rest_ms", "device", "torch"),
@@ -57,8 +54,6 @@ INDUCTOR_SIDES = [
 
 
 def sides_of(name, options):
-    if name in COMFY_WORKLOADS:
-        return [NODE]
     if not options.inductor:
         return [OUR_SIDES[side] for side in options.sides]
     # Where a graph breaks, Dynamo gives whole functions up, and then for every backend.
@@ -97,7 +92,7 @@ class Worker:
         sides = [side for side, row in self._comparison.rows.items() if not row.failure]
         errors = {}
         with contextlib.suppress(torch.OutOfMemoryError):  # the times are still worth having
-            errors = {} if self._name in COMFY_WORKLOADS else self._errors(sides)
+            errors = self._errors(sides)
         self._exit.close()
         torch.cuda.empty_cache()
         print(f"\n== {self._name}", *repr(profile).split("\n\n")[:1], sep="\n", flush=True)

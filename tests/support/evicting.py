@@ -1,7 +1,7 @@
-"""Dynamic VRAM without a GPU: ComfyUI's own code, over a stand-in for comfy-aimdo's memory.
+"""Has ComfyUI's dynamic VRAM evict each weight as soon as that is unpinned.
 
-The stand-in is always short of memory. It evicts each weight as soon as that is unpinned, and leaves
-NaN in its place.
+On a GPU comfy-aimdo unmaps it. Elsewhere ComfyUI's own code runs over a stand-in for comfy-aimdo's
+memory, which leaves NaN in the weight's place.
 """
 
 import importlib
@@ -10,6 +10,10 @@ from types import SimpleNamespace
 
 import torch
 
+from fused_groupnorm.quirks.comfy_layers import Fetch
+
+from hardware import HAS_GPU
+
 # It is not equal to the device of any tensor, so ComfyUI takes all weights to be elsewhere.
 _DEVICE = torch.device("cpu", 0)
 
@@ -17,53 +21,84 @@ _DEVICE = torch.device("cpu", 0)
 class Memory:
     """Stands for a model's range of addresses."""
 
-    def __init__(self, counts):
-        self._counts, self._signatures = counts, itertools.count()
-        self.pages = []
+    def __init__(self, *_):
+        self.pages, self._signatures, self._is_full = [], itertools.count(), False
 
     def alloc(self, size):
         self.pages.append(torch.full([size], 255, dtype=torch.uint8))
         return self, len(self.pages) - 1, size
 
     def fault(self, page, size):
-        self._counts.faults += 1
-        self._counts.pinned.add((self, page))
-        self._counts.most_pinned = max(self._counts.most_pinned, len(self._counts.pinned))
-        return next(self._signatures).to_bytes(8, "little")
+        return None if self._is_full else next(self._signatures).to_bytes(8, "little")
 
     def unpin(self, page, size):
-        self._counts.pinned.discard((self, page))
         self.pages[page].fill_(255)
 
+    def free_memory(self, size):
+        self._is_full = True
+        return 0
+
     def prioritize(self):
-        pass
+        self._is_full = False
 
     def loaded_size(self):
         return 0
 
-    def free_memory(self, size):
-        return 0
+
+def install(comfy, monkeypatch, has_room=True):
+    """Returns counts of what happens. Unless it ``has_room``, weights go to ComfyUI's buffers."""
+    counts = SimpleNamespace(uploads=0, refusals=0, pinned=0, most_pinned=0)
+    vbars = importlib.import_module("comfy_aimdo.model_vbar")
+    fault, unpin = vbars.vbar_fault, vbars.vbar_unpin
+    signatures = {}
+
+    def count_fault(allocation):
+        signature = fault(allocation)
+        if signature is None:
+            counts.refusals += 1
+            return None
+        counts.uploads += bytes(signature) != signatures.get(allocation)
+        signatures[allocation] = bytes(signature)
+        counts.pinned += 1
+        counts.most_pinned = max(counts.most_pinned, counts.pinned)
+        return signature
+
+    def evict(allocation):
+        unpin(allocation)
+        counts.pinned -= 1
+        allocation[0].free_memory(2**40)
+        if has_room:
+            allocation[0].prioritize()
+
+    monkeypatch.setattr(vbars, "vbar_fault", count_fault)
+    monkeypatch.setattr(vbars, "vbar_unpin", evict)
+    if not HAS_GPU:
+        _stand_in(comfy, monkeypatch)
+    return counts
 
 
-def install(comfy, monkeypatch):
-    """Returns counts of what happens to the memory."""
-    counts = SimpleNamespace(faults=0, pinned=set(), most_pinned=0)
+def _stand_in(comfy, monkeypatch):
     aimdo, management = importlib.import_module("comfy_aimdo"), comfy.model_management
     fetch, dynamic = comfy.ops.cast_bias_weight, comfy.model_patcher.ModelPatcherDynamic
 
-    def fetch_from_elsewhere(layer, input=None, device=None, **options):
-        return fetch(layer, input, device=_DEVICE if hasattr(layer, "_v") else device, **options)
+    def fetch_from_elsewhere(layer, input, **options):
+        is_paged = not torch.compiler.is_compiling() and hasattr(layer, "_v")
+        return fetch(layer, input, device=_DEVICE if is_paged else None, **options)
+
+    def fetch_in_graph(question, layer, ask=Fetch.__call__):
+        moved = question._replace(options=question.options | {"device": _DEVICE})
+        return ask(moved if hasattr(layer, "_v") else question, layer)
 
     def page(allocation, device):
         return allocation[0].pages[allocation[1]]
 
-    monkeypatch.setattr(aimdo.model_vbar, "ModelVBAR", lambda *_: Memory(counts))
+    monkeypatch.setattr(aimdo.model_vbar, "ModelVBAR", Memory)
     monkeypatch.setattr(aimdo.torch, "aimdo_to_tensor", page)
     monkeypatch.setattr(aimdo.host_buffer, "HostBuffer", lambda *_: SimpleNamespace(size=0))
     monkeypatch.setattr(comfy.cli_args.args, "disable_pinned_memory", True)
     monkeypatch.setattr(comfy.ops, "cast_bias_weight", fetch_from_elsewhere)
+    monkeypatch.setattr(Fetch, "__call__", fetch_in_graph)
     monkeypatch.setattr(comfy.model_patcher, "CoreModelPatcher", dynamic)
     monkeypatch.setattr(management, "is_device_cpu", lambda device: device != _DEVICE)
     for name in ("get_torch_device", "vae_device"):
         monkeypatch.setattr(management, name, lambda: _DEVICE)
-    return counts
