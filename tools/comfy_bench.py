@@ -65,6 +65,7 @@ WORKLOADS = {
     "sd-vae": decoding(comfy_models.sd_vae, 1, 4, 128, 128),
     "wan-vae": decoding(comfy_models.wan_vae, 1, 16, 3, 60, 104),
     "cogvideox-vae": decoding(comfy_models.cogvideox_vae, 1, 16, 3, 60, 90),
+    "hunyuan-vae": decoding(comfy_models.hunyuan_vae, 1, 16, 11, 32, 32),
     "ltx-vae": decoding(comfy_models.ltx_vae, 1, 128, 5, 16, 24),
     "sd15": sampling(4),
     "sd15-batch-1": sampling(1),

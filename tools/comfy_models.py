@@ -21,10 +21,14 @@ def randomized(module):
     return module
 
 
-def sd_vae(comfy, width=128, levels=(1, 2, 4, 4), blocks=2):
-    layers = {"double_z": True, "z_channels": 4, "resolution": 256, "in_channels": 3, "out_ch": 3}
+def _vae_layers(latents, width, levels, blocks):
+    layers = {"double_z": True, "z_channels": latents, "resolution": 256, "in_channels": 3}
     layers |= {"ch": width, "ch_mult": levels, "num_res_blocks": blocks, "attn_resolutions": []}
-    config = {"ddconfig": layers, "embed_dim": 4}
+    return layers | {"out_ch": 3}
+
+
+def sd_vae(comfy, width=128, levels=(1, 2, 4, 4), blocks=2):
+    config = {"ddconfig": _vae_layers(4, width, levels, blocks), "embed_dim": 4}
     weights = randomized(comfy.sd.AutoencoderKL(**config)).state_dict()
     return comfy.sd.VAE(weights, config={"params": config})
 
@@ -51,6 +55,11 @@ def cogvideox_vae(comfy, widths=(128, 256, 256, 512), blocks=3):
     layers = {"block_out_channels": widths, "layers_per_block": blocks}
     module = importlib.import_module("comfy.ldm.cogvideo.vae").AutoencoderKLCogVideoX(**layers)
     return vae_with(comfy, module, wan_vae(comfy))  # whose latents have the same form
+
+
+def hunyuan_vae(comfy, width=128, blocks=2):
+    layers = _vae_layers(16, width, (1, 2, 4, 4), blocks) | {"conv3d": True, "time_compress": 4}
+    return vae_with(comfy, comfy.sd.AutoencoderKL(ddconfig=layers, embed_dim=16), wan_vae(comfy))
 
 
 def ltx_vae(comfy, width=128, blocks=5):

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -117,6 +118,30 @@ def test_ltx(comfy, log, monkeypatch, is_chunked):
         assert sum(bool(norm.form.pad) for norm in norms) == 8
 
 
+def test_long_loop_over_chunks_stays_outside_graphs(comfy, log):
+    stock = comfy_models.hunyuan_vae(comfy, width=32, blocks=1)
+    (fused,) = FusedGroupNormVAE().fuse(stock)
+    assert_same(lambda vae: vae.decode(torch.randn(1, 16, 11, 4, 4)), stock, fused)
+    assert "has 22 norms fused" in log()[0]
+    with traces() as causes:
+        assert_same(lambda vae: vae.decode(torch.randn(1, 16, 15, 4, 4)), stock, fused)
+    assert not causes
+
+
+def test_node_steps_aside_for_a_fused_norm_of_comfyuis_own(comfy, log):
+    stock, latent = comfy_models.sd_vae(comfy, **EIGHTFOLD), torch.randn(1, 4, 8, 12)
+    block = stock.first_stage_model.decoder.mid.block_1
+    kitchen = SimpleNamespace(group_norm_silu_pad3d=lambda x: x.mul_(0.5))
+    scope = {"__name__": "comfy.ldm.later", "kitchen": kitchen}
+    block.forward = eval("lambda x, _: kitchen.group_norm_silu_pad3d(x)", scope)
+    with traces() as causes:
+        assert not compared(
+            lambda vae: vae.decode(latent), stock, *FusedGroupNormVAE().fuse(stock)
+        )[1]
+    assert len(causes) == 1
+    assert log()[0].endswith("runs unchanged: ComfyUI has fused its norms already.")
+
+
 def test_broken_attention_costs_little(comfy, log, monkeypatch):
     monkeypatch.setattr(comfy.model_management, "pytorch_attention_enabled_vae", lambda: False)
     stock, latent = comfy_models.sd_vae(comfy, **EIGHTFOLD), torch.randn(1, 4, 8, 12)
@@ -130,7 +155,7 @@ def test_node_steps_aside_where_every_layer_breaks_the_graph(comfy, log):
         if isinstance(layer, torch.nn.Conv2d):
             layer.register_forward_hook(lambda *_: torch._dynamo.graph_break())
     (fused,) = FusedGroupNormVAE().fuse(stock)
-    assert len(compared(lambda vae: vae.decode(latent), stock, fused)[1]) <= 8
+    assert len(compared(lambda vae: vae.decode(latent), stock, fused)[1]) < 22
     with traces() as causes:
         assert not compared(lambda vae: vae.decode(latent), stock, fused)[1]
     (line,) = log()

@@ -27,7 +27,7 @@ def has_norms(module: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def fused(
-    module: nn.Module, name: str, setup: Hashable, most_pieces: int, is_used: bool = True
+    module: nn.Module, name: str, setup: Hashable, most_breaks: int, is_used: bool = True
 ) -> Iterator[None]:
     """Each ``setup`` of a module is judged apart. Unless it ``is_used``, it may not be called."""
     if torch.is_grad_enabled():  # backward would read weights that ComfyUI has taken back
@@ -38,7 +38,7 @@ def fused(
     if setup not in setups:
         if len(setups) >= _MOST_SETUPS:
             del setups[next(iter(setups))]
-        setups[setup] = Lent(module, most_pieces)
+        setups[setup] = Lent(module, most_breaks)
     lent = setups[setup]
     is_news = not lent.why_aside and not lent.norms
     with lent.for_one_call():
@@ -48,7 +48,7 @@ def fused(
     if lent.why_aside:
         _say(module, logging.WARNING, f"{name} runs unchanged: {lent.why_aside}")
     elif is_news and lent.norms:
-        graphs = f"{lent.pieces} graph{'s' * (lent.pieces > 1)}"
+        graphs = f"{lent.graphs} graph{'s' * (lent.graphs > 1)}"
         _say(module, logging.INFO, f"{name} has {lent.norms} norms fused, in {graphs}")
 
 

@@ -16,7 +16,7 @@ from .calls import fused
 _MODULE = "first_stage_model"
 _METHODS = "encode", "decode", "encode_tiled", "decode_tiled"
 # A VAE keeps the GPU busy, so it still gains if its attention, say, breaks the graph.
-_MOST_PIECES = 8
+_MOST_BREAKS = 8
 
 
 class _Fusing:
@@ -27,7 +27,8 @@ class _Fusing:
         module = vars(self)[_MODULE]
         if not isinstance(module, nn.Module):
             return module
-        twin = object.__new__(_twin_class(type(module)))
+        cls: Any = type(module)
+        twin: Any = object.__new__(_twin_class(cls))
         object.__setattr__(twin, "__dict__", vars(module))
         object.__setattr__(twin, "fused_module", module)
         return twin
@@ -40,7 +41,7 @@ class _Fusing:
 def fused_vae(vae: Any) -> Any:
     clone = copy.copy(vae)
     if not isinstance(clone, _Fusing):
-        clone.__class__ = _fusing_class(type(vae))
+        clone.__class__ = _fusing_class(vae.__class__)
     return clone
 
 
@@ -61,5 +62,5 @@ def _fusing(method: str) -> Callable[[Any], Any]:
 
 
 def _call(module: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
-    with fused(module, f"{type(module).__name__}.{method}", method, _MOST_PIECES):
+    with fused(module, f"{type(module).__name__}.{method}", method, _MOST_BREAKS):
         return getattr(module, method)(*args, **kwargs)

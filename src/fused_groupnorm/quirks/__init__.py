@@ -17,7 +17,14 @@ from .adapters import (
     only_computes,
     with_scaling_outside,
 )
-from .comfy_layers import assumed_attribute, fetch_for, fetches_weights, is_fetch, only_hands_back
+from .comfy_layers import (
+    assumed_attribute,
+    calls_fused_norm,
+    fetch_for,
+    fetches_weights,
+    is_fetch,
+    only_hands_back,
+)
 from .comfy_unets import OPTIONS, takes_options, wrapped_methods
 from .containers import other_entrances, pipeline_models, splits_by_memory
 from .frame_caches import Loan, fixed_dims, has_caches, permissions_for, with_dense_chunk
@@ -32,6 +39,7 @@ __all__ = [
     "Loan",
     "adapted_layer",
     "assumed_attribute",
+    "calls_fused_norm",
     "calls_group_norm",
     "convolutions_that_keep_frames",
     "fetch_for",

@@ -89,6 +89,16 @@ def assumed_attribute(module: nn.Module, name: str) -> bool | None:
     return True if name == _ALWAYS_FETCHES and fetches_weights(module) else None
 
 
+def calls_fused_norm(code: CodeType, scope: dict[str, Any]) -> bool:
+    """Whether ComfyUI's code names a GroupNorm kernel of its own, as FLUX.2's VAE does.
+
+    It runs those in place and in strips of rows, to save memory that a graph would need again.
+    """
+    is_comfyuis = str(scope.get("__name__")).startswith("comfy.")
+    imported = (name for name in code.co_names if name not in scope)  # from a library of kernels
+    return is_comfyuis and any(name.startswith("group_norm_") for name in imported)
+
+
 def only_hands_back(code: CodeType, scope: dict[str, Any]) -> bool:
     """Whether a function's ``with`` is the one around a layer's op, which handles no error."""
     return _BOTH in code.co_names and scope.get("__name__") == _FILE

@@ -75,7 +75,7 @@ def schedule(module: GraphModule) -> None:
         if name_of(node) == FETCH:
             last_uses = {part: _last_use(part, memory, end) for part in node.users}
             if late := {part.args[1] for part, use in last_uses.items() if not use < end}:
-                node.args = node.args[0], tuple(sorted(late))  # type: ignore[type-var]
+                node.args = node.args[0], tuple(sorted(late))
             with graph.inserting_after(max([node, *(u for u in last_uses.values() if u < end)])):
                 graph.call_function(hand_back)
         if name_of(node) in (FETCH, HIDDEN):  # a hidden module has layers too

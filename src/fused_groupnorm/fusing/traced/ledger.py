@@ -3,7 +3,6 @@
 import warnings
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -12,31 +11,10 @@ from ... import compat
 from ...graph.outcomes import Outcome
 from ...quirks import norm_modules
 from ...report import Report, Trace
+from .pieces import Pieces
 
 _SECTIONS = "fused", "norm_only", "skipped"
 _MOST_REPORTS = 8  # of the pipelines that share a module, the latest
-
-
-@dataclass
-class Pieces:
-    """Counts the graphs that one call of a model runs, once something has broken them up."""
-
-    most: int | None = None  # without a limit, warnings tell of such losses
-    count: int = 0
-    why_broken: str = ""
-    why_aside: str = ""  # from then on, all of the model runs as stock code
-
-    def add(self) -> None:
-        self.count += 1
-        self._judge()
-
-    def note_break(self, reason: str) -> None:
-        self.why_broken = self.why_broken or reason
-        self._judge()
-
-    def _judge(self) -> None:
-        if self.why_broken and self.most is not None and self.count >= self.most:
-            self.why_aside = self.why_aside or f"its graph breaks into pieces ({self.why_broken})"
 
 
 class Ledger:
@@ -138,7 +116,7 @@ class Reporter:
 
     def record(self, graph: object, outcomes: list[Outcome], arguments: Sequence[object]) -> None:
         self._recorded.add(graph)
-        self.ledger.pieces.add()
+        self.ledger.pieces.note_graph(graph)
         for ledger, name in self.places if outcomes else ():
             ledger.record(outcomes, arguments, name)
 
@@ -146,10 +124,16 @@ class Reporter:
         for ledger, name in self.places:
             ledger.note_stock(name, reason, scope)
 
+    def note_break(self, reason: str) -> None:
+        self.ledger.pieces.note_break(self.places[-1][1], reason)
+
     def note_loss(self, reason: str) -> None:
-        """Also warns, once for each reason: all of the module's own code runs outside graphs."""
+        """Also warns, once for each reason: all of the module's own code runs outside graphs.
+
+        Whoever has set a limit on the pieces tells the user in its own way.
+        """
         self.note_stock(reason)
-        if reason not in self.ledger.warned and self.ledger.pieces.most is None:
+        if reason not in self.ledger.warned and not self.ledger.pieces.has_limit:
             self.ledger.warned.add(reason)
             where = self.places[-1][1] or "the model"
             message = f"fused_groupnorm runs stock code in {where}, which is slower: {reason}"

@@ -7,26 +7,27 @@ from torch import nn
 
 from .attach import entries_for
 from .binding import Binding, Method
-from .ledger import Ledger, Pieces
+from .ledger import Ledger
+from .pieces import Pieces
 
 
 class Lent:
     """A model's entries. They step aside for good if its graphs fall into too many pieces."""
 
-    def __init__(self, root: nn.Module, most_pieces: int) -> None:
-        """With no pieces allowed, only the root has an entry, and the first graph break ends it."""
+    def __init__(self, root: nn.Module, most_breaks: int) -> None:
+        """Where no graph may break, only the root needs an entry."""
         named = dict(root.named_modules())
-        self._ledger = Ledger(named, Pieces(most_pieces))
+        self._ledger = Ledger(named, Pieces(most_breaks))
         self._bindings: list[Binding] = [
             binding
             for module, entry, methods in entries_for({"": root}, named, self._ledger, {})
-            if most_pieces or module is root
+            if most_breaks or module is root
             for binding in (entry, *(Method(module, name) for name in methods))
         ]
 
     @contextlib.contextmanager
     def for_one_call(self) -> Iterator[None]:
-        self._ledger.pieces.count = 0
+        self._ledger.pieces.graphs.clear()
         with contextlib.ExitStack() as undo:
             for binding in () if self.why_aside else self._bindings:
                 module = binding.module()
@@ -36,7 +37,7 @@ class Lent:
             yield
 
     def step_aside(self, reason: str) -> None:
-        self._ledger.pieces.why_aside = reason
+        self._ledger.pieces.step_aside(reason)
 
     @property
     def why_aside(self) -> str:
@@ -55,6 +56,6 @@ class Lent:
         return len(self._ledger.report.fused) + len(self._ledger.report.norm_only)
 
     @property
-    def pieces(self) -> int:
+    def graphs(self) -> int:
         """How many graphs the latest call was the first to run."""
-        return self._ledger.pieces.count
+        return len(self._ledger.pieces.graphs)

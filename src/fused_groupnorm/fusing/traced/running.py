@@ -135,7 +135,7 @@ class Graph:
             call.reporter.record(self, self._outcomes, arguments)
             if self.why_broken:
                 call.reporter.note_stock(self.why_broken, "a part of ")
-                call.reporter.ledger.pieces.note_break(self.why_broken)
+                call.reporter.note_break(self.why_broken)
         try:
             if self._hides_modules and not call.is_block:
                 return _with_room(self._forward, *arguments)

@@ -6,9 +6,11 @@ runs, and the modules that it calls try on their own.
 
 import functools
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from types import CodeType
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +36,7 @@ from .versions import FIRST_ARGUMENT, dynamo
 from .weight_check import WeightCheck
 
 _ONE_SAMPLE = "a single sample has strides of its own"
+_MOST_TURNS = 4  # of a loop over chunks or strips, which a graph unrolls. Wan's decoder has four
 
 _have_adapters_changed = False  # in this process. Until then, graphs may contain them
 
@@ -56,7 +59,13 @@ class _Trace:
     asked_for_strides: list[Tensor] = field(default_factory=list)  # examples
     graphs: list[Graph] = field(default_factory=list)
     refusal: Exception | None = None
+    fetches: Counter[nn.Module] = field(default_factory=Counter)  # by layer
     is_cut: bool = False  # on purpose, where frames are kept
+
+    def refuse(self, reason: str) -> NoReturn:
+        """Ends the trace from inside Dynamo."""
+        self.refusal = _Refusal(reason)
+        raise _Refusal(reason)  # to which Dynamo adds the model's stack
 
 
 class _Attempt(NamedTuple):
@@ -98,7 +107,7 @@ def _on_frame(frame: Any, convert: Callable[[], Any]) -> Any:
         return _run_as_stock(call, reason)
     if reason and call.is_block:
         raise CannotHideError(type(call.module))
-    pieces.note_break(reason)
+    call.reporter.note_break(reason)
     if pieces.why_aside and reason:
         return _run_as_stock(call, reason)
     for graph in trace.graphs:
@@ -119,7 +128,7 @@ def _run_as_stock(call: Call, reason: str = "") -> Any:
         raise CannotHideError(type(call.module))
     if reason:
         call.reporter.note_stock(reason)
-        call.reporter.ledger.pieces.note_break(reason)
+        call.reporter.note_break(reason)
         call.losses += (reason,)  # for a warning, unless the model is only raising an error
     return dynamo().RUN_AS_STOCK
 
@@ -154,14 +163,14 @@ def _trace(trace: _Trace, convert: Callable[[], Any]) -> tuple[Any, str]:
     call.has_traced, call.trace = True, trace
     hooks = dynamo().Hooks(
         on_op=_on_op,
-        on_code=trace.used.add_code,
+        on_code=functools.partial(_on_code, trace),
         may_hide=trace.survey.may_hide if trace.survey else lambda _: False,
         on_module=functools.partial(_on_module, trace),
         shared_keyword=quirks.OPTIONS,
         substitutes=dynamo().Substitutes(
             attribute=quirks.assumed_attribute,
             may_replace=quirks.is_fetch,
-            call=fetches.target_for,
+            call=functools.partial(_on_fetch, trace),
             breaks_at=functools.partial(_breaks_at, trace),
             on_thread=functools.partial(_on_thread, trace),
         ),
@@ -196,6 +205,21 @@ def _trace(trace: _Trace, convert: Callable[[], Any]) -> tuple[Any, str]:
     return result, "" if trace.is_cut else reason
 
 
+def _on_code(trace: _Trace, code: CodeType, scope: dict[str, Any]) -> None:
+    trace.used.add_code(code, scope)
+    if quirks.calls_fused_norm(code, scope):
+        reason = "ComfyUI has fused its norms already"
+        trace.call.reporter.ledger.pieces.step_aside(reason)
+        trace.refuse(reason)
+
+
+def _on_fetch(trace: _Trace, function: Function, args: Any, kwargs: Any) -> Function | None:
+    trace.fetches[args[0]] += 1
+    if trace.fetches[args[0]] > _MOST_TURNS:
+        trace.refuse("it loops over many chunks or strips")
+    return fetches.target_for(function, args, kwargs)
+
+
 def _breaks_at(trace: _Trace, module: nn.Module) -> bool:
     root = trace.call.module
     is_cut = module is not root and quirks.keeps_frames(root) and quirks.keeps_frames(module)
@@ -206,7 +230,7 @@ def _breaks_at(trace: _Trace, module: nn.Module) -> bool:
 def _on_thread(trace: _Trace) -> None:
     if quirks.keeps_frames(trace.call.module):  # it is about to look up its own
         trace.is_cut = True
-        raise _Refusal("it keeps frames")
+        trace.refuse("it keeps frames")
     trace.used.reads_thread = True
 
 
