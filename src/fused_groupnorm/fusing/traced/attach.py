@@ -3,22 +3,23 @@
 The outermost entry that a call reaches traces all below it. The others take over where it cannot.
 """
 
-import contextlib
 import inspect
-import weakref
 from collections.abc import Iterator
 
 from torch import nn
 
 from ... import compat
-from ...quirks import may_normalise, norm_modules, other_entrances
+from ...quirks import (
+    may_normalise,
+    norm_modules,
+    other_entrances,
+    splits_by_memory,
+    wrapped_methods,
+)
 from ...report import Report
 from . import binding
-from .binding import Binding, Method
 from .entry import Entry
 from .ledger import Ledger, Reporter
-
-_lent_bindings = weakref.WeakKeyDictionary[nn.Module, list[Binding]]()
 
 
 def attach(roots: dict[str, nn.Module], named: dict[str, nn.Module]) -> Report:
@@ -31,7 +32,7 @@ def attach(roots: dict[str, nn.Module], named: dict[str, nn.Module]) -> Report:
     for module in named.values():
         binding.unbind(module)
     ledger = Ledger(named)
-    entries = list(_entries(roots, named, ledger, earlier))
+    entries = list(entries_for(roots, named, ledger, earlier))
     for module, entry, methods in entries:
         binding.bind(module, entry, methods)
     if not entries:
@@ -39,26 +40,7 @@ def attach(roots: dict[str, nn.Module], named: dict[str, nn.Module]) -> Report:
     return ledger.report
 
 
-@contextlib.contextmanager
-def attached(root: nn.Module) -> Iterator[None]:
-    """Fuses a shared model for the length of a ``with`` only."""
-    if root not in _lent_bindings:
-        named = dict(root.named_modules())
-        _lent_bindings[root] = [
-            lent
-            for module, entry, methods in _entries({"": root}, named, Ledger(named), {})
-            for lent in (entry, *(Method(module, name) for name in methods))
-        ]
-    with contextlib.ExitStack() as undo:
-        for lent in _lent_bindings[root]:
-            module = lent.module()
-            if module is not None and lent.attribute not in vars(module):
-                vars(module)[lent.attribute] = lent
-                undo.callback(vars(module).pop, lent.attribute, None)
-        yield
-
-
-def _entries(
+def entries_for(
     roots: dict[str, nn.Module],
     named: dict[str, nn.Module],
     ledger: Ledger,
@@ -77,7 +59,7 @@ def _entries(
 
 
 def _entry_points(
-    module: nn.Module, norms: set[nn.Module], is_covered: bool = False
+    module: nn.Module, norms: set[nn.Module], is_covered: bool = False, is_loop: bool = False
 ) -> Iterator[tuple[nn.Module, bool, list[str]]]:
     """Each module, whether to trace its calls, and the methods that are called directly.
 
@@ -87,7 +69,9 @@ def _entry_points(
     inside = {part for coder in coders for part in coder.modules()}
     is_delegated = coders and norms.intersection(module.modules()) <= inside
     forward = type(module).forward
-    takes_calls = forward is not nn.Module.forward and not is_delegated
+    wrapped = wrapped_methods(module)
+    takes_calls = forward is not nn.Module.forward and not (is_delegated or wrapped or is_loop)
+    methods += wrapped
     if takes_calls and not is_covered and inspect.isfunction(forward):
         methods.append("forward")
     # ``Module.compile`` is the user's own choice for this module.
@@ -98,6 +82,7 @@ def _entry_points(
         yield module, takes_calls, methods
     for child in module.children():
         if child in coders or not norms.isdisjoint(child.modules()):
+            is_inside = (is_covered or takes_calls) and child not in coders
             yield from _entry_points(
-                child, norms, (is_covered or takes_calls) and child not in coders
+                child, norms, is_inside, child in coders and splits_by_memory(module)
             )

@@ -52,7 +52,8 @@ class Entry(Router):
             return compat.call_with_hooks(module, args, kwargs)
 
     def run(self, module: nn.Module, function: Function, args: Any, kwargs: Any) -> Any:
-        if as_in_first_run(module, _is_all_stock.get() or _is_watched()):
+        is_aside = bool(self.reporter.ledger.pieces.why_aside)
+        if as_in_first_run(module, is_aside or _is_all_stock.get() or _is_watched()):
             return function(module, *args, **kwargs)
         tensors: list[Any] = [
             x for x in compat.leaves_of([*args, *kwargs.values()]) if isinstance(x, Tensor | Proxy)
@@ -65,6 +66,8 @@ class Entry(Router):
         if not is_on_gpu:
             self.reporter.skip_waiting("it is not on an NVIDIA GPU")
             return _run_all_stock(function, (module, *args), kwargs)
+        if self._keepers and any(map(quirks.is_amid_clip, self._keepers)):
+            return function(module, *args, **kwargs)
         reason = _why_stock(module, function, wrapped)
         is_lazy = bool(self._lazy) and any(map(_is_lazy, self._lazy))
         if as_in_first_run(module, bool(reason) or is_lazy):
@@ -97,6 +100,10 @@ class Entry(Router):
     @functools.cached_property
     def _lazy(self) -> weakref.WeakSet[nn.Module]:
         return weakref.WeakSet(filter(_is_lazy, self.module().modules()))
+
+    @functools.cached_property
+    def _keepers(self) -> weakref.WeakSet[nn.Module]:
+        return weakref.WeakSet(quirks.convolutions_that_keep_frames(self.module()))
 
     @functools.cached_property
     def _untraceable(self) -> weakref.WeakSet[nn.Module]:

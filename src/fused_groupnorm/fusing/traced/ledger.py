@@ -11,6 +11,7 @@ from ... import compat
 from ...graph.outcomes import Outcome
 from ...quirks import norm_modules
 from ...report import Report, Trace
+from .pieces import Pieces
 
 _SECTIONS = "fused", "norm_only", "skipped"
 _MOST_REPORTS = 8  # of the pipelines that share a module, the latest
@@ -19,15 +20,16 @@ _MOST_REPORTS = 8  # of the pipelines that share a module, the latest
 class Ledger:
     """One model's report, and what its entries have learnt about tracing it."""
 
-    def __init__(self, named: dict[str, nn.Module]) -> None:
-        self.report = Report()
+    def __init__(self, named: dict[str, nn.Module], pieces: Pieces | None = None) -> None:
+        self.report, self.pieces = Report(), pieces or Pieces()
         # For each version of a function, why Dynamo cannot trace a frame, by code and grad mode.
         self.given_up = weakref.WeakKeyDictionary[Any, dict[object, str]]()
         self.own_versions: set[object] = set()  # those that would keep the model alive
         self.warned: set[str] = set()
         self.restless: set[str] = set()  # see ``Patience``
         self._notes: dict[object, str] = {}
-        self._stock: dict[object, tuple[str, set[str]]] = {}  # the first module, and all, by cause
+        # The first module and all of them, by scope and reason.
+        self._stock: dict[tuple[str, str], tuple[str, set[str]]] = {}
         self._named = weakref.WeakValueDictionary(named)
         norms = norm_modules(named.values())
         self._norms = [name for name, module in named.items() if module in norms]
@@ -44,6 +46,9 @@ class Ledger:
             names.add(where)
             more = f" and {len(names) - 1} more" * (len(names) > 1)
             self._write_note((scope, reason), f"Stock code runs in {scope}{first}{more}: {reason}.")
+
+    def reasons_for_stock(self) -> list[str]:
+        return [reason for _, reason in self._stock]
 
     def skip_waiting(self, prefix: str, reason: str) -> None:
         for name in self._waiting():
@@ -111,6 +116,7 @@ class Reporter:
 
     def record(self, graph: object, outcomes: list[Outcome], arguments: Sequence[object]) -> None:
         self._recorded.add(graph)
+        self.ledger.pieces.note_graph(graph)
         for ledger, name in self.places if outcomes else ():
             ledger.record(outcomes, arguments, name)
 
@@ -118,10 +124,16 @@ class Reporter:
         for ledger, name in self.places:
             ledger.note_stock(name, reason, scope)
 
+    def note_break(self, reason: str) -> None:
+        self.ledger.pieces.note_break(self.places[-1][1], reason)
+
     def note_loss(self, reason: str) -> None:
-        """Also warns, once for each reason: all of the module's own code runs outside graphs."""
+        """Also warns, once for each reason: all of the module's own code runs outside graphs.
+
+        Whoever has set a limit on the pieces tells the user in its own way.
+        """
         self.note_stock(reason)
-        if reason not in self.ledger.warned:
+        if reason not in self.ledger.warned and not self.ledger.pieces.has_limit:
             self.ledger.warned.add(reason)
             where = self.places[-1][1] or "the model"
             message = f"fused_groupnorm runs stock code in {where}, which is slower: {reason}"

@@ -6,9 +6,11 @@ runs, and the modules that it calls try on their own.
 
 import functools
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from types import CodeType
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -20,20 +22,21 @@ from ...graph.analysis.values import MOST_ELEMENTS, value_of
 from ...graph.backend import Compiled, for_python
 from ...graph.program import HAS_HANDLER
 from ...jit.errors import is_strict
-from . import hidden_calls, hiding, rollback, true_strides
+from . import fetches, hidden_calls, hiding, rollback, true_strides
 from .binding import Function, router_of
 from .fidelity import why_unfaithful
 from .hidden_calls import Hidden
 from .hiding import CannotHideError, Survey
 from .patches import Used
 from .patience import Miss
-from .quick_examples import quick_example
+from .quick_examples import Repeats, quick_example
 from .running import Call, Graph, StaleError, Tokens, current
 from .single_sample import Op, SingleSample
 from .versions import FIRST_ARGUMENT, dynamo
 from .weight_check import WeightCheck
 
 _ONE_SAMPLE = "a single sample has strides of its own"
+_MOST_TURNS = 4  # of a loop over chunks or strips, which a graph unrolls. Wan's decoder has four
 
 _have_adapters_changed = False  # in this process. Until then, graphs may contain them
 
@@ -51,10 +54,18 @@ class _Trace:
     sizes: Any  # its ``FreeSizes``
     single_sample: SingleSample
     used: Used = field(default_factory=Used)
+    repeats: Repeats = field(default_factory=Repeats)
     hidden: set[nn.Module] = field(default_factory=set)
     asked_for_strides: list[Tensor] = field(default_factory=list)  # examples
     graphs: list[Graph] = field(default_factory=list)
     refusal: Exception | None = None
+    fetches: Counter[nn.Module] = field(default_factory=Counter)  # by layer
+    is_cut: bool = False  # on purpose, where frames are kept
+
+    def refuse(self, reason: str) -> NoReturn:
+        """Ends the trace from inside Dynamo."""
+        self.refusal = _Refusal(reason)
+        raise _Refusal(reason)  # to which Dynamo adds the model's stack
 
 
 class _Attempt(NamedTuple):
@@ -73,7 +84,8 @@ def _on_frame(frame: Any, convert: Callable[[], Any]) -> Any:
     call, code = current(), frame.f_code
     is_first = code is call.version.code
     is_ours = is_first or dynamo().is_resumed(code) or _is_helper(frame)
-    if not is_ours:
+    pieces = call.reporter.ledger.pieces
+    if not is_ours or (pieces.why_aside and not call.is_block):
         return dynamo().RUN_AS_STOCK
     key, patience = (code, torch.is_grad_enabled()), call.site.patience_for(code)
     if key in call.given_up or context.needs_stock_ops() or patience.is_waiting():
@@ -95,6 +107,9 @@ def _on_frame(frame: Any, convert: Callable[[], Any]) -> Any:
         return _run_as_stock(call, reason)
     if reason and call.is_block:
         raise CannotHideError(type(call.module))
+    call.reporter.note_break(reason)
+    if pieces.why_aside and reason:
+        return _run_as_stock(call, reason)
     for graph in trace.graphs:
         graph.why_broken = reason
     call.has_broken_graph |= bool(reason)
@@ -113,6 +128,7 @@ def _run_as_stock(call: Call, reason: str = "") -> Any:
         raise CannotHideError(type(call.module))
     if reason:
         call.reporter.note_stock(reason)
+        call.reporter.note_break(reason)
         call.losses += (reason,)  # for a warning, unless the model is only raising an error
     return dynamo().RUN_AS_STOCK
 
@@ -125,7 +141,8 @@ def _trace_most_freely(
     free_dims = _free_dims(call.function, arguments)
 
     def attempt(free_dims: Any, frees_batch: bool, cause: str) -> _Attempt:
-        start, sizes = time.perf_counter(), dynamo().FreeSizes(free_dims, frees_batch)
+        start = time.perf_counter()
+        sizes = dynamo().FreeSizes(free_dims, frees_batch, quirks.fixed_dims(call.function))
         trace = _Trace(call, survey, sizes, SingleSample(sizes))
         try:
             return _Attempt(trace, *_trace(trace, convert))
@@ -146,9 +163,17 @@ def _trace(trace: _Trace, convert: Callable[[], Any]) -> tuple[Any, str]:
     call.has_traced, call.trace = True, trace
     hooks = dynamo().Hooks(
         on_op=_on_op,
-        on_code=trace.used.add_code,
+        on_code=functools.partial(_on_code, trace),
         may_hide=trace.survey.may_hide if trace.survey else lambda _: False,
         on_module=functools.partial(_on_module, trace),
+        shared_keyword=quirks.OPTIONS,
+        substitutes=dynamo().Substitutes(
+            attribute=quirks.assumed_attribute,
+            may_replace=quirks.is_fetch,
+            call=functools.partial(_on_fetch, trace),
+            breaks_at=functools.partial(_breaks_at, trace),
+            on_thread=functools.partial(_on_thread, trace),
+        ),
         on_strides=trace.asked_for_strides.append,
         sizes=trace.sizes,
     )
@@ -177,7 +202,36 @@ def _trace(trace: _Trace, convert: Callable[[], Any]) -> tuple[Any, str]:
     if call.version.watch.holds_weights():
         call.shelf.hold_weakly(call.version)
         call.reporter.ledger.own_versions.add(call.version)
-    return result, reason
+    return result, "" if trace.is_cut else reason
+
+
+def _on_code(trace: _Trace, code: CodeType, scope: dict[str, Any]) -> None:
+    trace.used.add_code(code, scope)
+    if quirks.calls_fused_norm(code, scope):
+        reason = "ComfyUI has fused its norms already"
+        trace.call.reporter.ledger.pieces.step_aside(reason)
+        trace.refuse(reason)
+
+
+def _on_fetch(trace: _Trace, function: Function, args: Any, kwargs: Any) -> Function | None:
+    trace.fetches[args[0]] += 1
+    if trace.fetches[args[0]] > _MOST_TURNS:
+        trace.refuse("it loops over many chunks or strips")
+    return fetches.target_for(function, args, kwargs)
+
+
+def _breaks_at(trace: _Trace, module: nn.Module) -> bool:
+    root = trace.call.module
+    is_cut = module is not root and quirks.keeps_frames(root) and quirks.keeps_frames(module)
+    trace.is_cut |= is_cut
+    return is_cut
+
+
+def _on_thread(trace: _Trace) -> None:
+    if quirks.keeps_frames(trace.call.module):  # it is about to look up its own
+        trace.is_cut = True
+        trace.refuse("it keeps frames")
+    trace.used.reads_thread = True
 
 
 def _is_helper(frame: Any) -> bool:
@@ -197,9 +251,8 @@ def _plain_arguments(frame: Any) -> set[str]:
 
 def _free_dims(function: Function, arguments: dict[str, Any]) -> list[tuple[Tensor, list[int]]]:
     """Each tensor among the arguments, with the sizes that one graph is to serve all values of."""
-    found = []
-    for name, argument in arguments.items():
-        fixed = quirks.fixed_dims(function, name)
+    found, fixed = [], quirks.fixed_dims(function)
+    for argument in arguments.values():
         for tensor in compat.tensors_in([argument]):
             channels = (1,) if tensor.dim() > 3 else ()  # in rank 3, the weights will tell
             found.append((tensor, [d for d in range(tensor.dim()) if d not in (*channels, *fixed)]))
@@ -208,6 +261,9 @@ def _free_dims(function: Function, arguments: dict[str, Any]) -> list[tuple[Tens
 
 def _on_op(node: Node, args: Any, kwargs: Any, run: Op) -> Any:
     def example_of(args: Any, kwargs: Any) -> Any:
+        return trace.repeats.example(node, args, kwargs, lambda: new_example(args, kwargs))
+
+    def new_example(args: Any, kwargs: Any) -> Any:
         quick = quick_example(node.target, args, kwargs)
         return true_strides.corrected(
             node, args, kwargs, run(args, kwargs) if quick is None else quick
@@ -215,7 +271,7 @@ def _on_op(node: Node, args: Any, kwargs: Any, run: Op) -> Any:
 
     trace: _Trace = current().trace
     trace.used.add_op(node.target)
-    node.meta[HAS_HANDLER] = dynamo().has_handler()
+    node.meta[HAS_HANDLER] = dynamo().has_handler(quirks.only_hands_back)
     name = getattr(node.target, "__name__", str(node.target))
     return trace.single_sample.example(name, example_of, args, kwargs)
 
@@ -231,15 +287,17 @@ def _on_module(trace: _Trace, module: nn.Module, source: str, input: Tensor) -> 
     path = trace.survey.path_to(module, source, call.version.module_variable)
     prediction = hiding.predict(module, input)
     # The module would not see a side effect, which Dynamo keeps for the graph's end.
-    if path is None or prediction is None or dynamo().has_changed_objects():
+    takes_options = quirks.takes_options(module)  # which it gets as they are at this point
+    if path is None or prediction is None or dynamo().has_changed_objects(takes_options):
         return None
     if quirks.has_caches(call.function):  # its graph frees them, and then cannot be undone
         return None
     if is_adapter and not quirks.only_computes(module):
         return None
     trace.hidden.add(module)
-    is_transposed = not is_adapter and hiding.is_transposed(input)
-    return hidden_calls.target_for(Hidden((path,), prediction, is_adapter, is_transposed))
+    is_stock = is_adapter or takes_options
+    is_transposed = not is_stock and hiding.is_transposed(input)
+    return hidden_calls.target_for(Hidden((path,), prediction, is_stock, is_transposed))
 
 
 def _backend(module: GraphModule, inputs: Sequence[object]) -> Compiled:
@@ -280,7 +338,9 @@ def _compiled(trace: _Trace, module: GraphModule, inputs: Sequence[Any]) -> Grap
 
     plan = rollback.Plan(module, may_draw_later=hides) if needs_rerun else None
     edits = [trace.single_sample.after_rewriting, *([plan.prepare] if plan else [])]
-    forward, outcomes = for_python(module, permissions, edits)
+    has_fetches = fetches.has_fetches(module)
+    forward, outcomes = for_python(module, permissions, edits + [fetches.schedule] * has_fetches)
+    forward = fetches.guarded(forward) if has_fetches else forward
     return Graph(plan.guarded(forward) if plan else forward, outcomes, weights, hides, tokens)
 
 
