@@ -15,24 +15,10 @@ KERNEL_FOLDERS = SOURCE / "norm" / "kernels", SOURCE / "jit" / "headers"
 # Top first. A layer may use itself and those after it. A name with dots is a part of a package.
 LAYERS = [
     *("__main__", "cli", "__init__", "comfyui", "profiling", "fusing", "integrations", "quirks"),
-    *(
-        "graph.backend",
-        "graph.outcomes",
-        "graph.warm_up",
-        "graph.foresight",
-        "graph.repairs",
-        "graph.phases",
-    ),
-    *("graph.checks", "graph.protect", "graph.lower", "graph.lay_out", "graph.absorb"),
-    *(
-        "graph.find",
-        "graph.clean",
-        "graph.program",
-        "graph.own_convolutions",
-        "graph.targets",
-        "graph.analysis",
-        "graph.ops",
-    ),
+    *("graph.backend", "graph.outcomes", "graph.strips", "graph.warm_up", "graph.foresight"),
+    *("graph.repairs", "graph.phases", "graph.checks", "graph.protect", "graph.lower"),
+    *("graph.lay_out", "graph.absorb", "graph.find", "graph.clean", "graph.program"),
+    *("graph.own_convolutions", "graph.targets", "graph.analysis", "graph.ops"),
     *("graph", "channels_last", "recomputation", "report"),
     *("kernelbench", "modules", "explanation", "tiles", "tuning", "rms_norm", "functional"),
     *(

@@ -25,13 +25,15 @@ class Report:
     # Not compared, so that reports of one model are equal whichever options made them.
     notes: list[str] = field(default_factory=list, compare=False)
     traces: list[Trace] = field(default_factory=list, compare=False)
+    # Those that have run on our kernel, by name, with what it took on.
+    convolutions: dict[str, str] = field(default_factory=dict, compare=False)
 
     def __repr__(self) -> str:
         sections = {
             "Fused with the activation": self.fused,
             "Faster norm only": self.norm_only,
             "Skipped": self.skipped,
-        }
+        } | ({"Convolutions on our kernel": self.convolutions} if self.convolutions else {})
         lines = []
         for title, norms in sections.items():
             lines.append(f"{title}: {len(norms)}")

@@ -125,6 +125,15 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return tree_map(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
 
 
+def storage_identity(tensor: Tensor) -> int:
+    """The same for all views of a tensor, also of a fake one, which has no address."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def fake_mode() -> Any:
+    return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+
+
 def leaves_of(tree: Any) -> list[Any]:
     if type(tree) not in (list, tuple):
         return tree_leaves(tree)

@@ -1,6 +1,7 @@
 """``fuse`` and ``unfuse``."""
 
 import collections
+import numbers
 from collections.abc import Container
 from typing import Any
 
@@ -15,7 +16,12 @@ from .traced import attach, binding
 
 
 def fuse(
-    model: object, *, graph: bool = False, channels_last: bool = False, process_group: Any = None
+    model: object,
+    *,
+    graph: bool = False,
+    channels_last: bool = False,
+    process_group: Any = None,
+    memory_limit: int | None = None,
 ) -> Report:
     """Rewrites a model in place to use the fused kernel. Its parameters stay the same objects.
 
@@ -25,11 +31,15 @@ def fuse(
             any model, and takes some seconds in the first call.
         channels_last: Also store convolution weights, and so activations, in channels-last.
         process_group: Every norm takes its statistics over the spatial shards of this group.
+        memory_limit: The most bytes that a call may allocate on the GPU in inference. One that
+            needs more runs in strips, with the same result. It needs ``graph=True``.
 
     Returns:
         A report to print: which norms were fused, which only got the kernel, which were skipped.
         With ``graph=True`` it fills as the model runs.
     """
+    if memory_limit is not None:
+        memory_limit = _checked_limit(memory_limit, graph)
     roots, named = roots_of(model), named_modules(model)
     if channels_last and any(isinstance(m, DistributedDataParallel) for m in named.values()):
         raise ValueError(
@@ -39,7 +49,10 @@ def fuse(
     if not graph:
         report, norms = integrations.swap_modules(named, process_group)
     elif process_group is None:
-        report, norms = attach.attach(roots, named), quirks.norm_modules(named.values())
+        report, norms = (
+            attach.attach(roots, named, memory_limit),
+            quirks.norm_modules(named.values()),
+        )
     else:
         raise ValueError("graph=True does not support process_group. Leave one of the two out")
     if channels_last:
@@ -55,6 +68,16 @@ def unfuse(model: object) -> None:
         binding.unbind(module)
         weights.restore(module)
         choice.forget_choice(module)
+
+
+def _checked_limit(limit: Any, graph: bool) -> int:
+    if isinstance(limit, bool) or not isinstance(limit, numbers.Integral):
+        raise TypeError(f"memory_limit must be an integer number of bytes, but got {limit!r}")
+    if limit <= 0:
+        raise ValueError(f"memory_limit must be positive, but got {limit}")
+    if not graph:
+        raise ValueError("memory_limit needs graph=True")
+    return int(limit)
 
 
 def _apply_channels_last(

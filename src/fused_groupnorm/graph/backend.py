@@ -1,10 +1,11 @@
 """The two backends of ``torch.compile``. pyproject.toml names them as entry points."""
 
 import copy
+import functools
 import logging
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from torch.fx import Graph, GraphModule
 
@@ -15,8 +16,10 @@ from .analysis.calls import name_of
 from .analysis.values import set_value
 from .find.group_norms import is_norm, why_skipped
 from .find.rms_norms import may_be_rms_norm
-from .outcomes import Outcome, outcomes
+from .outcomes import Convolutions, Outcome, outcomes
 from .program import Permissions, Program
+from .strips import cutter
+from .strips.planning import Planner
 from .warm_up import Kernels, Shapes
 
 Compiled = Callable[..., Any]
@@ -47,33 +50,67 @@ def fused_groupnorm_inductor(
 ) -> Compiled:
     """Rewrites the graph, and hands it to Inductor."""
     permissions = Permissions(may_change_dropout=True)  # Inductor draws other masks anyway
-    _rewrite(module, permissions)[1].compile_as_traced()
+    permissions = permissions._replace(runs_eagerly=False)
+    shapes = Shapes(module)
+    Kernels(_rewrite(module, permissions)[1], shapes).compile_as_traced()
     repairs.python_of(module)
     return compat.compile_with_inductor(module, inputs, mode, options)
+
+
+class Caller(cutter.Caller, Protocol):
+    def is_first_with(self, graph: object, sizes: object) -> bool: ...
+
+    def record(self, outcomes: list[Outcome], arguments: Sequence[object]) -> None: ...
+
+
+class Watcher(NamedTuple):
+    """What ``fuse`` adds to a graph: strips, and a report of what depends on each call's sizes."""
+
+    caller: Callable[[], Caller]
+    edit_for_strips: Callable[[Graph], None]
 
 
 def for_python(
     module: GraphModule,
     permissions: Permissions,
     last_edits: Sequence[Callable[[GraphModule], None]] = (),
+    watcher: Watcher | None = None,
 ) -> tuple[Compiled, list[Outcome]]:
-    results, kernels = _rewrite(module, permissions)
+    shapes = Shapes(module)
+    results, programs = _rewrite(module, permissions)
     for graph in repairs.graph_modules(module):
         repairs.restore_checkpoints(graph)
     for edit in last_edits:
         edit(module)
-    return kernels.ahead_of(repairs.python_of(module)), results
+    forward = Kernels(programs, shapes).ahead_of(repairs.python_of(module))
+    original = programs[-1].original
+    if watcher is None or original is None:
+        return forward, results
+    planner = Planner(module, original, permissions, watcher.edit_for_strips)
+    strips = cutter.Cutter(module, shapes, planner)
+    return functools.partial(
+        _watched, watcher, forward, strips, Convolutions(module, shapes)
+    ), results
 
 
-def _rewrite(module: GraphModule, permissions: Permissions) -> tuple[list[Outcome], Kernels]:
+def _watched(
+    watcher: Watcher, forward: Compiled, strips: cutter.Cutter, convs: Convolutions, *arguments: Any
+) -> Any:
+    caller = watcher.caller()
+    if convs.nodes and caller.is_first_with(convs, convs.shapes.free_sizes(arguments)):
+        caller.record(convs.outcomes(arguments), arguments)
+    return strips.run(forward, arguments, caller)
+
+
+def _rewrite(module: GraphModule, permissions: Permissions) -> tuple[list[Outcome], list[Program]]:
+    """The last program is the module's own."""
     programs: list[Program] = []
-    shapes = Shapes(module)
     results = _rewrite_with_checkpoints(module, permissions, programs)
     for graph in repairs.graph_modules(module):
         repairs.bracket_powers(graph)
     for outcome in results:
         _log.debug("%s: %s", ".".join(outcome.path) or "a norm", outcome.description)
-    return results, Kernels(programs, shapes)
+    return results, programs
 
 
 def _rewrite_with_checkpoints(
@@ -107,6 +144,7 @@ def _rewritten(module: GraphModule, permissions: Permissions) -> Program:
             phases.run(phases.PHASES, program, is_strict())
             for rewrite in permissions.last_rewrites:
                 rewrite(program)
+            program.original = original
         module.graph.lint()
     except Exception as error:
         if is_strict():

@@ -57,6 +57,9 @@ class Foresight:
         options = bool(call.pad), call.has_small_terms, call.owns_input
         return routes.route_of_norm(call.kind, *layers, *options, known(norm).device)
 
+    def is_taken(self, conv: Node) -> bool:
+        return conv in self._layers
+
     def is_given_sum(self, node: Node) -> bool:
         """Whether a convolution adds the residual of this norm or sum."""
         input: Any = node.kwargs["input"]

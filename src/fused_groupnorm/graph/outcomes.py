@@ -1,14 +1,19 @@
 """What each norm of a graph got, in the words of a report."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from .analysis.calls import CASTS, NORM, SNAPSHOT, arguments_of, input_of, name_of
 from .analysis.norm_call import NormCall
+from .analysis.sums import RESIDUAL_SUM
 from .find.group_norms import is_norm, why_skipped
+from .foresight import Foresight
+from .ops import chained_ops
 from .program import Program
+from .warm_up import Shapes
 
 
 class Outcome(NamedTuple):
@@ -26,6 +31,36 @@ def outcomes(program: Program) -> list[Outcome]:
         for node in program.graph.nodes
         if name_of(node) == NORM or is_norm(node)
     ]
+
+
+class Convolutions:
+    """Those of a graph that our kernel may run. Whether it does depends on each call's sizes."""
+
+    def __init__(self, module: GraphModule, shapes: Shapes) -> None:
+        self.nodes = module.graph.find_nodes(op="call_function", target=chained_ops.convolution)
+        self.shapes = shapes
+
+    def outcomes(self, arguments: Sequence[Any]) -> list[Outcome]:
+        inputs = self.nodes[0].graph.find_nodes(op="placeholder")
+        places = {node: place for place, node in enumerate(inputs)}
+        foresight = Foresight(self.nodes, self.shapes.resizer(self.shapes.free_sizes(arguments)))
+        found = []
+        for conv, (plan, adds_residual) in foresight.convolutions().items():
+            fusion = plan.tiling.fusion
+            weight: Any = conv.args[1]
+            has = {
+                "the upsampling before it": plan.layer.upsamples,
+                "the norm before it": fusion.normalises_input,
+                RESIDUAL_SUM: adds_residual,
+                "the next norm's statistics": fusion.gathers_moments,
+                "the norm after it": fusion.normalises_result,
+            }
+            description = (
+                f"with {', '.join(filter(has.get, has))}" if any(has.values()) else "alone"
+            )
+            weight = input_of(weight) if name_of(weight) == "narrow" else weight
+            found.append(Outcome("convolutions", description, _path(conv), places.get(weight)))
+        return found
 
 
 def _verdict(program: Program, norm: Node) -> tuple[str, str]:

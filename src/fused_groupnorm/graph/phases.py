@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from . import checks
 from .absorb import biases, casts, epilogues, padding, residuals, upsampling
-from .clean import frames, in_place, no_ops, seen_tensors, sizes
+from .clean import frames, in_place, no_ops, seen_tensors, sizes, transposes
 from .find import group_norms, rms_norms
 from .lay_out import conversion, shuffles
 from .lower import (
@@ -37,6 +37,7 @@ CLEAN = Phase(
     "clean",
     [
         no_ops.drop_telemetry,
+        transposes.spell_out_transposes,
         sizes.simplify_sizes,
         in_place.make_out_of_place,
         no_ops.drop_identities,
@@ -126,6 +127,26 @@ PROTECT = Phase(
 )
 
 PHASES = CLEAN, FIND, ABSORB, LAY_OUT, LOWER, PROTECT
+
+
+# Strips choose their own layouts and kernels, and need each norm's input as a tensor of its own.
+FOR_STRIPS = (
+    CLEAN,
+    FIND,
+    Phase(
+        "for strips",
+        [
+            no_ops.drop_idle_contiguous,
+            epilogues.absorb_epilogues,
+            padding.pad_in_convolutions,
+            padding.skip_zero_frames,
+            upsampling.fold_upsampling,
+            upsampling.fold_upsampling_of_frames,
+            attention.multiply_wide_attention,
+        ],
+        [],
+    ),
+)
 
 
 def run(phases: Sequence[Phase], program: Program, is_checked: bool) -> None:

@@ -30,11 +30,13 @@ class Permissions(NamedTuple):
     is_earlier_output: Callable[[Node], bool] = lambda _: False
     last_rewrites: tuple[Rewrite, ...] = ()  # they follow all phases
     is_part_of_fused_graph: bool = False  # so it is cleaned, even if it has no norm
+    runs_eagerly: bool = True  # so its ops can choose their kernels in each call
 
 
 class Program:
     def __init__(self, graph: Graph, permissions: Permissions) -> None:
         self.graph = graph
+        self.original: Graph | None = None  # a copy from before the rewrites, if they ran
         self.memory = Memory(graph)
         self.permissions = permissions
         self.shared_in_stock = shared_gradients(graph)

@@ -33,6 +33,7 @@ from .program import Program
 from .repairs import graph_modules
 
 _MOST_REMEMBERED = 1024  # sizes, for each graph
+_RESIZERS_REMEMBERED = 16
 _OTHERS_WITH_KERNELS = chained_ops.convolution, attention_ops.wide_attention
 
 
@@ -40,6 +41,7 @@ class Shapes:
     """Works out a graph's shapes for the sizes of any call. It reads the graph before rewriting."""
 
     def __init__(self, module: GraphModule) -> None:
+        self.resizer = functools.lru_cache(_RESIZERS_REMEMBERED)(self._resizer)
         self._formulas: dict[Shape, tuple[Any, ...]] = {}
         self._inputs: dict[Any, tuple[int, int]] = {}  # each symbol's input, and its dimension
         for node in (node for graph in graph_modules(module) for node in graph.graph.nodes):
@@ -56,7 +58,7 @@ class Shapes:
     def free_sizes(self, arguments: Sequence[Any]) -> Shape:
         return tuple([arguments[place].shape[dim] for place, dim in self._inputs.values()])
 
-    def resizer(self, free_sizes: Shape | None) -> Resize:
+    def _resizer(self, free_sizes: Shape | None) -> Resize:
         """None stands for the sizes of the call that was traced."""
         values = dict(zip(self._inputs, free_sizes or (), strict=False))
 

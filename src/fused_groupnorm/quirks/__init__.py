@@ -26,7 +26,7 @@ from .comfy_layers import (
     only_hands_back,
 )
 from .comfy_unets import OPTIONS, takes_options, wrapped_methods
-from .containers import other_entrances, pipeline_models, splits_by_memory
+from .containers import looping_methods, other_entrances, pipeline_models, splits_by_memory
 from .frame_caches import Loan, fixed_dims, has_caches, permissions_for, with_dense_chunk
 from .monai import only_carries_metadata, with_metadata_of
 from .norms import calls_group_norm, may_normalise, norm_modules
@@ -53,6 +53,7 @@ __all__ = [
     "is_fetch",
     "is_offloaded_by_layer",
     "keeps_frames",
+    "looping_methods",
     "may_normalise",
     "names_adapter_state",
     "needs_stand_ins",

@@ -35,3 +35,10 @@ def other_entrances(module: nn.Module) -> tuple[list[nn.Module], list[str]]:
         else:
             methods.append(method)
     return children, methods
+
+
+def looping_methods(module: nn.Module) -> list[str]:
+    """The methods of an autoencoder that call its children, perhaps many times."""
+    coders, traced = other_entrances(module)
+    names = [name for name in (*_CODERS, "forward") if name not in traced] if coders else []
+    return [name for name in names if inspect.isfunction(getattr(type(module), name, None))]

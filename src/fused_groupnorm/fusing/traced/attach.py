@@ -10,6 +10,7 @@ from torch import nn
 
 from ... import compat
 from ...quirks import (
+    looping_methods,
     may_normalise,
     norm_modules,
     other_entrances,
@@ -18,16 +19,19 @@ from ...quirks import (
 )
 from ...report import Report
 from . import binding
-from .entry import Entry
+from .entry import Entry, Loops
 from .ledger import Ledger, Reporter
 
 
-def attach(roots: dict[str, nn.Module], named: dict[str, nn.Module]) -> Report:
+def attach(
+    roots: dict[str, nn.Module], named: dict[str, nn.Module], memory_limit: int | None
+) -> Report:
     """Binds entries to the model, and returns its report. A second call returns the same one."""
     routers = {module: binding.router_of(module) for module in named.values()}
     earlier = {m: entry.reporter.places for m, entry in routers.items() if isinstance(entry, Entry)}
     for ledger in {ledger for places in earlier.values() for ledger, _ in places}:
         if ledger.is_for(named):
+            _set_limit(ledger, named, memory_limit)
             return ledger.report
     for module in named.values():
         binding.unbind(module)
@@ -37,7 +41,15 @@ def attach(roots: dict[str, nn.Module], named: dict[str, nn.Module]) -> Report:
         binding.bind(module, entry, methods)
     if not entries:
         ledger.report.notes.append("Nothing is traced: the model has no norm to fuse.")
+    _set_limit(ledger, named, memory_limit)
     return ledger.report
+
+
+def _set_limit(ledger: Ledger, named: dict[str, nn.Module], memory_limit: int | None) -> None:
+    ledger.memory_limit = memory_limit
+    for name, module in named.items() if memory_limit else ():
+        if (methods := looping_methods(module)) and binding.router_of(module) is None:
+            binding.bind(module, Loops(module, Reporter([(ledger, name)]), False), methods)
 
 
 def entries_for(

@@ -17,6 +17,7 @@ from torch.fx import Proxy
 from ... import compat, context, quirks
 from ...graph.targets import is_target
 from ...recomputation import as_in_first_run
+from . import calls_in_memory
 from .binding import Function, Method, Router
 from .ledger import Reporter
 from .site import Rerun, Site
@@ -90,7 +91,11 @@ class Entry(Router):
         code = function.__code__
         site = self._sites.get(code) or self._sites.setdefault(code, Site(self.reporter))
         with quirks.standing_in(self._untraceable) if self._untraceable else _AS_IT_IS:
-            result = site.run(function, args, kwargs, shapes)
+            if self.reporter.ledger.memory_limit is None:
+                result = site.run(function, args, kwargs, shapes)
+            else:
+                run = functools.partial(site.run, function, args, kwargs, shapes)
+                result = calls_in_memory.counted(args[0], (args, kwargs), run)
         if not isinstance(result, Rerun):
             return result
         output = _run_all_stock(function, args, kwargs)
@@ -108,6 +113,17 @@ class Entry(Router):
     @functools.cached_property
     def _untraceable(self) -> weakref.WeakSet[nn.Module]:
         return weakref.WeakSet(filter(quirks.needs_stand_ins, self.module().modules()))
+
+
+class Loops(Entry):
+    """Of an autoencoder with a memory limit. Its methods are not traced, but each is one call."""
+
+    def for_copy(self, twin: nn.Module) -> "Entry":
+        return Loops(twin, self.reporter, False)
+
+    def run(self, module: nn.Module, function: Function, args: Any, kwargs: Any) -> Any:
+        with calls_in_memory.counting(module, (args, kwargs)):
+            return function(module, *args, **kwargs)
 
 
 def _why_stock(module: nn.Module, function: Function, wrapped: list[Tensor]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from ... import compat, quirks
 from ...graph.analysis.calls import FETCH, HIDDEN, IS_FETCH, is_size_query, name_of
@@ -80,6 +80,14 @@ def schedule(module: GraphModule) -> None:
                 graph.call_function(hand_back)
         if name_of(node) in (FETCH, HIDDEN):  # a hidden module has layers too
             end = node
+
+
+def copy_all(graph: Graph) -> None:
+    """For strips, which read the weights of several layers by turns."""
+    for node in [node for node in graph.nodes if name_of(node) == FETCH]:
+        node.args = node.args[0], (0, 1)
+        with graph.inserting_after(node):
+            graph.call_function(hand_back)
 
 
 def _last_use(tensor: Node, memory: Memory, end: Node) -> Node:

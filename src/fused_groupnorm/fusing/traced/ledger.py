@@ -14,6 +14,7 @@ from ...report import Report, Trace
 from .pieces import Pieces
 
 _SECTIONS = "fused", "norm_only", "skipped"
+_MOST_SIZES = 256  # remembered for each graph
 _MOST_REPORTS = 8  # of the pipelines that share a module, the latest
 
 
@@ -25,6 +26,7 @@ class Ledger:
         # For each version of a function, why Dynamo cannot trace a frame, by code and grad mode.
         self.given_up = weakref.WeakKeyDictionary[Any, dict[object, str]]()
         self.own_versions: set[object] = set()  # those that would keep the model alive
+        self.memory_limit: int | None = None
         self.warned: set[str] = set()
         self.restless: set[str] = set()  # see ``Patience``
         self._notes: dict[object, str] = {}
@@ -49,6 +51,9 @@ class Ledger:
 
     def reasons_for_stock(self) -> list[str]:
         return [reason for _, reason in self._stock]
+
+    def note_memory(self, name: str, text: str) -> None:
+        self._write_note(("memory", name), f"A call of {name or 'the model'} was {text}.")
 
     def skip_waiting(self, prefix: str, reason: str) -> None:
         for name in self._waiting():
@@ -107,6 +112,7 @@ class Reporter:
         self.places = places[-_MOST_REPORTS:]
         self.ledger = places[-1][0]
         self._recorded = weakref.WeakSet[Any]()
+        self._sizes_seen = weakref.WeakKeyDictionary[Any, set[object]]()
 
     def inside(self, path: tuple[str, ...]) -> "Reporter":
         return Reporter([(to, ".".join(filter(None, (name, *path)))) for to, name in self.places])
@@ -138,6 +144,19 @@ class Reporter:
             where = self.places[-1][1] or "the model"
             message = f"fused_groupnorm runs stock code in {where}, which is slower: {reason}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def is_first_with(self, graph: object, sizes: object) -> bool:
+        seen = self._sizes_seen.setdefault(graph, set())
+        if sizes in seen:
+            return False
+        if len(seen) >= _MOST_SIZES:
+            seen.clear()
+        seen.add(sizes)
+        return True
+
+    def note_memory(self, text: str) -> None:
+        for ledger, name in self.places:
+            ledger.note_memory(name, text)
 
     def note_trace(self, seconds: float, cause: str) -> None:
         for ledger, name in self.places:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ... import compat
 from ...graph.backend import Compiled
 from ...graph.outcomes import Outcome
+from ...graph.strips.planning import MemoryLimitError
 from ...jit.errors import KernelError
 from . import rollback
 from .binding import Function
@@ -141,7 +142,9 @@ class Graph:
                 return _with_room(self._forward, *arguments)
             return self._forward(*arguments)
         except Exception as error:
-            is_ours = isinstance(error, KernelError) or compat.ends_recomputation(error)
+            is_ours = isinstance(
+                error, KernelError | MemoryLimitError
+            ) or compat.ends_recomputation(error)
             if not (is_ours or call.is_block):  # a block's caller is undone as a whole
                 call.undone = rollback.failure_of(error)
             raise

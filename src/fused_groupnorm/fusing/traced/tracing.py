@@ -19,11 +19,12 @@ from torch.fx import GraphModule, Node
 from ... import compat, context, quirks
 from ...graph.analysis.calls import HIDDEN, name_of
 from ...graph.analysis.values import MOST_ELEMENTS, value_of
-from ...graph.backend import Compiled, for_python
+from ...graph.backend import Compiled, Watcher, for_python
 from ...graph.program import HAS_HANDLER
 from ...jit.errors import is_strict
 from . import fetches, hidden_calls, hiding, rollback, true_strides
 from .binding import Function, router_of
+from .calls_in_memory import Caller
 from .fidelity import why_unfaithful
 from .hidden_calls import Hidden
 from .hiding import CannotHideError, Survey
@@ -339,7 +340,9 @@ def _compiled(trace: _Trace, module: GraphModule, inputs: Sequence[Any]) -> Grap
     plan = rollback.Plan(module, may_draw_later=hides) if needs_rerun else None
     edits = [trace.single_sample.after_rewriting, *([plan.prepare] if plan else [])]
     has_fetches = fetches.has_fetches(module)
-    forward, outcomes = for_python(module, permissions, edits + [fetches.schedule] * has_fetches)
+    edits += [fetches.schedule] * has_fetches
+    watcher = None if call.is_block else Watcher(Caller, fetches.copy_all)
+    forward, outcomes = for_python(module, permissions, edits, watcher)
     forward = fetches.guarded(forward) if has_fetches else forward
     return Graph(plan.guarded(forward) if plan else forward, outcomes, weights, hides, tokens)
 

@@ -91,7 +91,9 @@ def _transpose(program: Program, conv: Node, source: Node, stride: Any, padding:
     folded = program.call(conv, value, conv_ops.upsampling_weight, given["weight"])
     function = torch.conv_transpose2d if weight.rank == 4 else torch.conv_transpose3d
     arguments = source, folded, given["bias"], stride, padding
-    program.replace(conv, program.call(conv, known(conv), function, *arguments))
+    transposed = program.call(conv, known(conv), function, *arguments)
+    transposed.meta["nn_module_stack"] = conv.meta.get("nn_module_stack")  # its name in a report
+    program.replace(conv, transposed)
 
 
 def _factors(node: Any) -> list[int] | None:

@@ -27,6 +27,8 @@ from .kept_frames import result_of
 
 
 def chain_convolutions(program: Program) -> None:
+    if not program.permissions.runs_eagerly:
+        return
     ours = [conv for conv in program.nodes(*NAMES) if _take(program, conv)]
     for conv in ours:
         _chain_to_input(program, conv)

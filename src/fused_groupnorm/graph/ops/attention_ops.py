@@ -17,6 +17,7 @@ def wide_attention(
     mask: Tensor | None,
     scale: float | None,
     order: Order,
+    spare_bytes: int | None = None,
 ) -> Tensor:
     """``scaled_dot_product_attention`` without gradients. ``order`` is that of its result."""
     samples, heads, queries, width = query.shape
@@ -26,7 +27,7 @@ def wide_attention(
             if rows.pays(samples * heads, queries, key.shape[2], width, limits):
                 shape = samples, heads, queries, value.shape[3]
                 result = query.new_empty_strided(shape, strides_in(order, shape))
-                rows.attend(query, key, value, mask, scale or width**-0.5, result)
+                rows.attend(query, key, value, mask, scale or width**-0.5, result, spare_bytes)
                 return result
         except KernelError as error:
             recover(error)

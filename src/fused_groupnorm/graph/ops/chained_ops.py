@@ -121,7 +121,7 @@ def norm(
     total, moments, output, kept = input.run(Store(add, residual, route is Route.ON_LOAD, rms))
     result: Any
     if layer and total is not None and moments is not None:
-        load = Load(total, call.get("front"), _group_norm(call, input.shape[1], moments))
+        load = Load(total, call.get("front"), group_norm_of(call, input.shape[1], moments))
         result = Prepared(layer, load, functools.partial(norm_ops.norm, input=total, **call))
     elif output is not None:
         result = _prepared(output, layer, call) if layer else output
@@ -160,20 +160,20 @@ def _prepared(output: Tensor, layer: Layer, call: Any) -> Prepared:
     return Prepared(layer, Load(output, front), as_tensor)
 
 
-def _activation(call: Any) -> Activation:
+def activation_of(call: Any) -> Activation:
     return Activation(call.get("activation"), call.get("negative_slope", DEFAULT_NEGATIVE_SLOPE))
 
 
-def _group_norm(call: Any, channels: int, moments: Tensor) -> GroupNorm:
+def group_norm_of(call: Any, channels: int, moments: Tensor) -> GroupNorm:
     operands = map(call.get, ("weight", "bias", "scale", "factor", "shift", "add"))
     groups = call.get("num_groups") or channels
-    return GroupNorm(moments, groups, float(call["eps"]), _activation(call), *operands)
+    return GroupNorm(moments, groups, float(call["eps"]), activation_of(call), *operands)
 
 
 def _rms_norm(call: Any, channels: int, keeps_sum: bool) -> RmsNorm:
     weight, bias = (None if t is None else t.flatten() for t in map(call.get, ("weight", "bias")))
     gain = 1.0 if call.get("length") is None else call["length"] / math.sqrt(channels)
-    options = float(call["eps"]), call["kind"] == CLAMPED_RMS, _activation(call)
+    options = float(call["eps"]), call["kind"] == CLAMPED_RMS, activation_of(call)
     return RmsNorm(*options, weight, bias, gain, keeps_sum, call.get("kept_frames", 0))
 
 

@@ -49,7 +49,7 @@ def shuffled(input: Tensor, bias: Tensor | None) -> Tensor:
         moved = moved if bias is None else moved + bias.movedim(1, -1)
         dense = moved.clone(memory_format=torch.contiguous_format)
     elif bias is None:
-        dense = _in_words(moved).clone(memory_format=torch.contiguous_format).view(input.dtype)
+        dense = in_words(moved).clone(memory_format=torch.contiguous_format).view(input.dtype)
     else:
         dense = torch.add(moved, bias.movedim(1, -1), out=moved.new_empty(moved.shape))
     return dense.movedim(-1, 1)
@@ -74,7 +74,7 @@ def upsampled(input: Tensor, **options: Any) -> Tensor:
         result = F.interpolate(input.contiguous() if is_volume else input, **options)
         return reordered(result, channels_last(input.dim()))
     moved = input.movedim(1, -1)
-    source = moved if needs_autograd((input,)) else _in_words(moved)
+    source = moved if needs_autograd((input,)) else in_words(moved)
     samples, *sizes, width = source.shape
     pairs = list(zip(sizes, factors, strict=True))
     source = source.reshape(samples, *(n for size in sizes for n in (size, 1)), width)
@@ -109,7 +109,7 @@ class _PadEdges(torch.autograd.Function):
         result = torch.empty(
             form.padded(input.shape), **options, memory_format=CHANNELS_LAST[input.dim()]
         )
-        source = _in_words(input.movedim(1, -1))
+        source = in_words(input.movedim(1, -1))
         inner = whole = result.movedim(1, -1).view(source.dtype)
         margins = list(enumerate(form.margins(input.dim())[2:], 1))
         for dim, (before, _) in margins:
@@ -132,7 +132,17 @@ class _PadEdges(torch.autograd.Function):
         return reference.unpadded_gradient(gradient, ctx.form).to(gradient.dtype), None
 
 
-def _in_words(tensor: Tensor) -> Tensor:
+def copy_in_words(target: Tensor, source: Tensor) -> Tensor:
+    """``target.copy_(source)``, which is quicker where their channels are innermost."""
+    if target.dim() > 1 and target.dtype == source.dtype:
+        to, of = (in_words(tensor.movedim(1, -1)) for tensor in (target, source))
+        if to.dtype == of.dtype:
+            to.copy_(of)
+            return target
+    return target.copy_(source)
+
+
+def in_words(tensor: Tensor) -> Tensor:
     """A view in 8-byte words if possible. PyTorch's strided copy moves one element per load."""
     per_word = _WORD.itemsize // tensor.itemsize
     counts = tensor.shape[-1], tensor.storage_offset(), *tensor.stride()[:-1]

@@ -1,0 +1,77 @@
+"""What a graph must know of the model's call to keep it within ``memory_limit``.
+
+An autoencoder's ``decode`` may run several graphs, and joins their results in its own Python.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ... import compat
+from ...graph.outcomes import Outcome
+from . import running
+
+_COPIES_OF_RESULT = 2  # the parts, and what is joined of them
+
+
+@dataclass
+class _Account:
+    given: set[int]  # the storages that the call did not allocate
+    depth: int = 0  # of the traced calls in it
+    returned_bytes: int = 0
+
+
+_account = ContextVar[_Account | None]("account", default=None)
+
+
+@contextlib.contextmanager
+def counting(module: nn.Module, arguments: Any) -> Iterator[_Account]:
+    """Opens an account, unless an outer call has one."""
+    tensors = *compat.tensors_in([arguments]), *module.buffers()
+    account = _account.get() or _Account(set(map(compat.storage_identity, tensors)))
+    token = _account.set(account)
+    try:
+        yield account
+    finally:
+        _account.reset(token)
+
+
+def counted(module: nn.Module, arguments: Any, run: Any) -> Any:
+    """Makes a traced call, whose result counts against the limit for the rest of the outer one."""
+    with counting(module, arguments) as account:
+        account.depth += 1
+        try:
+            result = run()
+        finally:
+            account.depth -= 1
+        for tensor in () if account.depth else compat.tensors_in([result])[:1]:
+            account.returned_bytes += tensor.numel() * tensor.itemsize
+        return result
+
+
+class Caller:
+    """The call that is running, as its graph sees it."""
+
+    def __init__(self) -> None:
+        self._reporter = running.current().reporter
+        self.limit = self._reporter.ledger.memory_limit
+
+    def held_bytes(self, inputs: Sequence[Tensor]) -> int:
+        account = _account.get() or _Account(set())
+        sizes = {compat.storage_identity(x): x.untyped_storage().nbytes() for x in inputs}
+        own = sum(size for storage, size in sizes.items() if storage not in account.given)
+        return own + _COPIES_OF_RESULT * account.returned_bytes
+
+    def note(self, text: str) -> None:
+        self._reporter.note_memory(text)
+
+    def is_first_with(self, graph: object, sizes: object) -> bool:
+        return self._reporter.is_first_with(graph, sizes)
+
+    def record(self, outcomes: list[Outcome], arguments: Sequence[object]) -> None:
+        for ledger, name in self._reporter.places:
+            ledger.record(outcomes, arguments, name)

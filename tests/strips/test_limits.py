@@ -1,0 +1,251 @@
+"""`memory_limit`, and calls that run out of memory."""
+
+import copy
+import gc
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from strips import assert_exact_in_strips, cut_into, least_limit, pinned  # noqa: F401
+from torch import nn
+
+from fused_groupnorm import fuse, unfuse
+from fused_groupnorm.convolution import launch, planner
+from fused_groupnorm.graph.ops import norm_ops
+from fused_groupnorm.graph.strips import cutter, host_memory, sweeps
+
+from fusing import DEVICE, error, prepared, randn, without_tf32
+from graphs import any_kernel  # noqa: F401
+
+MIB = 2**20
+stand_in = pytest.mark.usefixtures("any_kernel")
+
+
+class Decoder(nn.Module):
+    def __init__(self, width=8, middle=lambda h: h):
+        super().__init__()
+        self.middle = middle
+        self.convs = nn.ModuleList(nn.Conv2d(width, n, 3, 1, 1) for n in (width, width, width, 3))
+        self.norms = nn.ModuleList(nn.GroupNorm(4, width) for _ in range(3))
+
+    def forward(self, x):
+        x = self.middle(self.convs[0](F.interpolate(x, scale_factor=2)))
+        h = self.convs[1](F.silu(self.norms[0](x)))
+        x = x + self.convs[2](F.silu(self.norms[1](h)))
+        return self.convs[3](F.silu(self.norms[2](x)))
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.no_grad(), without_tf32():
+        yield
+
+
+@pytest.fixture
+def decoder():
+    """A model, an input whose tensors take 256 KiB each, and its result."""
+    model, input = prepared(Decoder()), randn(1, 8, 128, 16)
+    return model, input, model(input)
+
+
+def memory_notes(report):
+    return [note for note in report.notes if "strips" in note]
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "words"),
+    [
+        ({"graph": True, "memory_limit": 0}, ValueError, "positive"),
+        ({"graph": True, "memory_limit": -1}, ValueError, "positive"),
+        ({"graph": True, "memory_limit": 2e9}, TypeError, "integer"),
+        ({"graph": True, "memory_limit": "2GB"}, TypeError, "integer"),
+        ({"graph": True, "memory_limit": True}, TypeError, "integer"),
+        ({"memory_limit": MIB}, ValueError, "graph=True"),
+    ],
+)
+def test_bad_limits(options, kind, words):
+    with pytest.raises(kind, match=words):
+        fuse(Decoder(), **options)
+
+
+@stand_in
+def test_a_call_that_fits_is_not_cut_and_one_that_does_not_is(decoder, pinned):  # noqa: F811
+    model, input, wanted = decoder
+    report = fuse(model, graph=True, memory_limit=2 * MIB)
+    whole = model(input)
+    assert not memory_notes(report)
+    fuse(model, graph=True, memory_limit=MIB // 3)
+    cut = model(input)
+    assert "in host memory" in memory_notes(report)[0]
+    assert error(cut, wanted) < 1e-5
+    assert cut.stride() == whole.stride()
+    assert torch.equal(model(input), cut)
+    assert (len(report.traces), pinned) == (1, set())
+    unfuse(model)
+    assert torch.equal(model(input), wanted)
+
+
+@stand_in
+def test_the_least_limit_that_the_error_names_works(decoder):
+    model, input, wanted = decoder
+    least = least_limit(model, lambda m: m(input))
+    assert wanted.numel() * 4 < least < MIB // 4
+    fuse(model, graph=True, memory_limit=least)
+    assert error(model(input), wanted) < 1e-5
+    fuse(model, graph=True, memory_limit=least - 100)
+    with pytest.raises(torch.OutOfMemoryError, match="too little"):
+        model(input)
+
+
+@stand_in
+def test_a_graph_that_cannot_be_cut_names_the_op():
+    def counting(h):
+        seen.add_(1)
+        return h
+
+    seen = torch.zeros((), device=DEVICE)
+    model, input = prepared(Decoder(middle=counting)), randn(1, 8, 128, 16)
+    fuse(model, graph=True, memory_limit=MIB // 2)
+    with pytest.raises(torch.OutOfMemoryError, match=r"add_ changes a tensor.*memory_limit of \d+"):
+        model(input)
+    assert not seen
+
+
+@stand_in
+def test_too_little_host_memory(decoder, monkeypatch):
+    model, input, _ = decoder
+    monkeypatch.setattr(host_memory, "available_bytes", lambda: 1000)
+    fuse(model, graph=True, memory_limit=MIB // 3)
+    with pytest.raises(torch.OutOfMemoryError, match=r"needs 0\.\d+ MiB of host memory"):
+        model(input)
+
+
+@stand_in
+def test_gradients_are_not_cut(decoder):
+    model, input, _ = decoder
+    report = fuse(model, graph=True, memory_limit=1000)
+    with torch.enable_grad():
+        model(input).sum().backward()
+    assert "needs gradients" in memory_notes(report)[0]
+
+
+@stand_in
+def test_an_interruption_leaves_nothing_pinned(decoder, pinned):  # noqa: F811
+    model, input, wanted = decoder
+    fuse(model, graph=True, memory_limit=MIB // 3)
+    normalise = sweeps.Run._normalise
+
+    def interrupted(*arguments):
+        if pinned:
+            raise KeyboardInterrupt
+        return normalise(*arguments)
+
+    gc.disable()
+    try:
+        with (
+            mock.patch.object(sweeps.Run, "_normalise", interrupted),
+            pytest.raises(KeyboardInterrupt) as held,
+        ):
+            model(input)
+        assert held.tb
+        assert not pinned
+    finally:
+        gc.enable()
+    assert error(model(input), wanted) < 1e-5
+
+
+@stand_in
+def test_long_work_shows_progress(decoder, monkeypatch, capsys):
+    model, input, _ = decoder
+    fuse(model, graph=True, memory_limit=MIB // 3)
+    model(input)
+    assert "Strips" not in capsys.readouterr().err
+    monkeypatch.setattr(cutter, "_SECONDS_BEFORE_PROGRESS", 0)
+    model(input)
+    assert "Strips" in capsys.readouterr().err
+
+
+@pytest.fixture
+def little_memory(monkeypatch):
+    """Has the norms of large tensors run out of memory. Gives a list of those failures."""
+    failures, run_form = [], norm_ops.functional.run
+
+    def failing(operands, *options):
+        if operands[0].numel() >= 2**16 and type(operands[0]) is torch.Tensor:
+            failures.append(operands[0].shape)
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return run_form(operands, *options)
+
+    monkeypatch.setattr(norm_ops.functional, "run", failing)
+    monkeypatch.setattr(cutter, "free_bytes", lambda _: MIB // 2)
+    return failures
+
+
+@stand_in
+def test_a_call_that_runs_out_of_memory_finishes_and_the_next_does_not_fail(decoder, little_memory):
+    model, input, wanted = decoder
+    report = fuse(model, graph=True)
+    assert error(model(input), wanted) < 1e-5
+    assert error(model(input), wanted) < 1e-5
+    assert len(little_memory) == 1
+    assert "cut into strips" in memory_notes(report)[0]
+
+
+@stand_in
+def test_where_strips_do_not_help_the_error_is_pytorchs(decoder, little_memory, monkeypatch):
+    model, input, _ = decoder
+    monkeypatch.setattr(cutter, "free_bytes", lambda _: 1000)
+    report = fuse(model, graph=True)
+    with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
+        model(input)
+    assert "too little" in memory_notes(report)[0]
+
+
+def test_strips_use_the_convolution_kernel(hopper, monkeypatch):
+    for name in ("pays", "pays_on_load"):
+        monkeypatch.setattr(planner, name, lambda *_: True)
+    stock, input = prepared(Decoder(32)).half(), randn(2, 32, 4, 3).half()
+    with mock.patch.object(launch, "convolve", wraps=launch.convolve) as kernel:
+        assert_exact_in_strips(stock, lambda m: m(input), 3, limit=2e-3)
+    loads, stores = ([call.args[place] for call in kernel.call_args_list] for place in (1, 4))
+    assert sum(load.norm is not None for load in loads) == 9  # three strips of three layers
+    assert sum(store.residual is not None for store in stores) == 3
+
+
+def peak_of(step):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result = step()
+    return result, torch.cuda.max_memory_allocated() - before
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_limit_holds(dtype, pinned):  # noqa: F811
+    stock, input = prepared(Decoder(64)).to(dtype), randn(2, 64, 301, 250).to(dtype)
+    model = copy.deepcopy(stock)
+    wanted, least = stock(input), least_limit(model, lambda m: m(input))
+    for limit in least, 30 * MIB, 100 * MIB, 200 * MIB, 400 * MIB, 800 * MIB:
+        fuse(model, graph=True, memory_limit=limit)
+        result, peak = peak_of(lambda: model(input))
+        assert peak <= limit
+        assert error(result, wanted) < (2e-2 if dtype == torch.bfloat16 else 1e-5)
+        assert not pinned
+
+
+@pytest.mark.gpu
+def test_really_running_out_of_memory():
+    stock, input = prepared(Decoder(64)).bfloat16(), randn(1, 64, 1000, 500).bfloat16()
+    wanted, report = stock(input), fuse(stock, graph=True)
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + 300 * MIB
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        assert error(stock(input), wanted) < 2e-2
+        failures = torch.cuda.memory_stats()["num_ooms"]
+        assert error(stock(input), wanted) < 2e-2
+        assert torch.cuda.memory_stats()["num_ooms"] == failures
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "cut into strips" in memory_notes(report)[0]
