@@ -54,6 +54,11 @@ def needs_stock_ops() -> bool:
     return is_transforming() or _is_jit_tracing() or _has_foreign(modes)
 
 
+def may_launch() -> bool:
+    """Like ``is_plain_eager``, but also under PyTorch's own function modes, such as a device's."""
+    return is_plain_eager() or not (sees_every_op() or needs_stock_ops())
+
+
 def _has_foreign(modes: Sequence[object]) -> bool:
     return any(
         not type(mode).__module__.startswith(("torch.", "fused_groupnorm.")) for mode in modes

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from builds import machine_code, spilled_bytes
 from convolutions import Call, image
-from spills import spilled_bytes
 
 from fused_groupnorm.attention.launch import launch_for
 from fused_groupnorm.convolution import launch
@@ -36,6 +36,21 @@ def variants():
 @pytest.mark.parametrize("variant", [PreparationVariant(torch.float16), *variants()])
 def test_the_convolution_spills_nothing(variant):
     assert spilled_bytes(variant, 90) == 0
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    "variant",
+    [
+        PreparationVariant(torch.float16),
+        ConvolutionVariant(torch.float16, Tiling(32, False, FUSIONS["group"])),
+    ],
+)
+def test_nothing_is_loaded_before_the_previous_kernel_has_ended(variant, tmp_path):
+    """The assembler may move loads of data that it takes for constant."""
+    before, after = machine_code(variant, 90, tmp_path).split("ACQBULK")
+    assert "LDG" in after
+    assert "LDG" not in before
 
 
 @needs_nvrtc

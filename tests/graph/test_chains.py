@@ -155,6 +155,42 @@ def test_more_than_2_to_the_31_elements():
     assert (ours[:, :, -32:] - wanted).norm() < 0.02 * wanted.norm()
 
 
+def test_rows_that_are_joined_in_front_are_no_frames():
+    def joined(m, x, rows):
+        return m.second(torch.cat([rows, F.silu(m.norm(m.first(x)))], 2))
+
+    assert compare(Layers(joined), given(IMAGES, (2, 32, 2, 12))).calls == ["", ""]
+
+
+def test_a_default_device_changes_nothing():
+    result = compare(Layers(block), given(IMAGES), context=lambda: torch.device(DEVICE))
+    assert result.calls == ["moments", "norm moments", "norm residual"]
+
+
+def test_branches_do_not_keep_their_inputs_until_they_are_summed():
+    def branches(m, x):
+        parts = [
+            conv(F.silu(m.norm(x * n))) for n, conv in enumerate((m.first, m.second, m.third), 1)
+        ]
+        return parts[0] + x + parts[1] + parts[2]
+
+    assert compare(Layers(branches), given(IMAGES)).calls.count("residual") <= 1
+
+
+def test_the_report_names_the_convolutions_of_each_size(monkeypatch):
+    monkeypatch.setattr(planner, "pays", lambda layer, *_: layer.rows.size > 8)
+    result = compare(Layers(block), given((2, 32, 6, 12)))
+    assert not result.report.convolutions
+    with torch.no_grad():
+        given(IMAGES)(result.model, BF16)
+    assert result.report.convolutions == {
+        "first": "with the next norm's statistics",
+        "second": "with the norm before it, the next norm's statistics",
+        "third": "with the norm before it, the residual sum",
+    }
+    assert "Convolutions on our kernel: 3" in repr(result.report)
+
+
 def test_autocast():
     def run(model, dtype):
         return given_input(model, torch.float32)

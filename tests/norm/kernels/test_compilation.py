@@ -1,14 +1,11 @@
 """NVRTC builds the kernels for every supported GPU. None is needed for that."""
 
-import importlib.util
 import itertools
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
-from spills import spilled_bytes
+from builds import machine_code, spilled_bytes
 
 from fused_groupnorm.cli.bench.cases import scorecard
 from fused_groupnorm.cli.bench.precompile import variants_of
@@ -106,19 +103,6 @@ def test_scorecard_kernels_do_not_spill(architecture):
         variants -= scorecard_variants(86)
     spills = {v: size for v in variants if (size := spilled_bytes(v, architecture))}
     assert spills == {}
-
-
-def machine_code(variant, architecture, folder):
-    """By the disassembler that comes with PyTorch's Triton."""
-    if compiler.target_for(architecture) != f"sm_{architecture}":
-        pytest.skip("this NVRTC is older than the architecture")
-    triton = importlib.util.find_spec("triton")
-    program = triton and Path(triton.origin).parent / "backends/nvidia/bin/nvdisasm"
-    if not program or not program.exists():
-        pytest.skip("no nvdisasm")
-    binary, _ = compiler.compile_source(variant.source(), LIBRARY, f"sm_{architecture}")
-    (folder / "kernel.cubin").write_bytes(binary)
-    return subprocess.check_output([program, "-c", "kernel.cubin"], cwd=folder, text=True)
 
 
 def test_sum_rows_reads_its_parameters_before_it_waits(tmp_path):

@@ -113,6 +113,10 @@ class Memory:
             for root in self.roots(value)
         )
 
+    def is_only_read(self, value: Node) -> bool:
+        """Whether nothing can write to it while the graph runs. It may be returned."""
+        return not any(self._writes[root] or root in self._exposed for root in self.roots(value))
+
     def may_change_after(self, value: Node, place: Node) -> bool:
         """Whether this graph may write to the value later, or the caller may afterwards."""
         is_reachable = any(r in self._exposed or r in self._returned for r in self.roots(value))

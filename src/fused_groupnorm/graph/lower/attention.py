@@ -1,5 +1,7 @@
 """Gives attention with a wide head, as a VAE has it, to plain matrix products."""
 
+import torch
+
 from ... import compat
 from ...attention.rows import WIDEST_FAST_HEAD
 from ..analysis.calls import arguments_of, is_number
@@ -24,7 +26,9 @@ def multiply_wide_attention(program: Program) -> None:
             and result.dtype in HALF_DTYPES
             and not result.requires_grad
             and known(operands[0]).shape[3] > WIDEST_FAST_HEAD
-            and (mask is None or value_of(mask))
+            and (
+                mask is None or (value_of(mask) and known(mask).dtype in (torch.bool, result.dtype))
+            )
             and (scale is None or (type(scale) is float and scale > 0))
             and is_number(given["dropout_p"], 0)
             and given["is_causal"] is False

@@ -18,7 +18,7 @@ from ..analysis.calls import (
 )
 from ..analysis.norm_call import NormCall
 from ..analysis.sums import embedding_of, is_residual_sum, sides_of
-from ..analysis.values import known
+from ..analysis.values import known, value_of
 from ..ops import chained_ops, copies
 from ..ops.routes import Geometry
 from ..own_convolutions import NAMES, is_operand, own_convolution
@@ -70,6 +70,8 @@ def _chain_to_input(program: Program, conv: Node) -> None:
     if norm is None or known(norm).requires_grad:
         return
     call = NormCall.of(norm)
+    if call.front and known(conv).rank != 5:  # rows, where the kernel takes frames
+        return
     # The norm's own input counts, since the sum that it returns may be changed in place.
     late = [*call.tensors().values(), *norm.users]
     if program.memory.can_move_read(late, norm, conv) and len(call.pad) <= 2 * (
@@ -89,6 +91,8 @@ def _chain_to_reader(program: Program, conv: Node) -> None:
     others = [user for user in conv.users if user is not first]
     if terms is None or (others and (name_of(first) != NORM or terms["residual"])):
         return
+    if not _costs_no_memory(program, conv, first):
+        return
     before = norm_before(conv)
     late = [*conv.all_input_nodes, *((*before.all_input_nodes, *before.users) if before else ())]
     if any(user < first for user in others) or not program.memory.can_move_read(late, conv, first):
@@ -104,6 +108,16 @@ def _chain_to_reader(program: Program, conv: Node) -> None:
         result = program.call(first.next, known(conv), chained_ops.result_of, conv)
         for user in others:
             user.replace_input_with(conv, result)
+
+
+def _costs_no_memory(program: Program, conv: Node, reader: Node) -> bool:
+    """Until the reader, the convolution's input is now alive in place of its result."""
+    result, allocated, node = known(conv).elements, 0, conv.next
+    while node is not reader:
+        if (value := value_of(node)) and program.memory.roots(node) == {node}:
+            allocated += value.elements * (value.shape[-2:] == known(conv).shape[-2:])
+        node = node.next
+    return allocated <= result * (known(input_of(conv)).shape[1] <= known(conv).shape[1])
 
 
 def norm_before(conv: Node) -> Node | None:

@@ -6,9 +6,8 @@ from typing import Any
 from torch.fx import Node
 
 from ..analysis.calls import CONVOLUTIONS, input_of, is_number, name_of
-from ..analysis.memory import is_opaque
 from ..analysis.norm_call import NormCall
-from ..analysis.values import known
+from ..analysis.values import known, value_of
 from ..ops import copies
 from ..ops.orders import channels_last
 from ..program import Program, readers
@@ -25,6 +24,11 @@ def keep_frames_in_norms(program: Program) -> None:
             continue
         only_in_front = all(is_number(amount, 0) for amount in (*pad[:4], *pad[5:]))
         if not (output and only_in_front and program.memory.is_private(output)):
+            continue
+        crops = len(pad) > 4 and not (
+            NormCall.of(norm).front or (type(pad[4]) is int and pad[4] >= 0)
+        )
+        if crops or any((v := value_of(user)) and v.requires_grad for user in readers(output)):
             continue
         others = [user for user in readers(output) if name_of(user) not in CONVOLUTIONS]
         interior = others[0] if len(others) == 1 and others[0] in program.interiors else None
@@ -49,15 +53,10 @@ def _keep(program: Program, norm: Node, view: Node, **options: Any) -> None:
     program.note_absorbed(norm, _KEPT)
     clone = next((user for user in readers(kept) if user.target is copies.cloned), None)
     # The kept frames may be the output itself, which a convolution has yet to read.
-    if clone and clone.args[1] == channels_last(_RANK) and _is_never_written(program, clone):
+    if clone and clone.args[1] == channels_last(_RANK) and program.memory.is_only_read(clone):
         if clone in program.outputs_in_any_layout:
             program.outputs_in_any_layout.add(kept)
         program.replace(clone, kept, same_strides=True)
-
-
-def _is_never_written(program: Program, node: Node) -> bool:
-    is_exposed = any(is_opaque(user) for user in node.users)
-    return not (is_exposed or program.memory.is_written_after(node, node))
 
 
 def result_of(norm: Node, place: int) -> Node | None:

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...attention import rows
-from ...context import is_plain_eager
+from ...context import may_launch
 from ...jit import devices
 from ...jit.errors import KernelError, recover
 from .orders import Order, strides_in
@@ -21,7 +21,7 @@ def wide_attention(
 ) -> Tensor:
     """``scaled_dot_product_attention`` without gradients. ``order`` is that of its result."""
     samples, heads, queries, width = query.shape
-    if is_plain_eager() and devices.is_usable(query.device):
+    if may_launch() and devices.is_usable(query.device):
         try:
             limits = devices.open_device(query.device).limits
             if rows.pays(samples * heads, queries, key.shape[2], width, limits):

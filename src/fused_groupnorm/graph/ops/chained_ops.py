@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...context import is_plain_eager
+from ...context import may_launch
 from ...convolution import launch
 from ...convolution.layer import Layer
 from ...convolution.operands import GroupNorm, Load, Results, RmsNorm, Store
@@ -77,7 +77,7 @@ def convolution(
     reads: object = None,
 ) -> Any:
     if not isinstance(input, Prepared):
-        layer = is_plain_eager() and layer_for(input.shape, input.device, geometry, pad, pad_mode)
+        layer = may_launch() and layer_for(input.shape, input.device, geometry, pad, pad_mode)
         if not layer:
             return by_pytorch(_padded(input, pad, pad_mode), weight, bias, geometry)
         input = Prepared(layer, Load(input), functools.partial(_padded, input, pad, pad_mode))
@@ -107,7 +107,7 @@ def norm(
     **call: Any,
 ) -> Any:
     """``norm_ops.norm``, whose input may be deferred. Only the ``reader`` takes its output."""
-    layer = _layer_of_reader(input, reader, call) if reader and is_plain_eager() else None
+    layer = _layer_of_reader(input, reader, call) if reader and may_launch() else None
     if not isinstance(input, Deferred):
         return _alone(input, layer, call) if layer else norm_ops.norm(input=input, **call)
 

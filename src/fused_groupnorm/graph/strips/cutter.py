@@ -136,8 +136,7 @@ class Cutter:
             outputs: Any = graph.output_node().args[0]
             return _Whole(peak, [examples.get(output) for output in outputs])
 
-        whole: _Whole = remembered(self._wholes, signature(arguments), estimate)
-        return whole
+        return remembered(self._wholes, signature(arguments), estimate)
 
 
 def free_bytes(device: torch.device) -> int:

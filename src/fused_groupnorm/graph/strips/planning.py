@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from . import budget
 from .budget import Budget
 from .examples import bytes_in, examples_of, is_bookkeeping
 from .schedule import Schedule, Step
+
+_T = TypeVar("_T")
 
 _REMEMBERED = 32
 _STEPS_OF_HELD_MEMORY = 32  # in a limit. Chunks of a video that fall in one step share a budget
@@ -115,7 +117,7 @@ def signature(arguments: Sequence[Any]) -> object:
     return tuple((x.shape, x.stride()) if isinstance(x, Tensor) else x for x in own)
 
 
-def remembered(known: dict[object, Any], key: object, make: Callable[[], Any]) -> Any:
+def remembered(known: dict[object, _T], key: object, make: Callable[[], _T]) -> _T:
     if (value := known.get(key)) is None:
         if len(known) >= _REMEMBERED:
             known.clear()

@@ -1,7 +1,10 @@
-"""Compiles a kernel with NVRTC, and reads the assembler's report."""
+"""Compiles a kernel with NVRTC, and reads the assembler's report or its machine code."""
 
+import importlib.util
 import inspect
 import re
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -28,3 +31,17 @@ def spilled_bytes(variant, architecture):
     log = cached(sources, setting, make).read_text()
     assert not re.search("warning|Performance Loss", log), log
     return max(int(size) for size in re.findall(r"(\d+) bytes (?:spill stores|stack frame)", log))
+
+
+def machine_code(variant, architecture, folder):
+    """By the disassembler that comes with PyTorch's Triton."""
+    if compiler.target_for(architecture) != f"sm_{architecture}":
+        pytest.skip("this NVRTC is older than the architecture")
+    triton = importlib.util.find_spec("triton")
+    program = triton and Path(triton.origin).parent / "backends/nvidia/bin/nvdisasm"
+    if not program or not program.exists():
+        pytest.skip("no nvdisasm")
+    target = compiler.target_for(architecture, variant.library().only_for)
+    binary, _ = compiler.compile_source(variant.source(), variant.library(), target)
+    (folder / "kernel.cubin").write_bytes(binary)
+    return subprocess.check_output([program, "-c", "kernel.cubin"], cwd=folder, text=True)
