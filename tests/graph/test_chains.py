@@ -140,7 +140,7 @@ def test_more_than_2_to_the_31_elements():
 
     def upsampled_block(m, x):
         h = m.first(F.interpolate(x, scale_factor=2))
-        return m.shortcut(h) + m.third(F.silu(m.other_norm(m.second(F.silu(m.norm(h))))))
+        return m.third(F.silu(m.other_norm(m.second(F.silu(m.norm(h)))))) + m.shortcut(h)
 
     stock = Layers(upsampled_block)
     stock.shortcut = nn.Conv2d(32, 32, 1)

@@ -85,7 +85,8 @@ def test_full_size_terms_and_several_results():
         return h, m.third(h).chunk(2, 1), m.other_norm(h * m.scale)
 
     input = randn(2, 8, 7, 6)
-    assert_exact_in_strips(Parts(modulated), lambda m: m(input), 1, 3)
+    for spills in (True, False):
+        assert_exact_in_strips(Parts(modulated), lambda m: m(input), 1 + 2 * spills, spills=spills)
 
 
 def test_sequences():

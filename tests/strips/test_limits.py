@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -211,6 +212,35 @@ def test_strips_use_the_convolution_kernel(hopper, monkeypatch):
     loads, stores = ([call.args[place] for call in kernel.call_args_list] for place in (1, 4))
     assert sum(load.norm is not None for load in loads) == 9  # three strips of three layers
     assert sum(store.residual is not None for store in stores) == 3
+
+
+@pytest.mark.parametrize(("samples", "height"), [(1, 2), (1, 3), (2, 3), (2, 8)])
+def test_where_there_is_room_a_block_overwrites_its_residual(hopper, monkeypatch, samples, height):
+    for name in ("pays", "pays_on_load"):
+        monkeypatch.setattr(planner, name, lambda *_: True)
+    stock, input = prepared(Decoder(32)).half(), randn(samples, 32, 4, 3).half()
+    schedule = assert_exact_in_strips(stock, lambda m: m(input), height, limit=2e-3, spills=False)
+    assert len(schedule.overwrites) == 1
+
+
+@stand_in
+@pytest.mark.models
+def test_a_video_keeps_one_set_of_frame_caches(monkeypatch):
+    options = {"dim_mult": [1, 2], "num_res_blocks": 1, "temperal_downsample": [True]}
+    vae = prepared(pytest.importorskip("diffusers").AutoencoderKLWan(base_dim=4, **options))
+    fuse(vae, graph=True, memory_limit=2**34)
+    alive, most, empty = weakref.WeakSet(), [], host_memory._Block.__init__
+
+    def counting(block, *arguments):
+        empty(block, *arguments)
+        alive.add(block)
+        most.append(len(alive))
+
+    monkeypatch.setattr(host_memory._Block, "__init__", counting)
+    with cut_into(100):
+        vae.decode(randn(1, 16, 4, 3, 4))
+    caches = sum(isinstance(m, nn.Conv3d) and m.kernel_size[0] > 1 for m in vae.decoder.modules())
+    assert caches / 2 < max(most) <= caches + 4
 
 
 def peak_of(step):

@@ -11,7 +11,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from fused_groupnorm import fuse
-from fused_groupnorm.graph.strips import budget, host_memory, sweeps
+from fused_groupnorm.graph.strips import budget, host_memory, planning, sweeps
+from fused_groupnorm.graph.strips.schedule import Schedule
 
 from fusing import error, prepared, without_tf32
 from hardware import HAS_GPU
@@ -45,7 +46,10 @@ def pinned(monkeypatch):
 
 @contextlib.contextmanager
 def cut_into(height, spills=True):
-    """Has each call with a limit run in strips of this height. Gives the schedules that ran."""
+    """Has each call with a limit run in strips of this height. Gives the schedules that ran.
+
+    If it `spills`, all that is kept goes to the host. Otherwise it is kept in whole buffers.
+    """
     budget_for, start, ran = budget.budget_for, sweeps.Run.__init__, []
 
     def forced(*arguments):
@@ -61,6 +65,7 @@ def cut_into(height, spills=True):
 
     with (
         mock.patch.object(budget, "budget_for", forced),
+        mock.patch.object(planning, "Schedule", lambda *given: Schedule(*given[:3], spills)),
         mock.patch.object(budget, "_SHARE_FOR_HOST", 2**40 if spills else 1),
         mock.patch("fused_groupnorm.graph.strips.whole_run.peak_bytes", return_value=2**41),
         mock.patch.object(sweeps.Run, "__init__", recording),

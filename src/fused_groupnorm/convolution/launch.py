@@ -150,8 +150,8 @@ class _Launcher:
 
     def _new_results(self, store: Store, rank: int) -> Results:
         norm, frames, allocate = store.norm, self._frames, self._allocate
-        total = moments = normalised = kept = None
-        if not norm or norm.keeps_sum:
+        total, moments, normalised, kept = store.target, None, None, None
+        if total is None and (not norm or norm.keeps_sum):
             total = allocate(*self._layout(rank, frames), self._dtype)
         if store.gathers_moments:
             moments = allocate(*self._moments_layout, torch.float32)

@@ -51,6 +51,7 @@ class Store(NamedTuple):
     residual: Tensor | None = None
     gathers_moments: bool = False
     norm: RmsNorm | None = None
+    target: Tensor | None = None  # for the sum: channels-last and aligned. It may be the residual
 
 
 class Results(NamedTuple):

@@ -31,13 +31,16 @@ _account = ContextVar[_Account | None]("account", default=None)
 @contextlib.contextmanager
 def counting(module: nn.Module, arguments: Any) -> Iterator[_Account]:
     """Opens an account, unless an outer call has one."""
-    tensors = *compat.tensors_in([arguments]), *module.buffers()
-    account = _account.get() or _Account(set(map(compat.storage_identity, tensors)))
+    account = _account.get() or _Account(_storages_in([arguments, list(module.buffers())]))
     token = _account.set(account)
     try:
         yield account
     finally:
         _account.reset(token)
+
+
+def _storages_in(values: Any) -> set[int]:
+    return set(map(compat.storage_identity, compat.tensors_in(values)))
 
 
 def counted(module: nn.Module, arguments: Any, run: Any) -> Any:

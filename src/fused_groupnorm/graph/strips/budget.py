@@ -39,10 +39,12 @@ def results_on_host(schedule: Schedule, caches: set[Node], limit: int) -> frozen
     return frozenset(schedule.whole.intersection(large))
 
 
-def least_bytes(schedule: Schedule, on_host: frozenset[Node]) -> tuple[int, Step]:
-    """What strips of one row would take, and the step that takes it."""
+def least_bytes(schedule: Schedule, on_host: frozenset[Node], height: int = 1) -> tuple[int, Step]:
+    """What strips of this height would take, and the step that takes it."""
     pairs = zip(_whole_bytes(schedule, on_host), schedule.steps, strict=True)
-    return max(((whole + _working(schedule, s, 1), s) for whole, s in pairs), key=lambda p: p[0])
+    return max(
+        ((whole + _working(schedule, s, height), s) for whole, s in pairs), key=lambda p: p[0]
+    )
 
 
 def budget_for(schedule: Schedule, on_host: frozenset[Node], limit: int, held: int) -> Budget:
@@ -53,6 +55,7 @@ def budget_for(schedule: Schedule, on_host: frozenset[Node], limit: int, held: i
         room = usable(limit) - held - whole
         # Low strips take longer, but less so than a trip to the host.
         wanted = min(max((room - chunked) // 2, limit // _LEAST_SHARE), limit // _MOST_SHARE, room)
+        wanted = room if schedule.buffers else wanted
         heights.append(_height(schedule, step, wanted))
         working = _working(schedule, step, heights[-1])
         is_attention = step.node.target is attention_ops.wide_attention and not step.is_sweep
@@ -67,6 +70,8 @@ def _height(schedule: Schedule, step: Step, room: int) -> int:
     if not step.is_sweep:
         return 0
     rows = schedule.rows_of(step.node if step.node in schedule.local else step.norms[0])
+    if _working(schedule, step, rows) <= room:
+        return rows
     most = max(
         bisect.bisect(range(1, rows + 1), room, key=lambda h: _working(schedule, step, h)), 1
     )
@@ -80,7 +85,7 @@ def _working(schedule: Schedule, step: Step, height: int) -> int:
     if not step.is_sweep:
         return schedule.bytes_beside_whole(step.node)
     node = step.node if step.node in schedule.local else step.norms[0]
-    return schedule.bytes_of_strip(node, height)
+    return schedule.bytes_of_strip(node, min(height, schedule.rows_of(node)))
 
 
 def _whole_bytes(schedule: Schedule, on_host: frozenset[Node]) -> list[int]:
@@ -90,6 +95,7 @@ def _whole_bytes(schedule: Schedule, on_host: frozenset[Node]) -> list[int]:
     given = {key for node in inputs for key, _ in storages_in(examples[node])}
     for place, step in enumerate(schedule.steps):
         node = step.node
+        alive.pop(schedule.overwrites.get(node, node), None)
         if node in schedule.whole and node not in on_host:  # it gets memory of its own
             alive[node] = {key: bytes_in(examples[node]) for key, _ in storages_in(examples[node])}
         elif not step.is_sweep:

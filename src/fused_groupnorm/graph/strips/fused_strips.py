@@ -43,15 +43,21 @@ class Fused(NamedTuple):
         of_norm = self.norm.all_input_nodes if self.norm else []
         return [x for x in (self.own.weight, self.own.bias, *of_norm) if x and x is not self.input]
 
+    def can_write_in_place(self, height: int) -> bool:
+        """Whether strips of this height are dense parts of a channels-last tensor."""
+        layer = self.plan.layer
+        is_one_frame = layer.samples == layer.grid[0] == 1 and not (layer.upsamples and height % 2)
+        return layer.outputs > FEW_OUTPUTS and (is_one_frame or height >= layer.result_sizes[1])
+
     def rows_of_input(self, start: int, end: int) -> tuple[int, int]:
         return _strip_of(self.plan, start, end)[1]
 
     def run(
-        self, start: int, end: int, load: Load, weight: Tensor, bias: Any, residual: Any
+        self, start: int, end: int, load: Load, weight: Tensor, bias: Any, store: Store
     ) -> Tensor:
         """The input has the rows that ``rows_of_input`` names."""
         plan = _strip_of(self.plan, start, end)[0]
-        result = launch.convolve(plan, load, weight, bias, Store(residual=residual)).sum
+        result = launch.convolve(plan, load, weight, bias, store).sum
         assert result is not None
         return result.narrow(-2, start % 2, end - start) if plan.layer.upsamples else result
 

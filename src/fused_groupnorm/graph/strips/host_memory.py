@@ -5,6 +5,8 @@ Its own pinned memory would be rounded up to a power of two, and never be given 
 """
 
 import bisect
+import contextlib
+import mmap
 import threading
 import weakref
 from collections.abc import Sequence
@@ -72,8 +74,11 @@ class _Slab:
     def __init__(self, size: int, device: torch.device) -> None:
         self.size, self._free = size, [(0, size)]  # the free ranges, in order
         self.freed: list[tuple[int, int]] = []  # a finalizer may add one at any time
-        memory = torch.zeros(size + _ALIGNMENT, dtype=torch.uint8, device="cpu")
-        self.start = -(-memory.data_ptr() // _ALIGNMENT) * _ALIGNMENT
+        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        with contextlib.suppress(AttributeError, OSError):  # not every system has large pages
+            pages.madvise(mmap.MADV_HUGEPAGE)  # which are pinned twice as fast
+        memory = torch.frombuffer(pages, dtype=torch.uint8).zero_()  # on all of PyTorch's threads
+        self.start = memory.data_ptr()
         _pin(self.start, size, device)
         weakref.finalize(self, _unpin, self.start, device, memory).atexit = False
 

@@ -21,6 +21,7 @@ from .schedule import Schedule, Step
 _T = TypeVar("_T")
 
 _REMEMBERED = 32
+_LOWEST_WITHOUT_CHUNKS = 32  # rows. Lower strips would lose more than chunks do
 _STEPS_OF_HELD_MEMORY = 32  # in a limit. Chunks of a video that fall in one step share a budget
 _RANDOM = ("rand", "normal", "bernoulli", "multinomial", "rrelu", *DROPOUTS)
 
@@ -62,32 +63,36 @@ class Planner:
         if self.why_whole:
             cause = f"this model cannot be cut into strips, since {self.why_whole}"
             raise _too_little(limit, cause, whole_limit)
-        cut = self._cut(arguments, limit)
+        cut = self._cut(arguments, limit, False)
+        if cut.least + held > budget.usable(limit):
+            cut = self._cut(arguments, limit, True)
         room = budget.usable(limit) - cut.least
         if held <= room and any(step.is_sweep for step in cut.schedule.steps):
             unit = -(-limit // _STEPS_OF_HELD_MEMORY)
             held = min(-(-held // unit) * unit, room)
             make = functools.partial(budget.budget_for, cut.schedule, cut.on_host, limit, held)
-            return cut.schedule, remembered(
-                self._budgets, (signature(arguments), limit, held), make
-            )
+            return cut.schedule, remembered(self._budgets, (cut.schedule, limit, held), make)
         least, needed = limit, budget.limit_for(cut.least + held)
         while least < needed < whole_limit:  # a higher limit keeps more on the GPU
-            least, needed = needed, budget.limit_for(self._cut(arguments, needed).least + held)
+            least, needed = (
+                needed,
+                budget.limit_for(self._cut(arguments, needed, True).least + held),
+            )
         is_enough = limit < least and needed <= least
         raise _too_little(limit, _cause(cut, held), least if is_enough else whole_limit)
 
-    def _cut(self, arguments: Sequence[Any], limit: int) -> _Cut:
+    def _cut(self, arguments: Sequence[Any], limit: int, has_chunks: bool) -> _Cut:
         def cut() -> _Cut:
             graph, mode = self._graph, compat.fake_mode()
             examples = examples_of(self._module, graph, arguments, mode)
             with mode:
-                schedule = Schedule(graph, examples, limit)
+                schedule = Schedule(graph, examples, limit, has_chunks)
             caches = self._permissions.outputs_in_any_layout(graph)
             on_host = budget.results_on_host(schedule, caches, limit)
-            return _Cut(schedule, on_host, *budget.least_bytes(schedule, on_host))
+            height = 1 if has_chunks else _LOWEST_WITHOUT_CHUNKS
+            return _Cut(schedule, on_host, *budget.least_bytes(schedule, on_host, height))
 
-        return remembered(self._cuts, (signature(arguments), limit), cut)
+        return remembered(self._cuts, (signature(arguments), limit, has_chunks), cut)
 
     @functools.cached_property
     def _graph(self) -> Graph:

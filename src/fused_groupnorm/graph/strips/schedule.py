@@ -17,7 +17,7 @@ from .locality import Local, is_group_norm, local_form
 Rows = tuple[Node, int, int]  # a node's rows from a start to an end
 
 _MOST_ENLARGED = 2  # a result that is larger than so many times its input may be computed again
-_SHARE_TO_RECOMPUTE = 4  # if it also takes more than this part of the limit
+_SHARE_TO_RECOMPUTE = 2  # if it also takes more than this part of the limit
 _COPIES_OF_WEIGHT = 2
 
 
@@ -31,7 +31,8 @@ class Step(NamedTuple):
 class Schedule:
     """A local op's result is ``whole``, or ``chunked``, or is computed whenever it is read."""
 
-    def __init__(self, graph: Graph, examples: Examples, limit: int) -> None:
+    def __init__(self, graph: Graph, examples: Examples, limit: int, has_chunks: bool) -> None:
+        """Without chunks all stays on the GPU, in whole ``buffers``, which is quicker."""
         self.examples, self.output = examples, graph.output_node()
         self.inputs_for = functools.cache(self._inputs_for)
         self.first_rows = functools.cache(self._first_rows)
@@ -43,11 +44,25 @@ class Schedule:
         }
         self.fused = fused_forms(self.local, examples, self.whole)
         self._inside = {x for fused in self.fused.values() for x in (fused.norm,) if x}
-        for node, fused in self.fused.items():
-            self._inside.update(x for x in node.all_input_nodes if fused.residual not in (None, x))
+        for node, each in self.fused.items():
+            self._inside.update(x for x in node.all_input_nodes if each.residual not in (None, x))
         self.chunked = self._choose_chunked(limit)
+        self.buffers = set() if has_chunks else self.chunked
+        self.whole, self.chunked = self.whole | self.buffers, self.chunked - self.buffers
         self.steps = self._steps(graph)
         self.last_step = {node: i for i, step in enumerate(self.steps) for node in step.reads}
+        # A block's result may overwrite its residual, if nothing reads that any more.
+        self.overwrites = {
+            step.node: fused.residual
+            for place, step in enumerate(self.steps)
+            if (fused := self.fused.get(step.node)) and step.node in self.buffers
+            if fused.residual in self.buffers and self.last_step[fused.residual] == place
+            if fused.input in self.buffers and fused.input is not fused.residual
+        }
+
+    def writes_in_place(self, node: Node, height: int) -> bool:
+        fused = self.fused.get(node)
+        return bool(fused and node in self.buffers and fused.can_write_in_place(height))
 
     def rows_of(self, node: Node) -> int:
         return int(self.examples[node].shape[self.local[node].dim])
@@ -83,10 +98,17 @@ class Schedule:
 
     def bytes_of_strip(self, node: Node, height: int) -> int:
         """At most. A strip frees nothing before its end."""
-        start = (self.rows_of(node) - height) // 2
+        rows = self.rows_of(node)
+        start = (rows - height) // 2
         total = 0
         for (each, first, last), dim in self.demands(node, start, start + height).items():
             example, is_read = self.examples[each], each is not node and self.is_kept(each)
+            if (
+                is_read
+                and each in self.buffers
+                and (height == rows or (example.shape[0] == 1 and dim == 2))
+            ):
+                continue  # a dense view
             if not is_read and each not in self.fused:
                 (_, first, last), _ = self.inputs_for(each, first, last)[0]
                 window = self.local[each].window
@@ -96,6 +118,8 @@ class Schedule:
                     continue
             elif not is_read:
                 total += self.fused[each].plan.layer.weight_elements * example.itemsize
+                if each is node and self.writes_in_place(node, height):
+                    continue
             total += bytes_in(example) * (last - first) // example.shape[dim]
         return total
 
@@ -113,7 +137,9 @@ class Schedule:
         result = bytes_in(self.examples[node])
         if self.local[node].is_heavy:
             # The input may be reordered, and cuDNN may take as much as the result for its work.
-            around = bytes_in(operands[0]) + result * (operands[1].shape[2:].numel() > 1)
+            is_in_order = input_of(node) in self.fused or input_of(node) in self.buffers
+            around = bytes_in(operands[0]) * (not is_in_order)
+            around += result * (operands[1].shape[2:].numel() > 1)
             return int(_COPIES_OF_WEIGHT * bytes_in(operands[1:]) + share * around)
         if is_group_norm(node) and len(self.local[node].inputs) > 1:  # its terms go on in float32
             return int(share * 6 * result)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from ...convolution.operands import GroupNorm, Load
+from ...convolution.operands import GroupNorm, Load, Store
 from ...norm.execution.spatial_terms import run_with_any_terms
 from ...norm.reference import shards
 from ...norm.sharding.shard import ShardCall
@@ -19,7 +19,7 @@ from ..analysis.values import known
 from ..ops import attention_ops
 from ..ops.chained_ops import activation_of
 from ..ops.copies import copy_in_words
-from ..ops.orders import strides_in
+from ..ops.orders import channels_last, strides_in
 from .budget import Budget
 from .chunks import Chunks
 from .examples import call
@@ -111,18 +111,27 @@ class Run:
             self._advance(place, schedule.first_rows(node, start, end) if is_local else {})
             if node in schedule.whole and not start:
                 self._values[node] = self._new_whole(node)
-            strip = (self._compute if is_local else self._rows)(node, start, end, dim)
+            target = (
+                self._values[node].narrow(dim, start, end - start)
+                if node in schedule.whole
+                else None
+            )
+            if schedule.writes_in_place(node, height):
+                strip = self._compute(node, start, end, dim, target)
+                target = None
+            else:
+                strip = (self._compute if is_local else self._rows)(node, start, end, dim)
             self._strip.clear()
             for norm, found in moments.items():
                 groups = self._groups(norm)
                 found.append(
                     ShardCall(Operands(strip), groups, Activation(), strip.dtype).moments()
                 )
-            if node in schedule.whole:
-                copy_in_words(self._values[node].narrow(dim, start, end - start), strip)
+            if target is not None:
+                copy_in_words(target, strip)
             elif node in schedule.chunked:
                 self._chunks.add(node, dim, start, end, strip)
-            del strip
+            del strip, target
             on_progress((end - start) / rows)
         for norm, found in moments.items():
             stack = torch.stack(found)
@@ -137,9 +146,14 @@ class Run:
         self._make_room(place, first_rows)
 
     def _new_whole(self, node: Node) -> Tensor:
+        if node in self._schedule.overwrites:
+            return self._values[self._schedule.overwrites[node]]  # type: ignore[no-any-return]
         example = self._schedule.examples[node]
         shape, dtype = example.shape, example.dtype
-        strides = strides_in(known(node).order or tuple(range(len(shape))), shape)
+        order = known(node).order or tuple(range(len(shape)))  # stock's, for an op that runs whole
+        if node in self._schedule.buffers and len(shape) in (4, 5):
+            order = channels_last(len(shape))
+        strides = strides_in(order, shape)
         strides = self._results[node].stride() if node in self._results else strides
         if node in self._budget.on_host:
             return self._pool.empty(shape, dtype).as_strided(shape, strides).detach()
@@ -158,12 +172,15 @@ class Run:
             self._strip[node, start, end] = rows
         return self._strip[node, start, end]
 
-    def _compute(self, node: Node, start: int, end: int, dim: int) -> Tensor:
+    def _compute(
+        self, node: Node, start: int, end: int, dim: int, target: Tensor | None = None
+    ) -> Tensor:
         schedule = self._schedule
         needed = schedule.inputs_for(node, start, end)
         strips = [self._rows(*rows, own_dim) for rows, own_dim in needed]
         if fused := schedule.fused.get(node):
-            return self._convolve(fused, start, end, *strips)
+            store = Store(residual=strips[1] if fused.residual else None, target=target)
+            return self._convolve(fused, start, end, strips[0], store)
         given = {rows[0]: strip for (rows, _), strip in zip(needed, strips, strict=True)}
         args, kwargs = map_arg(
             (node.args, node.kwargs), lambda x: given[x] if x in given else self._value(x)
@@ -184,16 +201,14 @@ class Run:
         run = functools.partial(_with_moments, self._moments[norm])
         return run_with_any_terms(run, operands, self._groups(norm), *options)
 
-    def _convolve(
-        self, fused: Fused, start: int, end: int, input: Tensor, residual: Tensor | None = None
-    ) -> Tensor:
+    def _convolve(self, fused: Fused, start: int, end: int, input: Tensor, store: Store) -> Tensor:
         norm = fused.norm
         if norm and norm not in self._loaded_norms:
             keywords: Any = map_arg({**norm.kwargs, "input": None}, self._value)
             self._loaded_norms = {norm: norm_on_load(keywords, self._moments[norm], input.shape[1])}
         load = Load(input, None, self._loaded_norms[norm] if norm else None)
         weight, bias = (x and self._value(x) for x in (fused.own.weight, fused.own.bias))
-        return fused.run(start, end, load, weight, bias, residual)  # type: ignore[arg-type]
+        return fused.run(start, end, load, weight, bias, store)  # type: ignore[arg-type]
 
 
 def _with_moments(
