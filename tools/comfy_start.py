@@ -37,8 +37,10 @@ def start():
     comfy = sys.modules["comfy"]
     if has_gpu and _flags.enables_dynamic_vram():
         devices = comfy.model_management.get_all_torch_devices()
-        if not import_module("comfy_aimdo.control").init_devices((d.index, 0) for d in devices):
+        aimdo = import_module("comfy_aimdo.control")
+        if not aimdo.init_devices((device.index, 0) for device in devices):
             raise RuntimeError("comfy-aimdo did not start")
+        aimdo.set_log_info()  # or it would call Python for each allocation
         comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.ModelPatcherDynamic
         comfy.memory_management.aimdo_enabled = True
     return comfy

@@ -1,5 +1,7 @@
 """The nodes when ComfyUI is short of memory."""
 
+import cProfile
+
 import pytest
 import torch
 
@@ -12,19 +14,17 @@ from comfy_checks import comfy as comfy
 from comfy_checks import log as log
 from fusing import error
 from graphs import any_kernel, fresh_dynamo  # noqa: F401
-from hardware import HAS_GPU
 
 pytestmark = MARKS
 
 
-@pytest.fixture(params=[True, False], ids=["uploaded anew", "through buffers"])
+@pytest.fixture(params=["for one layer", "none"])
 def evictions(request, comfy, monkeypatch):
-    if HAS_GPU and not comfy.memory_management.aimdo_enabled:
-        pytest.skip("needs dynamic VRAM")
-    counts = evicting.install(comfy, monkeypatch, has_room=request.param)
+    """With no memory at all, weights pass through the buffers of ComfyUI's offloading streams."""
+    counts = evicting.install(comfy, monkeypatch, request.param)
     yield counts
     comfy.model_management.unload_all_models()
-    assert (counts.uploads if request.param else counts.refusals) > 40
+    assert (counts.refusals if request.param == "none" else counts.uploads) > 40
     assert (counts.pinned, counts.most_pinned) == (0, 1)
 
 
@@ -37,10 +37,34 @@ def test_unet_with_a_lora(comfy, evictions):
     assert error(patched, plain) > 0.01
 
 
+def test_resident_weights_follow_loras_and_evictions(comfy, monkeypatch):
+    counts = evicting.install(comfy, monkeypatch, "plenty")
+    stock = comfy_models.sd15(comfy, torch.float32, **SMALL)
+    (fused,) = FusedGroupNormModel().fuse(stock)
+    plain = assert_same(sample, stock, fused)
+
+    def run(model):
+        """Also returns how many layers have taken ComfyUI's general way."""
+        with torch.inference_mode(), cProfile.Profile() as profile:
+            result = sample(model)
+        code = comfy.ops.cast_modules_with_vbar.__code__
+        return result, sum(each.callcount for each in profile.getstats() if each.code is code)
+
+    assert run(fused)[1] == 0 < run(stock)[1]
+    fused.partially_unload(None, 2**40)
+    result, uploads = run(fused)
+    assert error(result, plain) < 1e-3
+    assert uploads == run(stock)[1] / 2  # in the first step of two
+    patched = assert_same(sample, with_lora(comfy, stock), with_lora(comfy, fused))
+    assert error(patched, plain) > 0.01
+    assert error(run(fused)[0], plain) < 1e-3
+    assert counts.pinned == 0
+
+
 def test_sd_vae(comfy, evictions):
     stock, latent = comfy_models.sd_vae(comfy, **EIGHTFOLD), torch.randn(1, 4, 8, 12)
     norms = compared(lambda vae: vae.decode(latent), stock, *FusedGroupNormVAE().fuse(stock))[1]
-    assert all("add" in norm.terms for norm in norms)
+    assert sum("add" in norm.terms for norm in norms) == 22
 
 
 def test_wan_vae(comfy, evictions):

@@ -1,7 +1,10 @@
 """The node for a MODEL."""
 
+import sys
+from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 
 from fused_groupnorm.comfyui import FusedGroupNormModel
@@ -36,9 +39,9 @@ def test_one_trace_serves_a_session(comfy, log):
             patched = with_lora(comfy, stock, strength)
             for ours in (with_lora(comfy, fused, strength), *FusedGroupNormModel().fuse(patched)):
                 assert error(assert_same(sample, patched, ours), plain) > 0.01
-        assert log() == ["Fused GroupNorm: UNetModel has 21 norms fused, in 1 graph."]
+        assert log() == ["Fused GroupNorm: UNetModel has 21 norms fused, in 3 graphs."]
         assert_same(sample, *stock_and_fused(comfy))  # another checkpoint
-    assert causes == ["its first call"]
+    assert causes == ["its first call"] * 3  # the model's, and one for each width of block
     assert attributes(stock.model) == before
     assert not stock.wrappers
 
@@ -64,6 +67,28 @@ def test_attention_patches_see_what_they_do_in_stock(comfy):
     assert seen[0] == seen[1] != []
 
 
+@pytest.mark.parametrize(
+    ("file", "is_middle"),
+    [
+        ("another_node", "place in {('middle', 0)}"),
+        ("comfy.later", "place[0] == 'middle'"),
+        ("comfy.later", "place[0] in ('middle', 'other')"),
+        ("comfy.later", "{('middle', 0): True}.get(place)"),
+    ],
+)
+def test_block_that_reads_its_position_runs_its_own_code(comfy, monkeypatch, log, file, is_middle):
+    block = comfy.ldm.modules.attention.BasicTransformerBlock
+    scope = {"__name__": file, "forward": block.forward}
+    source = f"""def scaled(self, tokens, context, transformer_options):
+        place = transformer_options["block"]
+        return forward(self, tokens, context, transformer_options) * (2 if {is_middle} else 1)"""
+    exec(source, scope)
+    monkeypatch.setitem(sys.modules, file, SimpleNamespace(**scope))  # Dynamo imports it
+    monkeypatch.setattr(block, "forward", scope["scaled"])
+    assert_same(sample, *stock_and_fused(comfy))
+    assert log() == ["Fused GroupNorm: UNetModel has 21 norms fused, in 1 graph."]
+
+
 def test_wrappers_of_other_nodes_stay_outside_the_graph(comfy, log):
     def wrapper(executor, *args, **kwargs):
         result = executor(*args, **kwargs)
@@ -72,7 +97,7 @@ def test_wrappers_of_other_nodes_stay_outside_the_graph(comfy, log):
     stock = stock_and_fused(comfy)[0]
     stock.add_wrapper("diffusion_model", wrapper)
     assert_same(sample, stock, *FusedGroupNormModel().fuse(stock))
-    assert log()[0].endswith("in 1 graph.")
+    assert "has 21 norms fused" in log()[0]
 
 
 def test_node_steps_aside_for_a_patch_that_breaks_the_graph(comfy, log):
@@ -101,6 +126,9 @@ def test_control_nets_are_fused_too(comfy, log):
         both = nets[1].copy().set_cond_hint(hint, strength).set_previous_controlnet(late)
         return sample(model, size, control=both)
 
+    with traces() as causes:
+        assert_same(run, stock, fused)
+    assert not any("__defaults__" in cause for cause in causes)
     result, norms = compared(run, stock, fused)
     assert len(norms) == 2 * 21 + 3 * 10
     assert sorted(line.split()[2] for line in log()) == ["ControlNet", "ControlNet", "UNetModel"]

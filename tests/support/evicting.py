@@ -1,13 +1,13 @@
-"""Has ComfyUI's dynamic VRAM evict each weight as soon as that is unpinned.
+"""Can have ComfyUI's dynamic VRAM evict each weight as soon as that is unpinned.
 
 On a GPU comfy-aimdo unmaps it. Elsewhere ComfyUI's own code runs over a stand-in for comfy-aimdo's
 memory, which leaves NaN in the weight's place.
 """
 
 import importlib
-import itertools
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from fused_groupnorm.quirks.comfy_layers import Fetch
@@ -22,20 +22,24 @@ class Memory:
     """Stands for a model's range of addresses."""
 
     def __init__(self, *_):
-        self.pages, self._signatures, self._is_full = [], itertools.count(), False
+        self.pages, self._evictions, self._is_full, self._used = [], 0, False, set()
 
     def alloc(self, size):
         self.pages.append(torch.full([size], 255, dtype=torch.uint8))
         return self, len(self.pages) - 1, size
 
     def fault(self, page, size):
-        return None if self._is_full else next(self._signatures).to_bytes(8, "little")
+        self._used.add(page)
+        return None if self._is_full else self._evictions.to_bytes(8, "little")
 
     def unpin(self, page, size):
-        self.pages[page].fill_(255)
+        pass
 
+    @torch.inference_mode()
     def free_memory(self, size):
-        self._is_full = True
+        while self._used:
+            self.pages[self._used.pop()].fill_(255)
+        self._evictions, self._is_full = self._evictions + 1, True
         return 0
 
     def prioritize(self):
@@ -45,8 +49,10 @@ class Memory:
         return 0
 
 
-def install(comfy, monkeypatch, has_room=True):
-    """Returns counts of what happens. Unless it ``has_room``, weights go to ComfyUI's buffers."""
+def install(comfy, monkeypatch, memory):
+    """Returns counts of what happens. ``memory`` is "plenty", "for one layer" or "none"."""
+    if HAS_GPU and not comfy.memory_management.aimdo_enabled:
+        pytest.skip("needs dynamic VRAM")
     counts = SimpleNamespace(uploads=0, refusals=0, pinned=0, most_pinned=0)
     vbars = importlib.import_module("comfy_aimdo.model_vbar")
     fault, unpin = vbars.vbar_fault, vbars.vbar_unpin
@@ -66,8 +72,9 @@ def install(comfy, monkeypatch, has_room=True):
     def evict(allocation):
         unpin(allocation)
         counts.pinned -= 1
-        allocation[0].free_memory(2**40)
-        if has_room:
+        if memory != "plenty":
+            allocation[0].free_memory(2**40)
+        if memory == "for one layer":
             allocation[0].prioritize()
 
     monkeypatch.setattr(vbars, "vbar_fault", count_fault)
@@ -79,11 +86,14 @@ def install(comfy, monkeypatch, has_room=True):
 
 def _stand_in(comfy, monkeypatch):
     aimdo, management = importlib.import_module("comfy_aimdo"), comfy.model_management
-    fetch, dynamic = comfy.ops.cast_bias_weight, comfy.model_patcher.ModelPatcherDynamic
+    fetch, dynamic = (
+        comfy.ops.CastBiasWeightContext.__init__,
+        comfy.model_patcher.ModelPatcherDynamic,
+    )
 
-    def fetch_from_elsewhere(layer, input, **options):
+    def fetch_from_elsewhere(context, layer, input, **options):
         is_paged = not torch.compiler.is_compiling() and hasattr(layer, "_v")
-        return fetch(layer, input, device=_DEVICE if is_paged else None, **options)
+        fetch(context, layer, input, device=_DEVICE if is_paged else None, **options)
 
     def fetch_in_graph(question, layer, ask=Fetch.__call__):
         moved = question._replace(options=question.options | {"device": _DEVICE})
@@ -96,7 +106,7 @@ def _stand_in(comfy, monkeypatch):
     monkeypatch.setattr(aimdo.torch, "aimdo_to_tensor", page)
     monkeypatch.setattr(aimdo.host_buffer, "HostBuffer", lambda *_: SimpleNamespace(size=0))
     monkeypatch.setattr(comfy.cli_args.args, "disable_pinned_memory", True)
-    monkeypatch.setattr(comfy.ops, "cast_bias_weight", fetch_from_elsewhere)
+    monkeypatch.setattr(comfy.ops.CastBiasWeightContext, "__init__", fetch_from_elsewhere)
     monkeypatch.setattr(Fetch, "__call__", fetch_in_graph)
     monkeypatch.setattr(comfy.model_patcher, "CoreModelPatcher", dynamic)
     monkeypatch.setattr(management, "is_device_cpu", lambda device: device != _DEVICE)

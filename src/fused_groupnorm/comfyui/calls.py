@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator
 import torch
 from torch import nn
 
+from ..fusing.traced.entry import is_watched
 from ..fusing.traced.lending import Lent
 from ..quirks import norm_modules
 
@@ -30,8 +31,10 @@ def fused(
     module: nn.Module, name: str, setup: Hashable, most_breaks: int, is_used: bool = True
 ) -> Iterator[None]:
     """Each ``setup`` of a module is judged apart. Unless it ``is_used``, it may not be called."""
-    if torch.is_grad_enabled():  # backward would read weights that ComfyUI has taken back
-        _say(module, logging.WARNING, f"{name} runs unchanged while it is trained")
+    # Backward would read weights that ComfyUI has taken back.
+    if torch.is_grad_enabled() or is_watched():
+        doing = "it is trained" if torch.is_grad_enabled() else "another tool traces or hooks it"
+        _say(module, logging.WARNING, f"{name} runs unchanged while {doing}")
         yield
         return
     setups = _lent.setdefault(module, {})

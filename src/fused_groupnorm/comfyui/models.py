@@ -13,6 +13,10 @@ _KEY = "fused_groupnorm"
 # A UNet mostly waits for the host, so calling many graphs would cost more than they save.
 _IN_ONE_GRAPH = 0
 
+# The classes of ControlNets. The very first call of one fills a dictionary that is a default
+# argument. It runs as stock code, or the second call would need another trace.
+_have_run: set[type] = set()
+
 
 def fused_model(model: Any) -> Any:
     clone = model.clone()
@@ -35,9 +39,16 @@ def _apply_model(executor: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _apply_conditions(executor: Any, model: Any, conditions: Any, /, *args: Any, **kw: Any) -> Any:
     with contextlib.ExitStack() as stack:
         for net in dict.fromkeys(_control_nets(conditions)):
-            # It may be for some of the steps only.
-            stack.enter_context(fused(net, type(net).__name__, None, _IN_ONE_GRAPH, is_used=False))
+            if type(net) in _have_run:  # it may be for some of the steps only
+                name = type(net).__name__
+                stack.enter_context(fused(net, name, None, _IN_ONE_GRAPH, is_used=False))
+            else:
+                stack.enter_context(net.register_forward_hook(_note_run))
         return executor(model, conditions, *args, **kw)
+
+
+def _note_run(net: nn.Module, *_: object) -> None:
+    _have_run.add(type(net))
 
 
 def _control_nets(conditions: Any) -> Iterator[nn.Module]:

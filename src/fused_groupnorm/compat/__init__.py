@@ -267,10 +267,11 @@ def described(argument: Any) -> Any:
     """A key that is equal for examples and sizes that no op can tell apart."""
     if isinstance(argument, torch.SymInt):
         return argument.node.expr
-    if type(argument) is not FakeTensor:
+    if argument is None or type(argument) in (bool, int, float, str, torch.dtype, torch.device):
         return type(argument), argument
-    if argument.constant is not None or argument.layout != torch.strided or is_wrapped(argument):
-        raise TypeError("an example that says more than its sizes")
+    is_plain = type(argument) is FakeTensor and argument.constant is None
+    if not is_plain or argument.layout != torch.strided or is_wrapped(argument):
+        raise TypeError("it has no such key")  # to hash a symbolic float would add a guard
     sizes = tuple(map(described, (*argument.shape, *argument.stride())))
     return sizes, argument.dtype, argument.fake_device, id(argument.fake_mode)
 

@@ -66,8 +66,9 @@ def object_input(frame: Any, source: Any) -> Any:
 
 def _shared(frame: Any, variable: Any) -> tuple[Any, dict[str, Any]]:
     variable = variable.realize()
-    is_real = type(variable) is variables.ConstDictVariable and variable.source
-    if not is_real or variable.should_reconstruct_all:  # as it must once an entry is deleted
+    if type(variable) is not variables.ConstDictVariable or not variable.source:
+        raise _NotPlainError
+    if not variable.original_items.keys() <= {key.vt for key in variable.items}:  # one is deleted
         raise _NotPlainError
     changes = {
         _plain(key.vt): _plain(value, takes_sizes=True)

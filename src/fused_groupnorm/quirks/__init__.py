@@ -25,7 +25,14 @@ from .comfy_layers import (
     is_fetch,
     only_hands_back,
 )
-from .comfy_unets import OPTIONS, takes_options, wrapped_methods
+from .comfy_unets import (
+    OPTIONS,
+    at_any_position,
+    has_patches,
+    is_patch,
+    takes_options,
+    wrapped_methods,
+)
 from .containers import other_entrances, pipeline_models, splits_by_memory
 from .frame_caches import Loan, fixed_dims, has_caches, permissions_for, with_dense_chunk
 from .monai import only_carries_metadata, with_metadata_of
@@ -39,6 +46,7 @@ __all__ = [
     "Loan",
     "adapted_layer",
     "assumed_attribute",
+    "at_any_position",
     "calls_fused_norm",
     "calls_group_norm",
     "convolutions_that_keep_frames",
@@ -47,11 +55,13 @@ __all__ = [
     "fixed_dims",
     "follows_class",
     "has_caches",
+    "has_patches",
     "holders",
     "is_adapter",
     "is_amid_clip",
     "is_fetch",
     "is_offloaded_by_layer",
+    "is_patch",
     "keeps_frames",
     "may_normalise",
     "names_adapter_state",

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
+from .comfy_residents import pinned
 
 _FILE = "comfy.ops"
 # The two functions are what ComfyUI offers to the authors of layers.
@@ -22,10 +23,8 @@ _ALWAYS_FETCHES = "comfy_cast_weights"
 _CHECK_FOR_CANCELLING = "run_every_op"
 
 
-class Fetched(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
-    hand_back: Callable[[], None] | None  # None if they are the layer's own
+# The weight, the bias, and what hands them back unless they are the layer's own.
+Fetched = tuple[Tensor, Tensor | None, Callable[[], None] | None]
 
 
 class Fetch(NamedTuple):
@@ -39,17 +38,18 @@ class Fetch(NamedTuple):
         ops, options = self.function.__globals__, self.options
         if check := ops.get(_CHECK_FOR_CANCELLING):
             check()
-        weight, bias = layer.weight, layer.bias
-        if (
-            weight.device == options["device"]
-            and weight.dtype == options["dtype"]
-            and not (layer.weight_function or layer.bias_function)
-            and (bias is None or (bias.device, bias.dtype) == (weight.device, weight.dtype))
-            and options["bias_dtype"] == weight.dtype
-        ):
-            return Fetched(weight, bias, None)
+        if not (layer.weight_function or layer.bias_function):
+            own: Any = compat.own_parameters(layer)
+            weight, bias = own["weight"], own.get("bias")
+            if weight.device != options["device"]:
+                if resident := pinned(layer, ops, options):
+                    return resident
+            elif weight.dtype == options["dtype"] and (
+                bias is None or (bias.device, bias.dtype) == (weight.device, options["bias_dtype"])
+            ):
+                return weight, bias, None
         answer = self.function(layer, **options)
-        return Fetched(answer[0], answer[1], lambda: ops[_HAND_BACK](layer, *answer))
+        return answer[0], answer[1], lambda: ops[_HAND_BACK](layer, *answer)
 
 
 def is_fetch(function: Any) -> bool:

@@ -53,7 +53,7 @@ class Entry(Router):
 
     def run(self, module: nn.Module, function: Function, args: Any, kwargs: Any) -> Any:
         is_aside = bool(self.reporter.ledger.pieces.why_aside)
-        if as_in_first_run(module, is_aside or _is_all_stock.get() or _is_watched()):
+        if as_in_first_run(module, is_aside or _is_all_stock.get() or is_watched()):
             return function(module, *args, **kwargs)
         tensors: list[Any] = [
             x for x in compat.leaves_of([*args, *kwargs.values()]) if isinstance(x, Tensor | Proxy)
@@ -153,7 +153,7 @@ def _run_all_stock(function: Function, args: Any, kwargs: Any) -> Any:
         _is_all_stock.reset(token)
 
 
-def _is_watched() -> bool:
+def is_watched() -> bool:
     """Whether another tool traces, transforms or hooks this call. It gets the stock model."""
     is_traced = context.sees_every_op() or compat.is_dynamo_watching()
     return is_traced or context.needs_stock_ops() or compat.has_global_hooks()

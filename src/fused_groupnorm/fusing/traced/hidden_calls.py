@@ -16,17 +16,19 @@ from .running import current
 class Hidden(NamedTuple):
     paths: tuple[Path, ...]  # below the call's own module. Each gets the result of the one before
     prediction: Prediction
-    is_stock: bool  # whether the module runs its own Python, and has no graph
+    is_adapter: bool
     is_transposed: bool  # whether stock's first block gets such tokens. Ours are contiguous
 
 
 def target_for(hidden: Hidden) -> Callable[..., Tensor]:
     """The function of a node, which takes the arguments of the first module."""
-    run = _run_stock if hidden.is_stock else _run_blocks
+    run = _run_adapter if hidden.is_adapter else _run_blocks
 
     def hidden_modules(input: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         if type(input) is compat.FakeTensor:
             return hidden.prediction.example(input)
+        if quirks.OPTIONS in kwargs:
+            return _run_with_options(hidden, input, args, kwargs)
         return run(hidden, input, args, kwargs)
 
     setattr(hidden_modules, IS_HIDDEN, hidden)
@@ -52,33 +54,38 @@ def arrange_blocks(module: GraphModule) -> None:
 
 def _blocks_of(node: Node) -> Hidden | None:
     hidden: Hidden | None = getattr(node.target, IS_HIDDEN, None)
-    return None if hidden is None or hidden.is_stock else hidden
+    is_alone = hidden is None or hidden.is_adapter or quirks.OPTIONS in node.kwargs
+    return None if is_alone else hidden
 
 
-def _run_stock(hidden: Hidden, input: Tensor, args: Any, kwargs: Any) -> Tensor:
-    module = _module_at(current().module, hidden.paths[0])
-    if quirks.is_adapter(module) and not quirks.only_computes(module):
-        raise CannotHideError(type(module))
-    return _as_predicted(hidden, module, input, module(input, *args, **_with_options(kwargs)))
+def _run_adapter(hidden: Hidden, input: Tensor, args: Any, kwargs: Any) -> Tensor:
+    adapter = _module_at(current().module, hidden.paths[0])
+    result = adapter(input, *args, **kwargs) if quirks.only_computes(adapter) else None
+    return _as_predicted(hidden, adapter, input, result)
 
 
-def _with_options(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Writes what the caller has set so far into the dictionary that it shares with the module."""
-    if quirks.OPTIONS not in kwargs:
-        return kwargs
-    options, changes = kwargs[quirks.OPTIONS]
-    options.update(changes)
-    return kwargs | {quirks.OPTIONS: options}
+def _run_with_options(hidden: Hidden, tokens: Tensor, args: Any, kwargs: Any) -> Tensor:
+    """A block of ComfyUI's, which runs its own Python wherever a graph would not do."""
+    call = current()
+    block, (options, written) = _module_at(call.module, hidden.paths[0]), kwargs[quirks.OPTIONS]
+    if not (quirks.has_patches(options) or type(block) in call.site.stock_blocks):
+        shared = kwargs | {quirks.OPTIONS: quirks.at_any_position(options, written)}
+        try:
+            return _run_blocks(hidden, tokens, args, shared)
+        except CannotHideError:  # its graph has changed nothing
+            call.site.stock_blocks.add(type(block))
+    options.update(written)  # as Python would have by now
+    result = block(tokens, *args, **kwargs | {quirks.OPTIONS: options})
+    return _as_predicted(hidden, block, tokens, result)
 
 
 def _run_blocks(hidden: Hidden, tokens: Tensor, args: Any, kwargs: Any) -> Tensor:
-    call, kwargs = current(), _with_options(kwargs)
+    call = current()
     blocks = [_module_at(call.module, path) for path in hidden.paths]
     # All their guards are checked first, on the first block's tokens, which the others' will be
     # like. Between the blocks' ops they would take five times as long, from a cold cache.
-    is_given_twice = any(
-        tensor is tokens for tensor in compat.tensors_in([*args, *kwargs.values()])
-    )
+    others = [*args, *(value for name, value in kwargs.items() if name != quirks.OPTIONS)]
+    is_given_twice = any(tensor is tokens for tensor in compat.tensors_in(others))
     call.has_reordered_tokens, steps = hidden.is_transposed, []
     for path, block in zip(hidden.paths, blocks, strict=True):
         given = block, tokens, *args

@@ -2,7 +2,7 @@
 
 - A *block* is a module that the model repeats, with nothing to fuse: most of a UNet's trace would
   go into its transformer blocks. Blocks that are built alike share a graph of their own.
-  ComfyUI's take options that may hold any code, and run as stock code however few they are.
+  ComfyUI's take options that may hold any code. They are hidden however few they are.
 - An *adapter* is a LoRA layer. It runs as stock code, so no guard depends on its names or strength.
 
 The caller's graph is made for a predicted result, and for a module that does nothing but compute

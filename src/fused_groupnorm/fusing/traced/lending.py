@@ -48,7 +48,7 @@ class Lent:
         """What has kept norms out of graphs so far, if anything has."""
         ledger = self._ledger
         reasons = *ledger.reasons_for_stock(), *ledger.report.skipped.values()
-        return next(iter(reasons), "")
+        return next(iter(reasons), "its graphs have no norm" if ledger.report.traces else "")
 
     @property
     def norms(self) -> int:

@@ -53,8 +53,6 @@ class Repeats:
 def _key(argument: Any) -> Any:
     if isinstance(argument, tuple | list):
         return tuple(map(_key, argument))
-    if isinstance(argument, Tensor) and type(argument) is not compat.FakeTensor:
-        raise TypeError("a subclass may compute anything")
     return compat.described(argument)
 
 

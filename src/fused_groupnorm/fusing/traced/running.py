@@ -40,6 +40,7 @@ class Site(Protocol):
     """What a call asks of the place that it comes from."""
 
     reporter: Reporter
+    stock_blocks: set[type]
 
     def patience_for(self, code: CodeType) -> Patience: ...
 

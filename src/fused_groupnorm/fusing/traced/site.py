@@ -41,6 +41,7 @@ class Site:
         self._patience = {} if patience is None else patience
         self._shelves: dict[object, tuple[int, Shelf]] = {}  # by mode, with the module's structure
         self._shown = frozenset[type]()  # the classes that could not be hidden
+        self.stock_blocks: set[type] = set()  # hidden, but with no graph
         self._blocks: dict[Path, Site] = {}
         self._patience_of_blocks: dict[type, dict[CodeType, Patience]] = {}
         self._calls = self._patchings = 0

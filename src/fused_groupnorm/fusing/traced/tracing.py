@@ -137,7 +137,8 @@ def _trace_most_freely(
     call: Call, survey: Survey | None, frame: Any, convert: Callable[[], Any], cause: str
 ) -> _Attempt:
     """Traces for any size. Where that stands in the way, it fixes the batch or all sizes."""
-    arguments = {name: frame.f_locals[name] for name in _plain_arguments(frame)}
+    plain = _plain_arguments(frame)  # in the function's order, since the batch is the first one's
+    arguments = {name: frame.f_locals[name] for name in frame.f_code.co_varnames if name in plain}
     free_dims = _free_dims(call.function, arguments)
 
     def attempt(free_dims: Any, frees_batch: bool, cause: str) -> _Attempt:
@@ -207,6 +208,8 @@ def _trace(trace: _Trace, convert: Callable[[], Any]) -> tuple[Any, str]:
 
 def _on_code(trace: _Trace, code: CodeType, scope: dict[str, Any]) -> None:
     trace.used.add_code(code, scope)
+    if trace.call.is_block and quirks.takes_options(trace.call.module) and quirks.is_patch(scope):
+        trace.refuse("another node has patched it")
     if quirks.calls_fused_norm(code, scope):
         reason = "ComfyUI has fused its norms already"
         trace.call.reporter.ledger.pieces.step_aside(reason)
@@ -295,9 +298,8 @@ def _on_module(trace: _Trace, module: nn.Module, source: str, input: Tensor) -> 
     if is_adapter and not quirks.only_computes(module):
         return None
     trace.hidden.add(module)
-    is_stock = is_adapter or takes_options
-    is_transposed = not is_stock and hiding.is_transposed(input)
-    return hidden_calls.target_for(Hidden((path,), prediction, is_stock, is_transposed))
+    is_transposed = not (is_adapter or takes_options) and hiding.is_transposed(input)
+    return hidden_calls.target_for(Hidden((path,), prediction, is_adapter, is_transposed))
 
 
 def _backend(module: GraphModule, inputs: Sequence[object]) -> Compiled:
