@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from fused_groupnorm.quirks import comfy_unets
 from fused_groupnorm.quirks.comfy_layers import Fetch
 
 from hardware import HAS_GPU
@@ -107,6 +108,7 @@ def _stand_in(comfy, monkeypatch):
     monkeypatch.setattr(aimdo.host_buffer, "HostBuffer", lambda *_: SimpleNamespace(size=0))
     monkeypatch.setattr(comfy.cli_args.args, "disable_pinned_memory", True)
     monkeypatch.setattr(comfy.ops.CastBiasWeightContext, "__init__", fetch_from_elsewhere)
+    monkeypatch.setattr(comfy_unets, "_PACKAGES", comfy_unets._PACKAGES | {__name__})
     monkeypatch.setattr(Fetch, "__call__", fetch_in_graph)
     monkeypatch.setattr(comfy.model_patcher, "CoreModelPatcher", dynamic)
     monkeypatch.setattr(management, "is_device_cpu", lambda device: device != _DEVICE)

@@ -9,7 +9,7 @@ from unittest import mock
 from torch import nn
 from torch._dynamo import exc, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource
+from torch._dynamo.source import AttrSource, DictGetItemSource
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 
@@ -91,7 +91,11 @@ def _value(variable: Any) -> Any:
 
 
 def _guard_weights(layer: nn.Module, source: Any) -> None:
-    weight, bias = AttrSource(source, "weight"), AttrSource(source, "bias")
+    own = AttrSource(source, "_parameters")  # a module's ``__getattr__`` would take microseconds
+    weight, bias = (
+        DictGetItemSource(own, name) if name in layer._parameters else AttrSource(source, name)
+        for name in ("weight", "bias")
+    )
     install_guard(
         AttrSource(weight, "shape").make_guard(GuardBuilder.EQUALS_MATCH),
         bias.make_guard(GuardBuilder.TYPE_MATCH),

@@ -324,6 +324,9 @@ def _compiled(trace: _Trace, module: GraphModule, inputs: Sequence[Any]) -> Grap
         raise CannotHideError(type(call.module))
     # If such a graph fails, the only way to do as Python would is to start again in Python.
     needs_rerun = hides or effects.exist or rollback.has_handlers(module)
+    has_fetches = fetches.has_fetches(module)
+    if has_fetches and is_first and not call.is_block:  # a patch may give a weight another shape
+        needs_rerun = needs_rerun or not rollback.why_not_undoable(module)
     if refusal := why_unfaithful(module, needs_rerun, is_first):
         raise _Refusal(refusal)
 
@@ -340,7 +343,6 @@ def _compiled(trace: _Trace, module: GraphModule, inputs: Sequence[Any]) -> Grap
 
     plan = rollback.Plan(module, may_draw_later=hides) if needs_rerun else None
     edits = [trace.single_sample.after_rewriting, *([plan.prepare] if plan else [])]
-    has_fetches = fetches.has_fetches(module)
     forward, outcomes = for_python(module, permissions, edits + [fetches.schedule] * has_fetches)
     forward = fetches.guarded(forward) if has_fetches else forward
     return Graph(plan.guarded(forward) if plan else forward, outcomes, weights, hides, tokens)

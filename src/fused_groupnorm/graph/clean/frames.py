@@ -21,7 +21,7 @@ def pad_for_joined_zeros(program: Program) -> None:
         is_ahead = value.rank == 5 and only_dimension(given["dim"], 5) == _FRAMES
         if not (is_ahead and rest and (count := _zero_frames(program, zeros, cat))):
             continue
-        if not all(value_of(part) and known(part).dtype == value.dtype for part in rest):
+        if not all(v and (v.dtype, v.rank) == (value.dtype, 5) for v in map(value_of, rest)):
             continue
         source = rest[0]
         if len(rest) > 1:
