@@ -35,12 +35,11 @@ def read(name):
         return list(csv.DictReader(file))
 
 
-def sides(name, comfyui=False):
+def sides(name):
     """Each workload's rows, by side."""
     found = collections.defaultdict(dict)
     for row in read(name):
-        if row["workload"].startswith("comfy") == comfyui:
-            found[row["workload"]][row["side"]] = row
+        found[row["workload"]][row["side"]] = row
     return found
 
 
@@ -83,16 +82,14 @@ def model_details():
 
 
 def comfyui():
-    yield "Workload", "Stock, ms", "Node, ms", "Speed-up", "In kernels, ms", "Peak MiB"
-    for name, rows in sides("models", comfyui=True).items():
-        pair = rows["node"], rows["stock"]
-        busy = (sum(float(row[f"{k}_ms"]) for k in ("maths", "ours", "rest")) for row in pair)
+    titles = "Speed-up", "First call, s", "In kernels, ms", "Peak MiB"
+    yield "Workload", "Card", "Stock, ms", "Node, ms", *titles
+    for row in read("comfyui"):
         yield (
-            name,
-            *(number(row["ms"], 1) for row in reversed(pair)),
-            number(speed_up(rows, "node")),
-            " / ".join(number(time, 1) for time in busy),
-            " / ".join(row["peak_mib"] for row in pair),
+            *(row["workload"], row["device"].split()[1], row["stock_ms"], row["node_ms"]),
+            number(float(row["stock_ms"]) / float(row["node_ms"])),
+            row["first_call_s"],
+            *(f"{row[f'node_{k}']} / {row[f'stock_{k}']}" for k in ("kernels_ms", "peak_mib")),
         )
 
 

@@ -68,4 +68,6 @@ def _patches_of(model: Any, options: dict[str, Any]) -> Hashable:
         for patch in (found if isinstance(found, list) else [found])
     )
     patcher = getattr(model, "current_patcher", None)
-    return patches, *(frozenset(getattr(patcher, n, ())) for n in ("object_patches", "injections"))
+    wrappers = options.get("wrappers", {}).values()  # such as that of TorchCompileModel
+    named = *wrappers, *(getattr(patcher, name, ()) for name in ("object_patches", "injections"))
+    return patches, *map(frozenset, named)
