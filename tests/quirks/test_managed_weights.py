@@ -1,5 +1,6 @@
 """The VAE node on layers that fetch their weights. tests/comfyui has it in a real ComfyUI."""
 
+import copy
 import importlib.util
 import logging
 import sys
@@ -80,6 +81,20 @@ def test_one_graph_reads_weights_only_while_it_has_them(ops, caplog):
     assert len(norms_of_checked_call(stock, fused)) == 2
     lines = [each.getMessage() for each in caplog.records if each.name == "fused_groupnorm"]
     assert lines == ["Fused GroupNorm: Autoencoder.decode has 2 norms fused, in 1 graph."]
+
+
+def test_other_nodes_may_wrap_and_copy_the_module(ops):
+    stock = VAE(ops, blocks=1)
+    (fused,) = FusedGroupNormVAE().fuse(stock)
+    latent, decode = randn(2, 8, 6, 4), fused.first_stage_model.decode
+    expected = stock.first_stage_model.decode(latent)
+    assert type(copy.deepcopy(fused.first_stage_model)) is Autoencoder
+    fused.first_stage_model.decode = lambda latent: -decode(latent)
+    with fused_calls() as norms:
+        assert error(fused.first_stage_model.decode(latent), -expected) < 1e-5
+    assert norms
+    del fused.first_stage_model.decode
+    assert error(stock.first_stage_model.decode(latent), expected) == 0
 
 
 def test_stock_code_takes_over_where_a_patch_resizes_a_weight(ops, monkeypatch):

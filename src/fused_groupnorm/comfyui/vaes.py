@@ -6,11 +6,11 @@ Device does. Only its class is sure to survive that.
 
 import copy
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
+from ..fusing.traced.binding import Method
 from .calls import fused
 
 _MODULE = "first_stage_model"
@@ -20,7 +20,7 @@ _MOST_BREAKS = 8
 
 
 class _Fusing:
-    """Comes before the class of a VAE, and hands its module out as a ``_Twin``."""
+    """Comes before the class of a VAE, and hands its module out as a twin."""
 
     @property
     def first_stage_model(self) -> Any:
@@ -53,14 +53,33 @@ def _fusing_class(cls: type) -> type:
 @functools.cache
 def _twin_class(cls: type) -> type:
     """A twin shares the module's attributes. Only its ``encode`` and ``decode`` are its own."""
-    methods = {name: property(_fusing(name)) for name in _METHODS if hasattr(cls, name)}
-    return type(cls.__name__, (cls,), {"__slots__": ("fused_module",), **methods})
+    own: dict[str, Any] = {name: _FusedMethod(name) for name in _METHODS if hasattr(cls, name)}
+    own["__reduce_ex__"] = lambda twin, protocol: (copy.copy, (twin.fused_module,))
+    return type(cls.__name__, (cls,), {"__slots__": ("fused_module",), **own})
 
 
-def _fusing(method: str) -> Callable[[Any], Any]:
-    return lambda twin: functools.partial(_call, twin.fused_module, method)
+class _FusedMethod:
+    """Other nodes may replace it with a wrapper around what they got from it."""
 
+    def __init__(self, name: str) -> None:
+        self._name = name
 
-def _call(module: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
-    with fused(module, f"{type(module).__name__}.{method}", method, _MOST_BREAKS):
-        return getattr(module, method)(*args, **kwargs)
+    def __get__(self, twin: Any, cls: Any) -> Any:
+        if twin is None:
+            return getattr(cls.__base__, self._name)
+        return functools.partial(self._call, twin.fused_module, vars(twin).get(self._name))
+
+    def __set__(self, twin: Any, function: Any) -> None:
+        vars(twin)[self._name] = function
+
+    def __delete__(self, twin: Any) -> None:
+        delattr(twin.fused_module, self._name)
+
+    def _call(self, module: nn.Module, patch: Any, /, *args: Any, **kwargs: Any) -> Any:
+        name = self._name
+        with fused(module, f"{type(module).__name__}.{name}", name, _MOST_BREAKS):
+            if patch is not None:
+                return patch(*args, **kwargs)
+            if isinstance(traced := vars(module).get(name), Method):
+                return traced(*args, **kwargs)
+            return getattr(type(module), name)(module, *args, **kwargs)
