@@ -10,10 +10,18 @@ from typing import NamedTuple
 
 from . import checks
 from .absorb import biases, casts, epilogues, padding, residuals, upsampling
-from .clean import frames, in_place, no_ops, seen_tensors, sizes
+from .clean import frames, in_place, no_ops, seen_tensors, sizes, transposes
 from .find import group_norms, rms_norms
 from .lay_out import conversion, shuffles
-from .lower import convolutions, embeddings, leftover_sums, merged_sums
+from .lower import (
+    attention,
+    chains,
+    convolutions,
+    embeddings,
+    kept_frames,
+    leftover_sums,
+    merged_sums,
+)
 from .program import Program, Rewrite
 from .protect import gradients
 
@@ -29,6 +37,7 @@ CLEAN = Phase(
     "clean",
     [
         no_ops.drop_telemetry,
+        transposes.spell_out_transposes,
         sizes.simplify_sizes,
         in_place.make_out_of_place,
         no_ops.drop_identities,
@@ -90,9 +99,12 @@ LOWER = Phase(
         convolutions.multiply_pointwise,
         merged_sums.merge_sums,
         leftover_sums.add_in_one_pass,  # those that no norm has taken
+        embeddings.project_embeddings_together,  # once each norm has its final term
+        kept_frames.keep_frames_in_norms,
+        chains.chain_convolutions,  # once all that they can take is one norm or one sum
         convolutions.choose_folding_in_each_call,
         convolutions.convolve_frames_as_images,
-        embeddings.project_embeddings_together,  # once each norm has its final term
+        attention.multiply_wide_attention,
     ],
     [checks.norms_fit_their_formula, checks.only_tested_ops_see_other_layouts],
 )
@@ -115,6 +127,26 @@ PROTECT = Phase(
 )
 
 PHASES = CLEAN, FIND, ABSORB, LAY_OUT, LOWER, PROTECT
+
+
+# Strips choose their own layouts and kernels, and need each norm's input as a tensor of its own.
+FOR_STRIPS = (
+    CLEAN,
+    FIND,
+    Phase(
+        "for strips",
+        [
+            no_ops.drop_idle_contiguous,
+            epilogues.absorb_epilogues,
+            padding.pad_in_convolutions,
+            padding.skip_zero_frames,
+            upsampling.fold_upsampling,
+            upsampling.fold_upsampling_of_frames,
+            attention.multiply_wide_attention,
+        ],
+        [],
+    ),
+)
 
 
 def run(phases: Sequence[Phase], program: Program, is_checked: bool) -> None:

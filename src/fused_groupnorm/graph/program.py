@@ -30,11 +30,13 @@ class Permissions(NamedTuple):
     is_earlier_output: Callable[[Node], bool] = lambda _: False
     last_rewrites: tuple[Rewrite, ...] = ()  # they follow all phases
     is_part_of_fused_graph: bool = False  # so it is cleaned, even if it has no norm
+    runs_eagerly: bool = True  # so its ops can choose their kernels in each call
 
 
 class Program:
     def __init__(self, graph: Graph, permissions: Permissions) -> None:
         self.graph = graph
+        self.original: Graph | None = None  # a copy from before the rewrites, if they ran
         self.memory = Memory(graph)
         self.permissions = permissions
         self.shared_in_stock = shared_gradients(graph)
@@ -46,6 +48,7 @@ class Program:
         self.channels_last: set[Node] = set()
         self.mends_weight_gradient: set[Node] = set()  # convolutions, once they are lowered
         self.single_frames: set[Node] = set()  # convolutions of one frame, with one tap in time
+        self.interiors: set[Node] = set()  # the part of a norm's padded result that is its own
         self.summing_norms: set[Node] = set()  # will take the residual sum that they read
         self.absorbed: dict[Node, list[str]] = {}  # for each of our norms, in a report's words
         self.left_out: dict[Node, dict[str, str]] = {}  # likewise, with the reasons

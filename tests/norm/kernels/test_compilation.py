@@ -1,14 +1,11 @@
 """NVRTC builds the kernels for every supported GPU. None is needed for that."""
 
-import importlib.util
-import inspect
 import itertools
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
+from builds import machine_code, spilled_bytes
 
 from fused_groupnorm.cli.bench.cases import scorecard
 from fused_groupnorm.cli.bench.precompile import variants_of
@@ -36,7 +33,6 @@ from fused_groupnorm.norm.planner.problem import (
 from fused_groupnorm.norm.planner.ranking import candidates
 from fused_groupnorm.norm.spec.activations import DEFINITIONS
 
-from build_cache import cached
 from hardware import BY_ARCHITECTURE
 from ways import WAYS, way_of
 
@@ -49,26 +45,6 @@ every_architecture = pytest.mark.parametrize(
 def _needs_nvrtc():
     if torch.version.cuda is None:
         pytest.skip("a CPU build of PyTorch brings no NVRTC")
-
-
-def spilled_bytes(variant, architecture):
-    if compiler.target_for(architecture) != f"sm_{architecture}":
-        pytest.skip("this NVRTC is older than the architecture")
-    options = "-Xptxas=-v", "--minimal"  # the same code, a little sooner
-
-    def make(folder):
-        binary, log = compiler.compile_source(
-            variant.source(), LIBRARY, f"sm_{architecture}", *options
-        )
-        assert binary.startswith(b"\x7fELF")
-        (folder / "log").write_text(log)
-        return folder / "log"
-
-    sources = {"kernel.cu": variant.source(), **LIBRARY.headers}
-    setting = inspect.getsource(compiler), compiler.nvrtc_version(), architecture, options
-    log = cached(sources, setting, make).read_text()
-    assert "warning" not in log, log
-    return max(int(size) for size in re.findall(r"(\d+) bytes (?:spill stores|stack frame)", log))
 
 
 @every_architecture
@@ -127,19 +103,6 @@ def test_scorecard_kernels_do_not_spill(architecture):
         variants -= scorecard_variants(86)
     spills = {v: size for v in variants if (size := spilled_bytes(v, architecture))}
     assert spills == {}
-
-
-def machine_code(variant, architecture, folder):
-    """By the disassembler that comes with PyTorch's Triton."""
-    if compiler.target_for(architecture) != f"sm_{architecture}":
-        pytest.skip("this NVRTC is older than the architecture")
-    triton = importlib.util.find_spec("triton")
-    program = triton and Path(triton.origin).parent / "backends/nvidia/bin/nvdisasm"
-    if not program or not program.exists():
-        pytest.skip("no nvdisasm")
-    binary, _ = compiler.compile_source(variant.source(), LIBRARY, f"sm_{architecture}")
-    (folder / "kernel.cubin").write_bytes(binary)
-    return subprocess.check_output([program, "-c", "kernel.cubin"], cwd=folder, text=True)
 
 
 def test_sum_rows_reads_its_parameters_before_it_waits(tmp_path):

@@ -25,6 +25,7 @@ from ..analysis.dtypes import unwidened
 from ..analysis.values import MOST_ELEMENTS, known, set_value, value_of
 from ..ops import conv_ops
 from ..ops.copies import nearest_factors
+from ..own_convolutions import own_convolution
 from ..program import Program
 
 _FRAMES = 2  # the dimension
@@ -72,8 +73,10 @@ def fold_upsampling_of_frames(program: Program) -> None:
 
 def _is_worth_folding(conv: Node) -> bool:
     result = value_of(conv)
-    if not (result and result.order and result.traced_elements <= MOST_ELEMENTS):
+    if not (result and result.order):
         return False
+    if result.traced_elements > MOST_ELEMENTS:
+        return own_convolution(conv) is not None
     # Another call may be larger. The phase "lower" leaves the choice for small images to each call.
     if not (result.is_static or result.requires_grad):
         return True
@@ -88,7 +91,9 @@ def _transpose(program: Program, conv: Node, source: Node, stride: Any, padding:
     folded = program.call(conv, value, conv_ops.upsampling_weight, given["weight"])
     function = torch.conv_transpose2d if weight.rank == 4 else torch.conv_transpose3d
     arguments = source, folded, given["bias"], stride, padding
-    program.replace(conv, program.call(conv, known(conv), function, *arguments))
+    transposed = program.call(conv, known(conv), function, *arguments)
+    transposed.meta["nn_module_stack"] = conv.meta.get("nn_module_stack")  # its name in a report
+    program.replace(conv, transposed)
 
 
 def _factors(node: Any) -> list[int] | None:

@@ -43,6 +43,7 @@ _ALLOCATES = (
     | {NORM, "group_norm", "instance_norm", "batch_norm", "layer_norm", "rms_norm", "normalize"}
     | {COPY, FETCH, HIDDEN, SUM, SMALL_OP, SNAPSHOT, "our_convolution"}
     | {"linear", "matmul", "bmm", "baddbmm", "scaled_dot_product_attention", "softmax"}
+    | {"our_attention"}
     | {"cat", "stack", "clone", "repeat", "repeat_interleave", "pad", "interpolate"}
     | {"mean", "sum", "var", "std"}
     | {"zeros_like", "ones_like", "empty_like", "randn_like", "rand_like", "new_zeros", "new_empty"}
@@ -111,6 +112,10 @@ class Memory:
             self._writes[root] or root in self._exposed or root in self._returned
             for root in self.roots(value)
         )
+
+    def is_only_read(self, value: Node) -> bool:
+        """Whether nothing can write to it while the graph runs. It may be returned."""
+        return not any(self._writes[root] or root in self._exposed for root in self.roots(value))
 
     def may_change_after(self, value: Node, place: Node) -> bool:
         """Whether this graph may write to the value later, or the caller may afterwards."""
