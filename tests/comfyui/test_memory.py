@@ -104,4 +104,5 @@ def test_low_vram_mode_without_dynamic_vram(comfy, monkeypatch):
     with traces() as causes:
         assert_same(sample, stock, fused)
     assert layer.weight_function
-    assert not causes
+    # A LayerNorm looks at its own weight, so on a GPU its block is traced for the other device.
+    assert all(".norm" in cause for cause in causes)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fused_groupnorm.graph.ops import conv_ops, copies
+from fused_groupnorm.graph.ops import conv_ops
 
 from graphs import any_kernel, compare, fresh_dynamo, sample, targets  # noqa: F401
 
@@ -64,4 +64,6 @@ def test_view_for_a_later_chunk_does_not_keep_the_joined_frames():
 
     result = compare(function, sample(2, 4, 6), sample(2, 4, 6), trains=False)
     assert all(norm.form.pad for norm in result.norms)
-    assert targets(result).count(copies.cloned) + result.ops.count("clone") == 1
+    assert [
+        node.kwargs["kept_frames"] for node in result.nodes if "kept_frames" in node.kwargs
+    ] == [2]

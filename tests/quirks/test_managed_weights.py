@@ -8,6 +8,7 @@ import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,11 +17,10 @@ from torch import nn
 
 from fused_groupnorm import fuse
 from fused_groupnorm.comfyui import FusedGroupNormVAE
+from fused_groupnorm.convolution import launch, planner
 
 from fusing import DEVICE, error, randn, without_tf32
 from graphs import any_kernel, fresh_dynamo, fused_calls  # noqa: F401
-
-pytestmark = pytest.mark.usefixtures("any_kernel")
 
 
 @pytest.fixture
@@ -36,27 +36,27 @@ def ops(monkeypatch):
 
 
 class Block(nn.Module):
-    def __init__(self, ops):
+    def __init__(self, ops, width):
         super().__init__()
-        self.first, self.second = (ops.Conv2d(8, 8, 3, padding=1) for _ in range(2))
-        self.norm = ops.GroupNorm(2, 8)
+        self.first, self.second = (ops.Conv2d(width, width, 3, padding=1) for _ in range(2))
+        self.norm = ops.GroupNorm(2, width)
 
     def forward(self, x):
         return x + self.second(F.silu(self.norm(self.first(x))))
 
 
 class Autoencoder(nn.Module):
-    def __init__(self, ops, blocks):
+    def __init__(self, ops, blocks, width):
         super().__init__()
-        self.decoder = nn.Sequential(*(Block(ops) for _ in range(blocks)))
+        self.decoder = nn.Sequential(*(Block(ops, width) for _ in range(blocks)))
 
     def decode(self, latent):
         return self.decoder(latent)
 
 
 class VAE:
-    def __init__(self, ops, blocks=2):
-        self.first_stage_model = Autoencoder(ops, blocks).to(DEVICE, torch.float64)
+    def __init__(self, ops, blocks=2, width=8):
+        self.first_stage_model = Autoencoder(ops, blocks, width).to(DEVICE, torch.float64)
         self.patcher = types.SimpleNamespace(model=self.first_stage_model)
 
     def throw_exception_if_invalid(self):
@@ -71,6 +71,7 @@ def norms_of_checked_call(stock, fused):
     return norms
 
 
+@pytest.mark.usefixtures("any_kernel")
 def test_one_graph_reads_weights_only_while_it_has_them(ops, caplog):
     caplog.set_level(logging.INFO, "fused_groupnorm")
     stock = VAE(ops)
@@ -83,6 +84,21 @@ def test_one_graph_reads_weights_only_while_it_has_them(ops, caplog):
     assert lines == ["Fused GroupNorm: Autoencoder.decode has 2 norms fused, in 1 graph."]
 
 
+def test_convolution_that_waits_for_a_norm_still_has_its_weight(ops, hopper, monkeypatch):
+    for name in ("pays", "pays_on_load"):
+        monkeypatch.setattr(planner, name, lambda *_: True)
+    stock, latent = VAE(ops, blocks=2, width=64), randn(1, 64, 8, 8).bfloat16()
+    (fused,) = FusedGroupNormVAE().fuse(stock)
+    expected = stock.first_stage_model.decode(latent.float())
+    with mock.patch.object(launch, "convolve", wraps=launch.convolve) as convolve:
+        actual = fused.first_stage_model.decode(latent)
+    assert error(actual.float(), expected) < 1e-2
+    calls = [call.args for call in convolve.call_args_list]
+    assert [bool(load.norm) for _, load, *_ in calls] == [False, True] * 2
+    assert all(weight.isnan().all() for _, _, weight, *_ in calls)  # so none was a copy
+
+
+@pytest.mark.usefixtures("any_kernel")
 def test_other_nodes_may_wrap_and_copy_the_module(ops):
     stock = VAE(ops, blocks=1)
     (fused,) = FusedGroupNormVAE().fuse(stock)
@@ -97,6 +113,7 @@ def test_other_nodes_may_wrap_and_copy_the_module(ops):
     assert error(stock.first_stage_model.decode(latent), expected) == 0
 
 
+@pytest.mark.usefixtures("any_kernel")
 def test_stock_code_takes_over_where_a_patch_resizes_a_weight(ops, monkeypatch):
     monkeypatch.delenv("FUSED_GROUPNORM_STRICT")
     stock = VAE(ops, blocks=1)
@@ -107,6 +124,7 @@ def test_stock_code_takes_over_where_a_patch_resizes_a_weight(ops, monkeypatch):
     assert not norms_of_checked_call(stock, fused)
 
 
+@pytest.mark.usefixtures("any_kernel")
 def test_node_steps_aside_where_each_block_breaks(ops, caplog):
     stock = VAE(ops, blocks=12)
     for block in stock.first_stage_model.decoder:
@@ -117,6 +135,7 @@ def test_node_steps_aside_where_each_block_breaks(ops, caplog):
     assert caplog.text.count("Autoencoder.decode runs unchanged: its graph breaks") == 1
 
 
+@pytest.mark.usefixtures("any_kernel")
 def test_state_that_is_kept_by_thread():
     class ByThread(nn.GroupNorm):
         def forward(self, x):

@@ -16,6 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from ... import compat, quirks
 from ...graph.analysis.calls import FETCH, HIDDEN, IS_FETCH, is_size_query, name_of
 from ...graph.analysis.memory import Memory, is_opaque
+from ...graph.analysis.values import known
 
 
 class _Held(threading.local):
@@ -71,6 +72,8 @@ def schedule(module: GraphModule) -> None:
     """Hands each layer's weights back after their last use, and copies those that are late."""
     graph, memory = module.graph, Memory(module.graph)
     end = graph.output_node()
+    for node in [node for node in graph.nodes if name_of(node) == FETCH]:
+        _let_smaller_layers_ahead(node, memory, end)
     for node in reversed(list(graph.nodes)):
         if name_of(node) == FETCH:
             last_uses = {part: _last_use(part, memory, end) for part in node.users}
@@ -80,6 +83,28 @@ def schedule(module: GraphModule) -> None:
                 graph.call_function(hand_back)
         if name_of(node) in (FETCH, HIDDEN):  # a hidden module has layers too
             end = node
+
+
+def _let_smaller_layers_ahead(fetch: Node, memory: Memory, end: Node) -> None:
+    """A convolution may wait for the norm after it, whose weights are then cheaper to copy."""
+    weight = _weight_of(fetch)
+    last, node, between = _last_use(weight, memory, end) if weight else fetch, fetch, []
+    while node is not last and last is not end:
+        node = node.next
+        between += [node] * (name_of(node) in (FETCH, HIDDEN))
+    if not between or HIDDEN in map(name_of, between) or memory.has_barrier(fetch, last):
+        return
+    if (
+        sum(known(other).elements for other in map(_weight_of, between) if other)
+        < known(weight).elements
+    ):
+        for other in between:
+            for moved in (other, *sorted(other.users)):
+                fetch.prepend(moved)
+
+
+def _weight_of(fetch: Node) -> Node | None:
+    return next((part for part in fetch.users if part.args[1] == 0), None)
 
 
 def copy_all(graph: Graph) -> None:
