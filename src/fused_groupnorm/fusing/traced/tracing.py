@@ -138,7 +138,8 @@ def _trace_most_freely(
     call: Call, survey: Survey | None, frame: Any, convert: Callable[[], Any], cause: str
 ) -> _Attempt:
     """Traces for any size. Where that stands in the way, it fixes the batch or all sizes."""
-    arguments = {name: frame.f_locals[name] for name in _plain_arguments(frame)}
+    plain = _plain_arguments(frame)  # in the function's order, since the batch is the first one's
+    arguments = {name: frame.f_locals[name] for name in frame.f_code.co_varnames if name in plain}
     free_dims = _free_dims(call.function, arguments)
 
     def attempt(free_dims: Any, frees_batch: bool, cause: str) -> _Attempt:
@@ -208,6 +209,8 @@ def _trace(trace: _Trace, convert: Callable[[], Any]) -> tuple[Any, str]:
 
 def _on_code(trace: _Trace, code: CodeType, scope: dict[str, Any]) -> None:
     trace.used.add_code(code, scope)
+    if trace.call.is_block and quirks.takes_options(trace.call.module) and quirks.is_patch(scope):
+        trace.refuse("another node has patched it")
     if quirks.calls_fused_norm(code, scope):
         reason = "ComfyUI has fused its norms already"
         trace.call.reporter.ledger.pieces.step_aside(reason)
@@ -296,9 +299,8 @@ def _on_module(trace: _Trace, module: nn.Module, source: str, input: Tensor) -> 
     if is_adapter and not quirks.only_computes(module):
         return None
     trace.hidden.add(module)
-    is_stock = is_adapter or takes_options
-    is_transposed = not is_stock and hiding.is_transposed(input)
-    return hidden_calls.target_for(Hidden((path,), prediction, is_stock, is_transposed))
+    is_transposed = not (is_adapter or takes_options) and hiding.is_transposed(input)
+    return hidden_calls.target_for(Hidden((path,), prediction, is_adapter, is_transposed))
 
 
 def _backend(module: GraphModule, inputs: Sequence[object]) -> Compiled:
@@ -323,6 +325,9 @@ def _compiled(trace: _Trace, module: GraphModule, inputs: Sequence[Any]) -> Grap
         raise CannotHideError(type(call.module))
     # If such a graph fails, the only way to do as Python would is to start again in Python.
     needs_rerun = hides or effects.exist or rollback.has_handlers(module)
+    has_fetches = fetches.has_fetches(module)
+    if has_fetches and is_first and not call.is_block:  # a patch may give a weight another shape
+        needs_rerun = needs_rerun or not rollback.why_not_undoable(module)
     if refusal := why_unfaithful(module, needs_rerun, is_first):
         raise _Refusal(refusal)
 
@@ -339,7 +344,6 @@ def _compiled(trace: _Trace, module: GraphModule, inputs: Sequence[Any]) -> Grap
 
     plan = rollback.Plan(module, may_draw_later=hides) if needs_rerun else None
     edits = [trace.single_sample.after_rewriting, *([plan.prepare] if plan else [])]
-    has_fetches = fetches.has_fetches(module)
     edits += [fetches.schedule] * has_fetches
     watcher = None if call.is_block else Watcher(Caller, fetches.copy_all)
     forward, outcomes = for_python(module, permissions, edits, watcher)
