@@ -3,11 +3,15 @@
 import gc
 import weakref
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+from strips import pinned  # noqa: F401
 
+from fused_groupnorm import functional
 from fused_groupnorm.comfyui import FusedGroupNormVAE
+from fused_groupnorm.graph.strips import cutter, sweeps
 
 import comfy_models
 from comfy_checks import EIGHTFOLD, MARKS, assert_same, compared, traces
@@ -46,6 +50,36 @@ def test_sd_vae_whole_and_in_tiles(comfy, log):
     comfy.model_management.reset_cast_buffers()  # as after each node
     gc.collect()
     assert module() is None
+
+
+def test_comfyui_is_told_how_little_memory_a_decode_takes(comfy):
+    stock = comfy_models.sd_vae(comfy, **EIGHTFOLD)
+    (fused,) = FusedGroupNormVAE().fuse(stock)
+    larger = (1, 4, 32, 24), torch.float32
+    theirs = stock.memory_used_decode(*larger)
+    assert fused.memory_used_decode(*larger) == theirs
+    assert_same(lambda vae: vae.decode(torch.randn(2, 4, 16, 12)), stock, fused)
+    widest = 32 * 256 * 192 * 4
+    assert 3 * widest < fused.memory_used_decode(*larger) < 8 * widest < theirs
+    assert stock.memory_used_decode(*larger) == theirs
+
+
+def test_strips_come_before_comfyuis_tiles(comfy, monkeypatch):
+    stock, latent = comfy_models.sd_vae(comfy, **EIGHTFOLD), torch.randn(1, 4, 16, 4)
+    (fused,) = FusedGroupNormVAE().fuse(stock)
+    norm = functional.run
+
+    def running_out(operands, *options):
+        if type(operands[0]) is torch.Tensor and operands[0].shape[2] == 128:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return norm(operands, *options)
+
+    monkeypatch.setattr(functional, "run", running_out)
+    monkeypatch.setattr(cutter, "free_bytes", lambda _: 2**21)
+    monkeypatch.setattr(type(stock), "decode_tiled_", None)
+    with mock.patch.object(sweeps.Run, "run", autospec=True, side_effect=sweeps.Run.run) as strips:
+        compared(lambda vae: vae.decode(latent), stock, fused)
+    assert strips.called
 
 
 def test_select_vae_device_keeps_the_fusion(comfy):

@@ -29,13 +29,13 @@ def has_norms(module: nn.Module) -> bool:
 @contextlib.contextmanager
 def fused(
     module: nn.Module, name: str, setup: Hashable, most_breaks: int, is_used: bool = True
-) -> Iterator[None]:
+) -> Iterator[Lent | None]:
     """Each ``setup`` of a module is judged apart. Unless it ``is_used``, it may not be called."""
     # Backward would read weights that ComfyUI has taken back.
     if torch.is_grad_enabled() or is_watched():
         doing = "it is trained" if torch.is_grad_enabled() else "another tool traces or hooks it"
         _say(module, logging.WARNING, f"{name} runs unchanged while {doing}")
-        yield
+        yield None
         return
     setups = _lent.setdefault(module, {})
     if setup not in setups:
@@ -45,7 +45,7 @@ def fused(
     lent = setups[setup]
     is_news = not lent.why_aside and not lent.norms
     with lent.for_one_call():
-        yield
+        yield lent
     if not (lent.norms or lent.why_aside) and (is_used or lent.why_idle):
         lent.step_aside(lent.why_idle or "none of its norms has run")
     if lent.why_aside:

@@ -4,13 +4,15 @@ A VAE has no wrappers. Other nodes copy it, and may give the copy a module anew,
 Device does. Only its class is sure to survive that.
 """
 
+import contextlib
 import copy
 import functools
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..fusing.traced.binding import Method
+from . import memory_needs
 from .calls import fused
 
 _MODULE = "first_stage_model"
@@ -21,6 +23,9 @@ _MOST_BREAKS = 8
 
 class _Fusing:
     """Comes before the class of a VAE, and hands its module out as a twin."""
+
+    memory_used_decode = memory_needs.Need("decode", _MODULE)
+    memory_used_encode = memory_needs.Need("encode", _MODULE)
 
     @property
     def first_stage_model(self) -> Any:
@@ -76,10 +81,13 @@ class _FusedMethod:
         delattr(twin.fused_module, self._name)
 
     def _call(self, module: nn.Module, patch: Any, /, *args: Any, **kwargs: Any) -> Any:
-        name = self._name
-        with fused(module, f"{type(module).__name__}.{name}", name, _MOST_BREAKS):
-            if patch is not None:
-                return patch(*args, **kwargs)
-            if isinstance(traced := vars(module).get(name), Method):
-                return traced(*args, **kwargs)
-            return getattr(type(module), name)(module, *args, **kwargs)
+        name, needs = self._name, list[int]()
+        with fused(module, f"{type(module).__name__}.{name}", name, _MOST_BREAKS) as lent:
+            function = patch or vars(module).get(name)
+            if not (patch or isinstance(function, Method)):
+                function = functools.partial(getattr(type(module), name), module)
+            with lent.estimating(needs) if lent else contextlib.nullcontext():
+                result = function(*args, **kwargs)  # type: ignore[misc]
+        if needs and args and isinstance(args[0], Tensor):
+            memory_needs.learn(module, name, args[0], max(needs), result)
+        return result

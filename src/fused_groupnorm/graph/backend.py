@@ -58,6 +58,8 @@ def fused_groupnorm_inductor(
 
 
 class Caller(cutter.Caller, Protocol):
+    needs: list[int] | None  # if a list, it gets the memory that each graph's first run takes
+
     def is_first_with(self, graph: object, sizes: object) -> bool: ...
 
     def record(self, outcomes: list[Outcome], arguments: Sequence[object]) -> None: ...
@@ -99,6 +101,8 @@ def _watched(
     caller = watcher.caller()
     if convs.nodes and caller.is_first_with(convs, convs.shapes.free_sizes(arguments)):
         caller.record(convs.outcomes(arguments), arguments)
+    if caller.needs is not None and caller.is_first_with(strips, None):
+        caller.needs.append(strips.bytes_when_whole(arguments))
     return strips.run(forward, arguments, caller)
 
 

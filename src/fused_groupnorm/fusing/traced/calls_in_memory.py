@@ -62,6 +62,7 @@ class Caller:
     def __init__(self) -> None:
         self._reporter = running.current().reporter
         self.limit = self._reporter.ledger.memory_limit
+        self.needs = self._reporter.ledger.needs
 
     def held_bytes(self, inputs: Sequence[Tensor]) -> int:
         account = _account.get() or _Account(set())

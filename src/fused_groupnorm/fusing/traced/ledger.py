@@ -27,6 +27,7 @@ class Ledger:
         self.given_up = weakref.WeakKeyDictionary[Any, dict[object, str]]()
         self.own_versions: set[object] = set()  # those that would keep the model alive
         self.memory_limit: int | None = None
+        self.needs: list[int] | None = None  # see ``backend.Caller``
         self.warned: set[str] = set()
         self.restless: set[str] = set()  # see ``Patience``
         self._notes: dict[object, str] = {}

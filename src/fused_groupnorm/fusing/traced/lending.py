@@ -36,6 +36,17 @@ class Lent:
                     undo.callback(vars(module).pop, binding.attribute, None)
             yield
 
+    @contextlib.contextmanager
+    def estimating(self, needs: list[int]) -> Iterator[None]:
+        """Lists the bytes that each graph takes, if this is its first run and none has broken."""
+        self._ledger.needs = found = list[int]()
+        try:
+            yield
+        finally:
+            self._ledger.needs = None
+        if not self._ledger.reasons_for_stock():  # whose code may take any amount
+            needs += found
+
     def step_aside(self, reason: str) -> None:
         self._ledger.pieces.step_aside(reason)
 

@@ -17,7 +17,7 @@ from ..ops import chained_ops
 from ..warm_up import Shapes
 from . import host_memory, whole_run
 from .budget import usable
-from .examples import examples_of, is_bookkeeping
+from .examples import bytes_in, examples_of, is_bookkeeping
 from .planning import MemoryLimitError, Planner, in_mib, remembered, signature
 from .sweeps import Run
 
@@ -81,6 +81,10 @@ class Cutter:
             failure = error.with_traceback(None)  # which holds the graph's tensors
         remembered(self._too_large, self._shapes.free_sizes(arguments), lambda: True)
         return self._in_free_memory(arguments, caller, functools.partial(_raise, failure))
+
+    def bytes_when_whole(self, arguments: Sequence[Any]) -> int:
+        """Its inputs count, but for weights."""
+        return self._whole(arguments).peak + bytes_in([x for x in arguments if type(x) is Tensor])
 
     def _would_run_out(self, arguments: Sequence[Any]) -> bool:
         """Asked after a failure, and of a graph that frees its inputs and so cannot start again."""
