@@ -93,6 +93,30 @@ def comfyui():
         )
 
 
+def convolutions():
+    titles = "cuDNN alone", "Norm + cuDNN", "Ours", "Ours / cuDNN"
+    yield "Frames x H x W, channels, taps in time", *titles, "The same ratio on an H200"
+    for row, other in zip(read("convolutions"), read("convolutions-h200"), strict=True):
+        sizes = " x ".join(row[name] for name in ("frames", "height", "width")).removeprefix("1 x ")
+        times = (number(row[f"{side}_ms"], 3) for side in ("cudnn", "separate", "ours"))
+        ratios = (number(float(r["ours_ms"]) / float(r["cudnn_ms"])) for r in (row, other))
+        yield f"{sizes}, {row['channels']} channels, {row['time_taps']}", *times, *ratios
+
+
+def strips():
+    yield "Call", "How", "Time, ms", "Limit, MiB", "GPU, MiB", "Host, MiB", "Error"
+    for row in read("strips"):
+        sizes = (row[f"{name}_mib"] for name in ("limit", "peak", "host"))
+        error = row["error"] if float(row["error"]) else ""
+        yield (
+            row["case"],
+            row["side"],
+            number(row["ms"], 0),
+            *(x * (x != "0") for x in sizes),
+            error,
+        )
+
+
 def _results(name):
     return report.load(DATA / f"{name}.json")[0]
 

@@ -27,7 +27,9 @@ def scene():
     image = torch.lerp(image, colour(1.0, 0.97, 0.85), (1.6 * glow).clamp(max=1))
     for layer, top in enumerate((0.62, 0.72, 0.84)):
         ridge = top + 0.04 * (x * (7 + 3 * layer) + layer).sin() + 0.008 * (x * 43).sin()
-        image = torch.lerp(image, colour(0.3, 0.26, 0.38) / (1 + layer), ((y - ridge) * 300).sigmoid())
+        image = torch.lerp(
+            image, colour(0.3, 0.26, 0.38) / (1 + layer), ((y - ridge) * 300).sigmoid()
+        )
     return 2 * image[None] - 1
 
 

@@ -7,8 +7,8 @@ import torch
 
 from fused_groupnorm.jit import compiler, devices
 from fused_groupnorm.jit.errors import KernelError
-from fused_groupnorm.jit.kernel import ENTRY_POINT, KernelLaunch
-from fused_groupnorm.jit.library import Library, ParameterBuffer
+from fused_groupnorm.jit.kernel import KernelLaunch
+from fused_groupnorm.jit.library import ENTRY_POINT, Library, ParameterBuffer
 from fused_groupnorm.jit.structs import U32, WRITTEN, Struct
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="a CPU build brings no NVRTC")

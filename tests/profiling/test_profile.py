@@ -243,6 +243,7 @@ def test_difference():
         ("sm90_xmma_fprop_implicit_gemm_bf16bf16_bf16f32_f32_nhwckrsc_nhwc", "maths"),
         ("nvjet_tst_128x256_64x4_2x1_v_bz_coopA_bias_TNN", "maths"),
         ("void pytorch_flash::flash_fwd_kernel<Flash_fwd_kernel_traits<64>>", "maths"),
+        ("fused_groupnorm_convolution", "maths"),
         ("void cudnn::engines_precompiled::nchwToNhwcKernel<__nv_bfloat16>", "rest"),
         ("triton_poi_fused_convolution_native_group_norm_silu_3", "rest"),
         ("void convertTensor_kernel<float>", "rest"),

@@ -8,7 +8,7 @@ import pytest
 
 from fused_groupnorm import compat
 from fused_groupnorm.jit import compiler
-from fused_groupnorm.jit.kernel import ENTRY_POINT
+from fused_groupnorm.jit.library import ENTRY_POINT
 
 from hardware import GPUS
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..jit import devices
-from ..jit.kernel import ENTRY_POINT, KernelLaunch
-from ..jit.library import Library, ParameterBuffer
+from ..jit.kernel import KernelLaunch
+from ..jit.library import ENTRY_POINT, Library, ParameterBuffer
 from ..jit.limits import WARP_SIZE
 from ..jit.structs import FLOAT, READ, U32, WRITTEN, Struct
 

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..jit.kernel import ENTRY_POINT
-from ..jit.library import Library
+from ..jit.library import ENTRY_POINT, Library
 from ..jit.structs import DOUBLE, FLOAT, I64, READ, U32, WRITTEN, Struct
 from ..norm.spec.activations import DEFINITIONS
 from ..norm.spec.form import PAD_MODES
@@ -90,7 +89,7 @@ _COMPILED_IN = (
     *("multiplying_registers", "loading_registers", "storing_registers"),
 )
 _KERNELS = Path(__file__).parent / "kernels"
-_CONVOLUTION = Library(_KERNELS, Parameters, _CONSTANTS, CAPABILITY)
+_CONVOLUTION = Library(_KERNELS, Parameters, _CONSTANTS, CAPABILITY, f"{ENTRY_POINT}_convolution")
 _PREPARATION = Library(_KERNELS, Preparation, _CONSTANTS, CAPABILITY)
 
 
@@ -118,7 +117,7 @@ class ConvolutionVariant(NamedTuple):
             f"  using LoadActivation = {load};\n"
             f"  using StoreActivation = {store};\n"
             f"{constants}}};\n"
-            f"FG_KERNEL({ENTRY_POINT}, Parameters, {BLOCK_THREADS}, 1) "
+            f"FG_KERNEL({_CONVOLUTION.entry_point}, Parameters, {BLOCK_THREADS}, 1) "
             "{ convolution_kernel<V>(parameters); }\n"
         )
 

@@ -11,8 +11,8 @@ from cuda.bindings import driver
 from .. import compat
 from . import compiler
 from .errors import KernelError, LaunchRefusedError
-from .kernel import ENTRY_POINT, KernelLaunch, Start, Variant
-from .library import SHARED_HEADERS, Library
+from .kernel import KernelLaunch, Start, Variant
+from .library import ENTRY_POINT, SHARED_HEADERS, Library
 from .limits import LARGEST_CLUSTER, WARP_SIZE, DeviceLimits
 from .structs import U32, Struct
 
@@ -196,12 +196,12 @@ class Gpu:
             binary = compiler.binary_for(variant, self.capability)  # other threads need not wait
             with self._loading, _current(self._context):
                 if key not in self._functions:
-                    self._functions[key] = self._load(binary)
+                    self._functions[key] = self._load(binary, variant.library().entry_point)
         return self._functions[key]
 
-    def _load(self, binary: bytes) -> Any:
+    def _load(self, binary: bytes, name: str) -> Any:
         module = _checked(driver.cuModuleLoadData(binary))
-        function = _checked(driver.cuModuleGetFunction(module, ENTRY_POINT.encode()))
+        function = _checked(driver.cuModuleGetFunction(module, name.encode()))
         shared = self.limits.shared_per_block
         _checked((_set_attribute(function, "MAX_DYNAMIC_SHARED_SIZE_BYTES", shared),))
         return function

@@ -6,8 +6,6 @@ from typing import NamedTuple, Protocol
 from .library import Library
 from .limits import DeviceLimits
 
-ENTRY_POINT = "fused_groupnorm"  # the name of every kernel, as a profiler shows it
-
 
 class Variant(Hashable, Protocol):
     """All that is fixed when a kernel is compiled. Equal variants of a class share their code."""
@@ -15,7 +13,7 @@ class Variant(Hashable, Protocol):
     def library(self) -> Library: ...
 
     def source(self) -> str:
-        """C++ that includes the library's headers, and defines ``ENTRY_POINT``."""
+        """C++ that includes the library's headers, and defines its ``entry_point``."""
 
 
 class KernelLaunch(NamedTuple):

@@ -11,6 +11,7 @@ from .errors import KernelError
 from .limits import LARGEST_CLUSTER, WARP_SIZE
 from .structs import Struct
 
+ENTRY_POINT = "fused_groupnorm"
 SHARED_HEADERS = Path(__file__).parent / "headers"
 _SHARED_CONSTANTS = {"WARP_SIZE": WARP_SIZE, "LARGEST_CLUSTER": LARGEST_CLUSTER}
 
@@ -23,6 +24,7 @@ class Library:
     constants: Mapping[str, int] = field(default_factory=dict)
     # Set if the code needs one architecture's own instructions: 90 compiles only for sm_90a.
     only_for: int | None = None
+    entry_point: str = ENTRY_POINT  # the name of its kernels, as a profiler shows it
 
     @functools.cached_property
     def headers(self) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..jit.kernel import ENTRY_POINT
+from ..jit.library import ENTRY_POINT
 
 _MATHS = re.compile(
     "gemm|gemv|conv(?!ert)|cutlass|xmma|nvjet|winograd|fprop|dgrad|wgrad|splitk|"

@@ -4,8 +4,6 @@ import ctypes
 import struct
 import threading
 
-from fused_groupnorm.jit.kernel import ENTRY_POINT
-
 from . import build, regions
 
 _machine_lock = threading.Lock()
@@ -69,7 +67,8 @@ class Simulator:
                 self.prelude + launch.variant.source(),
                 {**launch.variant.library().headers, **(self.headers or {})},
             )
-            self._kernels[launch.variant] = ctypes.c_char.in_dll(library, ENTRY_POINT)
+            name = launch.variant.library().entry_point
+            self._kernels[launch.variant] = ctypes.c_char.in_dll(library, name)
         kernel = ctypes.addressof(self._kernels[launch.variant])
 
         def start(pointers):

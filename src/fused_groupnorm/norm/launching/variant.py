@@ -5,8 +5,7 @@ Sizes and launch geometry are run-time values, so a new shape rarely needs a new
 
 from typing import NamedTuple
 
-from ...jit.kernel import ENTRY_POINT
-from ...jit.library import Library
+from ...jit.library import ENTRY_POINT, Library
 from ..planner.constants import SMALL_KERNEL_THREADS
 from ..planner.plan import Kernel
 from ..planner.problem import ABSENT, Border, Norm, Problem, Scalar, Streams
