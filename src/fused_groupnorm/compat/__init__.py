@@ -288,7 +288,7 @@ def described(argument: Any) -> Any:
     is_plain = type(argument) is FakeTensor and argument.constant is None
     if not is_plain or argument.layout != torch.strided or is_wrapped(argument):
         raise TypeError("it has no such key")  # to hash a symbolic float would add a guard
-    sizes = tuple(map(described, (*argument.shape, *argument.stride())))
+    sizes = tuple(map(described, (*argument.shape, *argument.stride(), argument.storage_offset())))
     return sizes, argument.dtype, argument.fake_device, id(argument.fake_mode)
 
 

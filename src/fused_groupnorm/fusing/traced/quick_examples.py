@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from ... import compat
-from ...graph.analysis.calls import CONVOLUTIONS, ELEMENTWISE, name_of
-from ...graph.analysis.values import value_of_example
+from ...graph.analysis.calls import CONVOLUTIONS, ELEMENTWISE, HIDDEN, RESHAPES, name_of
+from ...graph.analysis.values import value_of, value_of_example
 
 # Each makes a new tensor, which its arguments' descriptions alone describe.
 _REPEATABLE = (
@@ -26,6 +26,7 @@ _REPEATABLE = (
         *("normalize", "group_norm", "layer_norm"),
     }
 )
+_VIEWS = RESHAPES | {"getitem"}
 
 
 class Repeats:
@@ -35,7 +36,7 @@ class Repeats:
         self._known: dict[object, Tensor] = {}
 
     def example(self, node: Node, args: Any, kwargs: Any, make: Callable[[], Any]) -> Any:
-        if name_of(node) not in _REPEATABLE or torch.is_grad_enabled() or compat.may_autocast():
+        if not _may_repeat(node) or torch.is_grad_enabled() or compat.may_autocast():
             return make()
         try:
             key = node.target, torch.is_inference_mode_enabled(), _key((args, [*kwargs.items()]))
@@ -45,14 +46,27 @@ class Repeats:
         if known is not None:
             return compat.example_like(known)
         result = make()
-        if type(result) is compat.FakeTensor and result.dim() > 2:
+        is_new = type(result) is compat.FakeTensor and not (args and result is args[0])
+        if is_new and result.dim() > 2:
             self._known[key] = compat.example_like(result)  # the model may reshape its own in place
         return result
 
 
+def _may_repeat(node: Any) -> bool:
+    """A view of an input may not, since Dynamo learns of writes to that through its examples."""
+    if name_of(node) == "getitem" and any(map(value_of, node.all_input_nodes[1:])):
+        return False  # a mask's result has sizes of its own
+    source = node
+    while name_of(source) in _VIEWS and source.args:
+        source = source.args[0]
+    return name_of(source) in _REPEATABLE or (source is not node and name_of(source) == HIDDEN)
+
+
 def _key(argument: Any) -> Any:
+    if isinstance(argument, slice):
+        return slice, _key((argument.start, argument.stop, argument.step))
     if isinstance(argument, tuple | list):
-        return tuple(map(_key, argument))
+        return type(argument), *map(_key, argument)  # as an index, a list is not a tuple
     return compat.described(argument)
 
 
