@@ -52,6 +52,21 @@ def kernel_calls():
         yield found
 
 
+@contextlib.contextmanager
+def rounding_before_the_bias():
+    """As stock does on a GPU. The CPU's convolution rounds only once."""
+
+    def in_two_steps(convolve):
+        def run(input, weight, bias, *options):
+            result = convolve(input, weight, None, *options)
+            return result + bias.to(result.dtype).view(-1, *[1] * (result.dim() - 2))
+
+        return run if DEVICE == "cpu" else convolve
+
+    with mock.patch.multiple(F, conv2d=in_two_steps(F.conv2d), conv3d=in_two_steps(F.conv3d)):
+        yield
+
+
 def leaves(result):
     return torch.utils._pytree.tree_leaves(result)
 
@@ -64,14 +79,14 @@ def compare(stock, run, dtype=BF16, context=contextlib.nullcontext):
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         exact = leaves(run(wide, torch.float32))
         with context():
-            theirs = leaves(run(stock, dtype))
+            with rounding_before_the_bias():
+                theirs = leaves(run(stock, dtype))
             with kernel_calls() as calls, fused_calls() as norms:
                 ours = leaves(run(model, dtype))
     for mine, other, wanted in zip(ours, theirs, exact, strict=True):
         assert (mine.shape, mine.dtype) == (other.shape, other.dtype)
-        # The CPU's convolution adds its bias before it rounds, and its norm keeps any layout.
-        assert mine.stride() == other.stride() or DEVICE == "cpu"
-        assert (mine - wanted).norm() <= (1.3 if DEVICE == "cpu" else 1.1) * (other - wanted).norm()
+        assert mine.stride() == other.stride() or DEVICE == "cpu"  # whose norm keeps any layout
+        assert (mine - wanted).norm() <= 1.1 * (other - wanted).norm()
     return SimpleNamespace(calls=calls, norms=norms, report=report, model=model)
 
 
@@ -189,6 +204,23 @@ def test_the_report_names_the_convolutions_of_each_size(monkeypatch):
         "third": "with the norm before it, the residual sum",
     }
     assert "Convolutions on our kernel: 3" in repr(result.report)
+
+
+@pytest.mark.parametrize("residual", ["dead", "input", "returned", "read later", "normalised"])
+def test_a_sum_overwrites_only_a_residual_that_nothing_needs(residual):
+    def summing(m, x):
+        skip = x if residual == "input" else m.first(x)
+        h = F.silu(m.norm(skip))
+        h = h if residual == "normalised" else F.silu(m.other_norm(m.second(h)))
+        total = m.third(h) + skip
+        return (
+            total * skip if residual == "read later" else total,
+            skip if residual == "returned" else x,
+        )
+
+    with mock.patch.object(launch, "convolve", wraps=launch.convolve) as kernel:
+        assert compare(Layers(summing), given(IMAGES)).calls[-1].endswith("residual")
+    assert (kernel.call_args.args[4].target is not None) == (residual == "dead")
 
 
 def test_autocast():
@@ -317,7 +349,7 @@ def test_wans_vae_copies_no_cached_frames():
 @pytest.mark.models
 @pytest.mark.wide
 def test_hunyuans_vae():
-    model = vae("HunyuanVideo", block_out_channels=(32, 32, 32, 32), layers_per_block=0)
+    model = vae("HunyuanVideo", block_out_channels=(32,) * 4, layers_per_block=0, norm_num_groups=2)
     result = compare(model, decoding(1, 16, 2, 2, 3))
     assert result.calls[-4:] == [
         "upsampling moments",

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import re
 import weakref
 from unittest import mock
 
@@ -97,6 +98,14 @@ def test_the_least_limit_that_the_error_names_works(decoder):
     fuse(model, graph=True, memory_limit=least - 100)
     with pytest.raises(torch.OutOfMemoryError, match="too little"):
         model(input)
+
+
+@stand_in
+def test_heavy_weights_do_not_shrink_strips_to_single_rows():
+    model, input = prepared(Decoder(128)), randn(1, 128, 256, 2)  # each weight is over 0.5 MiB
+    report = fuse(model, graph=True, memory_limit=5 * MIB // 2)
+    model(input)
+    assert int(re.search(r"strips of (\d+)", memory_notes(report)[0])[1]) >= 16
 
 
 @stand_in

@@ -17,9 +17,9 @@ _BANDWIDTH_REACHED = 0.6  # by the norm's kernel, counting one read and one writ
 _PER_TENSOR_CYCLE, _PER_SHARED_BYTE, _PER_L2_BYTE = 0.66, 0.0028, 0.0085
 _SHARE_FOR_FUSION = 0.04  # of a norm, even where it is hidden
 # Cycles that a warp takes for one vector, beside the tensor cores.
-_TO_NORMALISE_INPUT = 215
+_TO_NORMALISE_INPUT = 205
 _TO_STORE, _TO_GATHER, _TO_NORMALISE_RESULT = 130, 130, 360
-_CYCLES_FOR_A_STEP, _CYCLES_BETWEEN_TILES = 1200, 500
+_CYCLES_FOR_A_STEP, _CYCLES_BETWEEN_TILES = 1500, 500
 _TO_START, _TO_START_CUDNN = 10.0, 18.0  # with packing or reordering the weights
 
 _CUDNN_SHARE_OF_PEAK = 0.89

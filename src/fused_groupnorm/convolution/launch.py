@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from ..jit.kernel import KernelLaunch, Start
 from ..jit.library import ParameterBuffer
 from ..jit.limits import WARP_SIZE
 from ..norm.spec.form import PAD_MODES
+from ..norm.spec.layout import CHANNELS_LAST
 from . import variant
 from .layer import FEW_OUTPUTS, SIDE, Axis, Layer
 from .operands import Load, Results, Store
@@ -214,13 +216,14 @@ def _sizes(plan: Plan, groups: int, moment_rows: int) -> bytes:
     )
 
 
+def is_dense(tensor: Any) -> bool:
+    """Whether it is channels-last and aligned, as the kernel's residual and results are."""
+    is_in_order = tensor.is_contiguous(memory_format=CHANNELS_LAST[tensor.dim()])
+    return bool(is_in_order and tensor.data_ptr() % _VECTOR_BYTES == 0 and not tensor.is_neg())
+
+
 def _dense(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy if it is not channels-last and aligned."""
-    layout = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
-    is_dense = tensor.is_contiguous(memory_format=layout) and not tensor.is_neg()
-    if is_dense and tensor.data_ptr() % _VECTOR_BYTES == 0:
-        return tensor
-    return tensor.clone(memory_format=layout)
+    return tensor if is_dense(tensor) else tensor.clone(memory_format=CHANNELS_LAST[tensor.dim()])
 
 
 def _with_dense_frames(tensor: Tensor) -> Tensor:
@@ -239,7 +242,7 @@ def _frames(tensor: Tensor | None) -> bytes:
     if tensor is None:
         return _NO_FRAMES
     samples, _, frames, *_ = tensor.stride()  # an image's only frame is frame 0
-    return variant.Frames(data=tensor.data_ptr(), sample_stride=samples, frame_stride=frames)
+    return variant.Frames.in_order(tensor.data_ptr(), samples, frames)
 
 
 def _frames_in(volumes: Tensor | None) -> int:
@@ -251,21 +254,16 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def _weight(weight: Tensor) -> bytes:
-    strides = weight.stride()
-    return variant.Weight(
-        data=weight.data_ptr(),
-        output_stride=strides[0],
-        channel_stride=strides[1],
-        time_stride=strides[2],
-        row_stride=strides[-2],
-        column_stride=strides[-1],
-        dtype=OPERAND_DTYPES[weight.dtype],
-    )
+    strides, dtype = weight.stride(), OPERAND_DTYPES[weight.dtype]
+    return variant.Weight.in_order(weight.data_ptr(), *strides[:3], *strides[-2:], dtype)
 
 
 def _per_channel(values: Tensor | None) -> bytes:
     """Describes a tensor of shape ``[C]``."""
-    return _ABSENT if values is None else _described(values, 0, values.stride(0))
+    if values is None:
+        return _ABSENT
+    dtype = OPERAND_DTYPES[values.dtype]
+    return variant.PerChannel.in_order(values.data_ptr(), 0, values.stride(0), dtype)
 
 
 def _term(term: Tensor | None, rank: int) -> bytes:
@@ -273,14 +271,8 @@ def _term(term: Tensor | None, rank: int) -> bytes:
     if term is None:
         return _ABSENT
     shape, strides, missing = term.shape, term.stride(), rank - term.dim()
-    own = (dim - missing for dim in (0, 1))
-    return _described(term, *(strides[d] if d >= 0 and shape[d] > 1 else 0 for d in own))
-
-
-def _described(tensor: Tensor, sample_stride: int, channel_stride: int) -> bytes:
-    return variant.PerChannel(
-        data=tensor.data_ptr(),
-        sample_stride=sample_stride,
-        channel_stride=channel_stride,
-        dtype=OPERAND_DTYPES[tensor.dtype],
+    samples = strides[0] if not missing and shape[0] > 1 else 0
+    channels = strides[1 - missing] if missing < 2 and shape[1 - missing] > 1 else 0
+    return variant.PerChannel.in_order(
+        term.data_ptr(), samples, channels, OPERAND_DTYPES[term.dtype]
     )

@@ -8,7 +8,8 @@ from .plan import PART_WIDTHS, Fusion, Plan, Tiling
 _SHORTEST = 45.0  # microseconds. Below it the host sets the pace, and a kernel's build is wasted
 # A norm between two of our convolutions saves its pass, less what it costs inside them.
 _SHARE_OF_SAVED_PASS = 0.4
-_MARGIN = 0.8  # for the error of a difference between two estimates
+# The most that a norm may seem to add, of its own kernel's time. The rest is for errors.
+_MOST_ON_LOAD, _MOST_IN_STORE = 0.55, 0.8
 _PLAIN = Fusion()
 
 
@@ -37,7 +38,7 @@ def pays(layer: Layer, norm_before: bool, norm_after: bool, limits: DeviceLimits
 def pays_on_load(layer: Layer, limits: DeviceLimits) -> bool:
     """Whether GroupNorm costs less inside the convolution after it than in its own kernel."""
     extra = _time(layer, Fusion(normalises_input=True), limits) - _time(layer, _PLAIN, limits)
-    return extra < _MARGIN * cost.norm(layer.input_elements, limits)
+    return extra < _MOST_ON_LOAD * cost.norm(layer.input_elements, limits)
 
 
 def pays_in_store(layer: Layer, limits: DeviceLimits) -> bool:
@@ -46,7 +47,7 @@ def pays_in_store(layer: Layer, limits: DeviceLimits) -> bool:
     if not plans(layer, fusion, limits.sm_count):
         return False
     extra = _time(layer, fusion, limits) - _time(layer, _PLAIN, limits)
-    return extra < _MARGIN * cost.norm(layer.result_elements, limits)
+    return extra < _MOST_IN_STORE * cost.norm(layer.result_elements, limits)
 
 
 def _time(layer: Layer, fusion: Fusion, limits: DeviceLimits) -> float:

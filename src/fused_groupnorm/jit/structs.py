@@ -28,10 +28,10 @@ class Struct:
         layout = [(field, kind.c_type) for field, kind in fields.items()]
         self.c_type: Any = type(name, (ctypes.Structure,), {"_fields_": layout})
         self.size = ctypes.sizeof(self.c_type)
-        # struct.pack is faster than ctypes, and checks ranges.
-        self._pack = struct.Struct(f"={self.format_of(tuple(fields))}").pack
+        # struct.pack is faster than ctypes, and checks ranges. Hot code calls it directly.
+        self.in_order = struct.Struct(f"={self.format_of(tuple(fields))}").pack
         first, *others = fields
-        self._in_order = operator.itemgetter(*fields) if others else lambda given: (given[first],)
+        self._ordered = operator.itemgetter(*fields) if others else lambda given: (given[first],)
 
     def __call__(self, **values: Any) -> bytes:
         """Packs the values into the struct's bytes. A nested struct is given as its own bytes."""
@@ -39,7 +39,7 @@ class Struct:
             differences = sorted(values.keys() ^ self.fields.keys())
             raise TypeError(f"{self.name} and its values differ in {differences}")
         try:
-            return self._pack(*self._in_order(values))
+            return self.in_order(*self._ordered(values))
         except struct.error as error:
             raise OverflowError(f"{self.name} cannot hold {values}: {error}") from error
 

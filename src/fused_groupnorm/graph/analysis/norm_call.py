@@ -54,9 +54,10 @@ class NormCall:
     # The phase "lower" sets the rest. With kept frames the result is ``(y, s, the last frames)``.
     kept_frames: int = 0
     may_keep_padding: bool = False  # if the input has fewer frames than that
-    reader: Geometry | None = None  # these four are ``chained_ops.norm``'s
+    reader: Geometry | None = None  # these are ``chained_ops.norm``'s
     has_small_terms: bool = True
     owns_input: bool = True
+    may_overwrite: bool = False
     reads: tuple[Node, ...] = ()
 
     @property

@@ -35,6 +35,8 @@ def chain_convolutions(program: Program) -> None:
     # Of two convolutions that meet in a sum, the later one takes the other as its residual.
     for conv in reversed(ours):
         _chain_to_reader(program, conv)
+    program.refresh()
+    _allow_overwriting(program, ours)
 
 
 def _take(program: Program, conv: Node) -> bool:
@@ -78,8 +80,9 @@ def _chain_to_input(program: Program, conv: Node) -> None:
         known(conv).rank - 2
     ):
         _chain(norm, reader=conv.args[3])
-        small = (node for name, node in call.tensors().items() if name not in ("input", "residual"))
-        conv.update_kwarg("reads", tuple(small))
+        on_load = call.kind == GROUP and _has_small_terms(norm)
+        names = set(call.tensors()) - {"input", "residual"} if on_load else {"front"}
+        conv.update_kwarg("reads", tuple(x for name, x in call.tensors().items() if name in names))
 
 
 def _chain_to_reader(program: Program, conv: Node) -> None:
@@ -108,6 +111,36 @@ def _chain_to_reader(program: Program, conv: Node) -> None:
         result = program.call(first.next, known(conv), chained_ops.result_of, conv)
         for user in others:
             user.replace_input_with(conv, result)
+
+
+def _allow_overwriting(program: Program, convolutions: list[Node]) -> None:
+    """Lets a sum take its residual's memory, if nothing reads that from then on."""
+    memory, last_read = program.memory, dict[Node, Node]()
+    for conv in convolutions:  # which may read their input later than the graph shows
+        before = norm_before(conv)
+        end = min(conv.users) if conv.kwargs.get("may_defer") else conv
+        for source in (before, input_of(before)) if before else (input_of(conv),):
+            for root in memory.roots(source):
+                last_read[root] = max(end, last_read.get(root, end))
+    for total in (min(conv.users) for conv in convolutions if conv.kwargs.get("may_defer")):
+        residual: Any = total.kwargs.get("residual")
+        if residual is None:
+            continue
+        others = [
+            x for name, x in total.kwargs.items() if name != "residual" and isinstance(x, Node)
+        ]
+        roots = memory.roots(residual)
+        if any(roots & memory.roots(x) for x in others):
+            continue
+        # ``Memory`` takes a norm's results for one tensor, and its kept frames are returned.
+        norm = input_of(residual)
+        is_sum = name_of(norm) == NORM and result_of(norm, 1) is residual
+        is_last = max(residual.users) is total and memory.is_last_to_share(residual, total)
+        is_dead = (
+            list(residual.users) == [total] if is_sum else is_last and memory.is_private(residual)
+        )
+        if is_dead and all(last_read[root] < total for root in roots if root in last_read):
+            total.update_kwarg("may_overwrite", True)
 
 
 def _costs_no_memory(program: Program, conv: Node, reader: Node) -> bool:

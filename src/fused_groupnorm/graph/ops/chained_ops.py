@@ -49,8 +49,14 @@ class Deferred:
         self.device = tensor.device
         self.result: Tensor | None = None
 
-    def run(self, store: Store) -> Results:
+    def run(self, store: Store, may_overwrite: bool = False) -> Results:
         """If the kernel cannot be compiled, only the sum is returned."""
+        if (
+            may_overwrite
+            and (not store.norm or store.norm.keeps_sum)
+            and launch.is_dense(store.residual)
+        ):
+            store = Store(*store[:4], store.residual)
         (input, weight, bias, geometry), self._operands = self._operands, None  # to free the input
         try:
             plan = plan_for(self.layer, launch.fusion_of(input.load, store), self.device)
@@ -77,8 +83,8 @@ def convolution(
     reads: object = None,
 ) -> Any:
     if not isinstance(input, Prepared):
-        layer = may_launch() and layer_for(input.shape, input.device, geometry, pad, pad_mode)
-        if not layer:
+        layer = layer_for(input.shape, input.device, geometry, pad, pad_mode)
+        if not (layer and may_launch()):
             return by_pytorch(_padded(input, pad, pad_mode), weight, bias, geometry)
         input = Prepared(layer, Load(input), functools.partial(_padded, input, pad, pad_mode))
     deferred = Deferred(input, weight, bias, geometry)
@@ -90,10 +96,17 @@ def result_of(convolved: Tensor | Deferred) -> Any:
     return convolved.result if isinstance(convolved, Deferred) else convolved
 
 
-def summed(*, input: Any, add: Any = None, residual: Any = None, reads: object = None) -> Any:
+def summed(
+    *,
+    input: Any,
+    add: Any = None,
+    residual: Any = None,
+    may_overwrite: bool = False,
+    reads: object = None,
+) -> Any:
     """``input + residual + add``, where the input may be deferred."""
     if isinstance(input, Deferred):
-        return input.run(Store(add, residual)).sum
+        return input.run(Store(add, residual), may_overwrite).sum
     return input + residual if add is None else norm_ops.summed(input, add, residual)
 
 
@@ -103,11 +116,13 @@ def norm(
     reader: Geometry | None = None,
     has_small_terms: bool = True,
     owns_input: bool = True,
+    may_overwrite: bool = False,
     reads: object = None,
     **call: Any,
 ) -> Any:
     """``norm_ops.norm``, whose input may be deferred. Only the ``reader`` takes its output."""
-    layer = _layer_of_reader(input, reader, call) if reader and may_launch() else None
+    layer = _layer_of_reader(input, reader, call) if reader else None
+    layer = layer if layer and may_launch() else None
     if not isinstance(input, Deferred):
         return _alone(input, layer, call) if layer else norm_ops.norm(input=input, **call)
 
@@ -118,7 +133,9 @@ def norm(
     is_summed = route is Route.IN_STORE or call.get("residual") is not None
     add, residual = (call.pop(name, None) if is_summed else None for name in ("add", "residual"))
     rms = _rms_norm(call, input.shape[1], wants_sum) if route is Route.IN_STORE else None
-    total, moments, output, kept = input.run(Store(add, residual, route is Route.ON_LOAD, rms))
+    total, moments, output, kept = input.run(
+        Store(add, residual, route is Route.ON_LOAD, rms), may_overwrite
+    )
     result: Any
     if layer and total is not None and moments is not None:
         load = Load(total, call.get("front"), group_norm_of(call, input.shape[1], moments))

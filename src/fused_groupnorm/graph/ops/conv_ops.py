@@ -95,7 +95,7 @@ def frame_convolution(input: Tensor, weight: Tensor, bias: Tensor | None, **opti
 
 def convolved_term(term: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """What a per-channel term of a pointwise convolution's input adds to its result."""
-    shape = torch.broadcast_shapes(term.shape, (1, *weight.shape[1:]))
+    shape = term.shape[0] if term.dim() == weight.dim() else 1, *weight.shape[1:]
     return pointwise_convolution(term.to(weight.dtype).expand(shape), weight, bias)
 
 

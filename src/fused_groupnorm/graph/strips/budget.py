@@ -54,7 +54,8 @@ def budget_for(schedule: Schedule, on_host: frozenset[Node], limit: int, held: i
     for step, whole, chunked in zip(schedule.steps, wholes, chunks, strict=True):
         room = usable(limit) - held - whole
         # Low strips take longer, but less so than a trip to the host.
-        wanted = min(max((room - chunked) // 2, limit // _LEAST_SHARE), limit // _MOST_SHARE, room)
+        wanted = min(max((room - chunked) // 2, limit // _LEAST_SHARE), limit // _MOST_SHARE)
+        wanted = min(max(wanted, _working(schedule, step, _ROWS_IN_TILE)), room)
         wanted = room if schedule.buffers else wanted
         heights.append(_height(schedule, step, wanted))
         working = _working(schedule, step, heights[-1])
