@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import sys
 import weakref
 from unittest import mock
 
@@ -201,6 +202,18 @@ def test_where_strips_do_not_help_the_error_is_pytorchs(decoder, little_memory, 
     with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
         model(input)
     assert "too little" in memory_notes(report)[0]
+
+
+@stand_in
+def test_weights_that_comfyui_would_evict_count_as_free(decoder, little_memory, monkeypatch):
+    model, input, wanted = decoder
+    monkeypatch.setattr(cutter, "free_bytes", lambda _: 1000)
+    monkeypatch.setitem(sys.modules, "comfy.memory_management", mock.Mock(aimdo_enabled=True))
+    vbars = mock.Mock(vbars_analyze=lambda index: MIB // 2)
+    monkeypatch.setitem(sys.modules, "comfy_aimdo.model_vbar", vbars)
+    report = fuse(model, graph=True)
+    assert error(model(input), wanted) < 1e-5
+    assert memory_notes(report)[0].startswith("A call of the model was cut into strips")
 
 
 def test_strips_use_the_convolution_kernel(hopper, monkeypatch):

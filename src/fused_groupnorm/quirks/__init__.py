@@ -20,6 +20,7 @@ from .adapters import (
 from .comfy_layers import (
     assumed_attribute,
     calls_fused_norm,
+    evictable_bytes,
     fetch_for,
     fetches_weights,
     is_fetch,
@@ -50,6 +51,7 @@ __all__ = [
     "calls_fused_norm",
     "calls_group_norm",
     "convolutions_that_keep_frames",
+    "evictable_bytes",
     "fetch_for",
     "fetches_weights",
     "fixed_dims",

@@ -6,6 +6,7 @@ business: it has one node for the question, and asks ComfyUI when it runs.
 """
 
 import inspect
+import sys
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple
@@ -82,6 +83,14 @@ def fetches_weights(module: nn.Module) -> bool:
     own = compat.own_parameters(module)
     weight, bias = own.get("weight"), own.get("bias")
     return type(weight) is nn.Parameter and (bias is None or type(bias) is nn.Parameter)
+
+
+def evictable_bytes(device: torch.device) -> int:
+    """Dynamic VRAM keeps the GPU full of weights, and evicts them when PyTorch allocates."""
+    if not getattr(sys.modules.get("comfy.memory_management"), "aimdo_enabled", False):
+        return 0
+    count = getattr(sys.modules.get("comfy_aimdo.model_vbar"), "vbars_analyze", None)
+    return int(count(device.index)) if count else 0
 
 
 def assumed_attribute(module: nn.Module, name: str) -> bool | None:

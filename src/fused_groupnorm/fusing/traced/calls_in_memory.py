@@ -9,9 +9,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ... import compat
+from ... import compat, quirks
 from ...graph.outcomes import Outcome
 from . import running
 
@@ -68,6 +69,9 @@ class Caller:
         sizes = {compat.storage_identity(x): x.untyped_storage().nbytes() for x in inputs}
         own = sum(size for storage, size in sizes.items() if storage not in account.given)
         return own + _COPIES_OF_RESULT * account.returned_bytes
+
+    def evictable_bytes(self, device: torch.device) -> int:
+        return quirks.evictable_bytes(device)
 
     def note(self, text: str) -> None:
         self._reporter.note_memory(text)

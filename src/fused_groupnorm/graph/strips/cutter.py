@@ -35,6 +35,9 @@ class Caller(Protocol):
     def held_bytes(self, inputs: Sequence[Tensor]) -> int:
         """What the call has allocated so far, given the graph's inputs other than weights."""
 
+    def evictable_bytes(self, device: torch.device) -> int:
+        """Memory that looks taken, but that its owner gives up when PyTorch allocates."""
+
     def note(self, text: str) -> None: ...
 
 
@@ -70,7 +73,7 @@ class Cutter:
             held = caller.held_bytes([x for x in inputs if not host_memory.holds_any([x])])
             if goes_on or self._whole(arguments).peak + held > usable(caller.limit):
                 return self._in_strips(arguments, caller, caller.limit, held)
-        if goes_on or self._would_run_out(arguments):
+        if goes_on or self._would_run_out(arguments, caller):
             return self._in_free_memory(arguments, caller, forward)
         try:
             return forward(*arguments)
@@ -82,7 +85,7 @@ class Cutter:
         remembered(self._too_large, self._shapes.free_sizes(arguments), lambda: True)
         return self._in_free_memory(arguments, caller, functools.partial(_raise, failure))
 
-    def _would_run_out(self, arguments: Sequence[Any]) -> bool:
+    def _would_run_out(self, arguments: Sequence[Any], caller: Caller) -> bool:
         """Asked after a failure, and of a graph that frees its inputs and so cannot start again."""
         if not (self._too_large or (self._frees_inputs and self._device.type == "cuda")):
             return False
@@ -91,15 +94,18 @@ class Cutter:
             largest = math.prod(self._shapes.resizer(sizes)(self._largest.shape))
             tensors = _TENSORS_AT_ONCE + len(self._module.graph.output_node().all_input_nodes)
             guess = tensors * largest * self._largest.dtype.itemsize
-            if guess < free_bytes(self._device) or self._planner.why_whole:
+            if guess < self._room(caller) or self._planner.why_whole:
                 return False
-        return self._whole(arguments).peak > _SHARE_OF_FREE_MEMORY * free_bytes(self._device)
+        return self._whole(arguments).peak > _SHARE_OF_FREE_MEMORY * self._room(caller)
+
+    def _room(self, caller: Caller) -> int:
+        return free_bytes(self._device) + caller.evictable_bytes(self._device)
 
     def _in_free_memory(
         self, arguments: Sequence[Any], caller: Caller, otherwise: Callable[..., Any]
     ) -> Any:
         torch.cuda.empty_cache()  # its blocks are of the wrong sizes
-        limit = min(int(_SHARE_OF_FREE_MEMORY * free_bytes(self._device)), caller.limit or math.inf)
+        limit = min(int(_SHARE_OF_FREE_MEMORY * self._room(caller)), caller.limit or math.inf)
         unit = 1 << max(int(limit).bit_length() - 4, 0)  # so that most calls get the same strips
         try:
             return self._in_strips(arguments, caller, max(int(limit) // unit * unit, 1), 0)
