@@ -82,6 +82,9 @@ def model_details():
 
 
 def comfyui():
+    def pair(row, column):
+        return " / ".join(filter(None, (row[f"node_{column}"], row[f"stock_{column}"])))
+
     titles = "Speed-up", "First call, s", "In kernels, ms", "Peak MiB"
     yield "Workload", "Card", "Stock, ms", "Node, ms", *titles
     for row in read("comfyui"):
@@ -89,7 +92,7 @@ def comfyui():
             *(row["workload"], row["device"].split()[1], row["stock_ms"], row["node_ms"]),
             number(float(row["stock_ms"]) / float(row["node_ms"])),
             row["first_call_s"],
-            *(f"{row[f'node_{k}']} / {row[f'stock_{k}']}" for k in ("kernels_ms", "peak_mib")),
+            *(pair(row, column) for column in ("kernels_ms", "peak_mib")),
         )
 
 
