@@ -103,8 +103,8 @@ def test_the_least_limit_that_the_error_names_works(decoder):
 
 @stand_in
 def test_heavy_weights_do_not_shrink_strips_to_single_rows():
-    model, input = prepared(Decoder(128)), randn(1, 128, 256, 2)  # each weight is over 0.5 MiB
-    report = fuse(model, graph=True, memory_limit=5 * MIB // 2)
+    model, input = prepared(Decoder(128)), randn(1, 128, 512, 2)  # each weight is over 0.5 MiB
+    report = fuse(model, graph=True, memory_limit=7 * MIB // 2)
     model(input)
     assert int(re.search(r"strips of (\d+)", memory_notes(report)[0])[1]) >= 16
 

@@ -21,7 +21,6 @@ _TO_NORMALISE_INPUT = 205
 _TO_STORE, _TO_GATHER, _TO_NORMALISE_RESULT = 130, 130, 360
 _CYCLES_FOR_A_STEP, _CYCLES_BETWEEN_TILES = 1500, 500
 _TO_START, _TO_START_CUDNN = 10.0, 18.0  # with packing or reordering the weights
-_TO_MERGE_MOMENTS = 6.0
 
 _CUDNN_SHARE_OF_PEAK = 0.89
 _CUDNN_NARROWEST, _CUDNN_WIDTH_STEP, _CUDNN_EXTRA_WIDTH = 105, 64, 14  # in output channels
@@ -44,8 +43,7 @@ def ours(plan: Plan, limits: DeviceLimits) -> float:
     cycles = rounds * max(multiplying, loading, storing) + storing / 2  # the last store runs alone
     elements = plan.layer.input_elements + plan.layer.result_elements
     moving = 2 * elements / limits.bytes_per_microsecond
-    start = _TO_START + _TO_MERGE_MOMENTS * fusion.normalises_input
-    return start + max(cycles / (_CLOCK_UNDER_LOAD * limits.megahertz), moving)
+    return _TO_START + max(cycles / (_CLOCK_UNDER_LOAD * limits.megahertz), moving)
 
 
 def _cycles_of_step(plan: Plan) -> float:

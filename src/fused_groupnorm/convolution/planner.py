@@ -5,7 +5,7 @@ from . import cost
 from .layer import FEW_OUTPUTS, Layer
 from .plan import PART_WIDTHS, Fusion, Plan, Tiling
 
-_SHORTEST = 45.0  # microseconds. Below it the host sets the pace, and a kernel's build is wasted
+_SHORTEST = 80.0  # microseconds. Below it the host sets the pace, and ours takes it longer
 # A norm between two of our convolutions saves its pass, less what it costs inside them.
 _SHARE_OF_SAVED_PASS = 0.4
 _MARGIN = 0.8  # for the error of a difference between two estimates
