@@ -1,8 +1,6 @@
 """Draws what tiles do to an image, beside strips. It downloads a trained VAE, and needs a GPU.
 
-    python tools/tiles_picture.py docs/tiles.png
-
-Without a GPU, import tests/support/without_gpu.py first.
+python tools/tiles_picture.py docs/tiles.png
 """
 
 import sys

@@ -62,6 +62,18 @@ def test_comfyui_is_told_how_little_memory_a_decode_takes(comfy):
     widest = 32 * 256 * 192 * 4
     assert 3 * widest < fused.memory_used_decode(*larger) < 8 * widest < theirs
     assert stock.memory_used_decode(*larger) == theirs
+    ours = fused.memory_used_decode
+    fused.memory_used_decode = lambda *call: 4 * ours(*call)  # as another node may
+    assert fused.memory_used_decode(*larger) == 4 * ours(*larger)
+
+
+def test_an_image_says_nothing_of_the_memory_for_a_clip(comfy):
+    stock = comfy_models.wan_vae(comfy, width=16, blocks=1)
+    (fused,) = FusedGroupNormVAE().fuse(stock)
+    image, clip = (((1, 16, frames, 8, 8), torch.float32) for frames in (1, 4))
+    assert_same(lambda vae: vae.decode(torch.randn(image[0])), stock, fused)
+    assert fused.memory_used_decode(*image) < stock.memory_used_decode(*image)
+    assert fused.memory_used_decode(*clip) == stock.memory_used_decode(*clip)
 
 
 def test_strips_come_before_comfyuis_tiles(comfy, monkeypatch):

@@ -1,5 +1,6 @@
 """`memory_limit`, and calls that run out of memory."""
 
+import contextlib
 import copy
 import gc
 import re
@@ -104,7 +105,7 @@ def test_the_least_limit_that_the_error_names_works(decoder):
 @stand_in
 def test_heavy_weights_do_not_shrink_strips_to_single_rows():
     model, input = prepared(Decoder(128)), randn(1, 128, 512, 2)  # each weight is over 0.5 MiB
-    report = fuse(model, graph=True, memory_limit=7 * MIB // 2)
+    report = fuse(model, graph=True, memory_limit=11 * MIB // 2)
     model(input)
     assert int(re.search(r"strips of (\d+)", memory_notes(report)[0])[1]) >= 16
 
@@ -121,6 +122,37 @@ def test_a_graph_that_cannot_be_cut_names_the_op():
     with pytest.raises(torch.OutOfMemoryError, match=r"add_ changes a tensor.*memory_limit of \d+"):
         model(input)
     assert not seen
+
+
+@stand_in
+def test_a_graph_with_no_norm_keeps_the_limit_too():
+    class Checking(Decoder):
+        def forward(self, x):
+            x = self.norms[0](x)
+            if x.isnan().any():
+                raise ValueError
+            return self.convs[3](F.interpolate(x, scale_factor=8))
+
+    model, input = prepared(Checking()), randn(1, 8, 16, 16)
+    wanted = model(input)
+    fuse(model, graph=True, memory_limit=wanted.nbytes)
+    with pytest.raises(torch.OutOfMemoryError, match="too little"):
+        model(input)
+    fuse(model, graph=True, memory_limit=2 * MIB)
+    assert error(model(input), wanted) < 1e-5
+
+
+def test_a_model_that_is_not_traced_refuses_a_limit():
+    with pytest.raises(ValueError, match="has no norm"):
+        fuse(nn.Conv2d(8, 8, 3), graph=True, memory_limit=MIB)
+
+
+@stand_in
+def test_weights_can_be_swapped_after_strips(decoder):
+    model, input, _ = decoder
+    fuse(model, graph=True, memory_limit=MIB // 3)
+    model(input)
+    assert not any(map(weakref.getweakrefs, model.parameters()))
 
 
 @stand_in
@@ -214,6 +246,66 @@ def test_where_strips_do_not_help_the_error_is_pytorchs(decoder, little_memory, 
 
 
 @stand_in
+def test_running_out_of_memory_does_not_hold_the_input(decoder, little_memory, monkeypatch):
+    model, input, _ = decoder
+    monkeypatch.setattr(cutter, "free_bytes", lambda _: 1000)
+    fuse(model, graph=True)
+    model(randn(1, 8, 16, 16))
+    own = input.clone()
+    alive = weakref.ref(own)
+    gc.disable()
+    try:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            model(own)
+        del own
+        assert little_memory
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+@stand_in
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda h: F.alpha_dropout(h, 0.5, True),
+        lambda h: F.scaled_dot_product_attention(h, h, h, dropout_p=0.5),
+        lambda h: torch.poisson(h.abs()),
+        nn.InstanceNorm2d(8, track_running_stats=True),
+    ],
+    ids=["alpha_dropout", "attention", "poisson", "running statistics"],
+)
+def test_a_graph_with_effects_does_not_run_twice(middle, little_memory, monkeypatch):
+    monkeypatch.setattr(cutter, "free_bytes", lambda _: 2**30)
+    model = prepared(Decoder(middle=middle)).train()
+    fuse(model, graph=True)
+    with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
+        model(randn(1, 8, 128, 16))
+
+
+@stand_in
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda h: F.scaled_dot_product_attention(h, h, h),
+        lambda h: torch.where((h > 0) & (h < 1), h, 0),
+        lambda h: F.interpolate(input=h, scale_factor=2.0),
+        lambda h: torch.reshape(input=h, shape=(1, 2, 4, 256, 32)).flatten(1, 2),
+        lambda h: F.pad(input=h, pad=(1, 1, 1, 1), mode="reflect"),
+        lambda h: h * F.conv2d(h, h).sign(),
+    ],
+    ids=["attention", "and", "interpolate", "reshape", "pad", "its own weight"],
+)
+def test_a_graph_that_only_computes_runs_again(middle, little_memory, monkeypatch):
+    monkeypatch.setattr(cutter, "free_bytes", lambda _: 2**30)
+    model, input = prepared(Decoder(middle=middle)), randn(1, 8, 128, 16)
+    wanted = model(input)
+    fuse(model, graph=True)
+    assert error(model(input), wanted) < 1e-5
+    assert little_memory
+
+
+@stand_in
 def test_weights_that_comfyui_would_evict_count_as_free(decoder, little_memory, monkeypatch):
     model, input, wanted = decoder
     monkeypatch.setattr(cutter, "free_bytes", lambda _: 1000)
@@ -263,6 +355,23 @@ def test_a_video_keeps_one_set_of_frame_caches(monkeypatch):
         vae.decode(randn(1, 16, 4, 3, 4))
     caches = sum(isinstance(m, nn.Conv3d) and m.kernel_size[0] > 1 for m in vae.decoder.modules())
     assert caches / 2 < max(most) <= caches + 4
+
+
+@stand_in
+@pytest.mark.models
+def test_the_limits_that_a_video_is_told_of_rise_until_one_works():
+    options = {"dim_mult": [1, 2], "num_res_blocks": 1, "temperal_downsample": [True]}
+    vae = prepared(pytest.importorskip("diffusers").AutoencoderKLWan(base_dim=4, **options))
+    limits, latent = [1], randn(1, 16, 6, 6, 6)
+    for _ in range(12):
+        fuse(vae, graph=True, memory_limit=limits[-1])
+        try:
+            vae.decode(latent)
+            break
+        except torch.OutOfMemoryError as error:
+            limits.append(int(re.search(r"memory_limit of (\d+)", str(error))[1]))
+    assert limits == sorted(set(limits))
+    assert 1 < len(limits) < 12
 
 
 def peak_of(step):

@@ -1,7 +1,7 @@
 """Tells ComfyUI how much memory a fused VAE needs, so that it unloads no more than it must.
 
 ComfyUI has a formula for each VAE. It grows with the right sizes, so we scale it by what our graphs
-took in their first runs. Until then it stands as it is.
+took in their first runs. Until then, and for a longer clip than those, it stands as it is.
 """
 
 import functools
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..graph.strips.examples import bytes_in
 
+_VIDEO = 5  # dimensions
 _MARGIN = 1.25  # for the gaps between the allocator's blocks
 _COPIES_OF_RESULT = 2  # a video's chunks, and what is joined of them
 
@@ -33,6 +34,10 @@ def learn(module: nn.Module, method: str, input: Tensor, graph_bytes: int, resul
     known.append(_Sample(input.shape, input.dtype, need))
 
 
+class _AnotherNodes(functools.partial[float]):
+    """A formula that was set after our node. It is meant as it is."""
+
+
 class Need:
     """Stands for a VAE's attribute that holds such a formula."""
 
@@ -45,12 +50,21 @@ class Need:
             return self
         formula, module = vars(vae)[self._attribute], vars(vae)[self._module]
         samples = _samples.get(module, {}).get(self._method) if module is not None else None
-        return functools.partial(_scaled, formula, samples) if samples else formula
+        if not samples or isinstance(formula, _AnotherNodes):
+            return formula
+        return functools.partial(_scaled, formula, samples)
 
     def __set__(self, vae: Any, formula: Any) -> None:
-        vars(vae)[self._attribute] = formula
+        vars(vae)[self._attribute] = _AnotherNodes(formula)
 
 
 def _scaled(formula: Callable[..., float], samples: list[_Sample], shape: Any, dtype: Any) -> float:
-    share = max(each.bytes / formula(each.shape, each.dtype) for each in samples)
-    return min(share, 1) * formula(shape, dtype)
+    def by_pixels(sample: _Sample) -> float:
+        """The formulas' own rules for a clip's length are not ours."""
+        alike = (*shape[:2], sample.shape[2], *shape[3:]) if len(shape) == _VIDEO else shape
+        return sample.bytes * formula(alike, dtype) / formula(sample.shape, sample.dtype)
+
+    known = [sample for sample in samples if len(sample.shape) == len(shape)]
+    if not any(len(shape) != _VIDEO or shape[2] <= sample.shape[2] for sample in known):
+        return formula(shape, dtype)
+    return min(max(map(by_pixels, known)), formula(shape, dtype))

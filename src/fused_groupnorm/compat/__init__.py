@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import in_kernel_invocation_manager
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map
 
 _C: Any = torch._C
@@ -132,6 +132,26 @@ def storage_identity(tensor: Tensor) -> int:
 
 def fake_mode() -> Any:
     return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+class Draws(TorchDispatchMode):
+    """Notes whether any op under it takes numbers from a random generator."""
+
+    happened = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            formal = op._schema.arguments
+            given = {x.name: x.default_value for x in formal} | (kwargs or {})
+            given |= zip((x.name for x in formal), args, strict=False)
+            self.happened |= given.get("dropout_p") != 0  # attention has the tag in any case
+        return op(*args, **(kwargs or {}))
+
+
+def forget_real_inputs(graph: torch.fx.Graph) -> None:
+    """Dynamo's weak references to weights would keep ``swap_tensors`` from converting them."""
+    for node in graph.find_nodes(op="placeholder"):
+        node.meta.pop("grapharg", None)
 
 
 def leaves_of(tree: Any) -> list[Any]:

@@ -80,13 +80,13 @@ def for_python(
 ) -> tuple[Compiled, list[Outcome]]:
     shapes = Shapes(module)
     results, programs = _rewrite(module, permissions)
+    original = programs[-1].original or _copy_of(module.graph)  # a graph with no norm is cut too
     for graph in repairs.graph_modules(module):
         repairs.restore_checkpoints(graph)
     for edit in last_edits:
         edit(module)
     forward = Kernels(programs, shapes).ahead_of(repairs.python_of(module))
-    original = programs[-1].original
-    if watcher is None or original is None:
+    if watcher is None or not cutter.computed_values(module):
         return forward, results
     planner = Planner(module, original, permissions, watcher.edit_for_strips)
     strips = cutter.Cutter(module, shapes, planner)

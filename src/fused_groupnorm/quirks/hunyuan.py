@@ -33,6 +33,6 @@ def prepare_causal_attention_mask(
 ) -> Tensor:
     """HunyuanVideo 1.5 fills its mask row by row, which is thousands of nodes for each size."""
     frames = torch.arange(n_frame * n_hw, device=device) // n_hw
-    mask = torch.zeros(n_frame * n_hw, n_frame * n_hw, dtype=dtype, device=device)
-    mask.masked_fill_(frames > frames[:, None], -torch.inf)
+    never = torch.full((), -torch.inf, dtype=dtype, device=device)
+    mask = torch.where(frames > frames[:, None], never, 0)
     return mask if batch_size is None else mask.expand(batch_size, -1, -1)

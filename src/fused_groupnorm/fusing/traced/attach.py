@@ -39,6 +39,8 @@ def attach(
     entries = list(entries_for(roots, named, ledger, earlier))
     for module, entry, methods in entries:
         binding.bind(module, entry, methods)
+    if memory_limit and not entries:
+        raise ValueError("memory_limit cannot be kept: the model has no norm, so it is not traced")
     if not entries:
         ledger.report.notes.append("Nothing is traced: the model has no norm to fuse.")
     _set_limit(ledger, named, memory_limit)

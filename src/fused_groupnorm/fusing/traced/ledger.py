@@ -140,6 +140,8 @@ class Reporter:
         Whoever has set a limit on the pieces tells the user in its own way.
         """
         self.note_stock(reason)
+        if self.ledger.memory_limit is not None:
+            self.note_memory("run as stock code, which memory_limit does not govern")
         if reason not in self.ledger.warned and not self.ledger.pieces.has_limit:
             self.ledger.warned.add(reason)
             where = self.places[-1][1] or "the model"

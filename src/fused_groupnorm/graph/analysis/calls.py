@@ -106,6 +106,7 @@ _SYNONYMS = {
     "true_divide": "div",
     "concat": "cat",
     "concatenate": "cat",
+    **{f"{word}_": word for word in ("and", "or", "not", "is")},  # operators, none of them in place
 }
 _PYTHON_MODULES = "torch.nn.functional", "torch.functional", compat.POOLS_MODULE, "einops.einops"
 

@@ -156,10 +156,7 @@ class Memory:
                 value.is_float or value.rank
             )
             self._add_write(node, self.roots(node), may_alias=not is_counter)
-        elif name in _UPDATES_STATE and not _only_reads_state(node):
-            state = [other for other in node.all_input_nodes if other is not input_of(node)]
-            if name.endswith("_norm"):  # its weight and bias stay as they are
-                state = [other for other in state if not _is_parameter(other)]
+        elif state := state_updated_by(node):
             self._add_write(node, self._roots_of(state), may_alias=False)
 
     def _add_write(self, node: Node, roots: frozenset[Node], may_alias: bool) -> None:
@@ -207,6 +204,16 @@ def is_size(node: Node) -> bool:
         return True
     is_integer = isinstance(example, int | torch.SymInt)
     return is_integer and not any(map(value_of, node.all_input_nodes)) and bool(name_of(node))
+
+
+def state_updated_by(node: Node) -> list[Node]:
+    """Running statistics and the like, which an op may change though its name does not say so."""
+    name = name_of(node)
+    if name not in _UPDATES_STATE or _only_reads_state(node):
+        return []
+    state = [other for other in node.all_input_nodes if other is not input_of(node)]
+    keeps_weights = name.endswith("_norm")
+    return [other for other in state if not (keeps_weights and _is_parameter(other))]
 
 
 def _only_reads_state(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -11,9 +12,10 @@ from torch.fx import GraphModule
 from tqdm.auto import tqdm
 
 from ... import compat
-from ..analysis.values import value_of
+from ..analysis.values import Value, value_of
 from ..foresight import Foresight
 from ..ops import chained_ops
+from ..targets import is_target
 from ..warm_up import Shapes
 from . import host_memory, whole_run
 from .budget import usable
@@ -52,9 +54,7 @@ class Cutter:
     def __init__(self, module: GraphModule, shapes: Shapes, planner: Planner) -> None:
         self._module, self._shapes, self._planner = module, shapes, planner
         nodes = module.graph.nodes
-        computed = [
-            value for node in nodes if node.op != "placeholder" and (value := value_of(node))
-        ]
+        computed = computed_values(module)
         self._needs_gradients = torch.is_grad_enabled() and any(v.requires_grad for v in computed)
         self._largest = max(computed, key=lambda value: value.elements)
         self._device = self._largest.device
@@ -78,16 +78,20 @@ class Cutter:
         try:
             return forward(*arguments)
         except torch.OutOfMemoryError as error:
+            remembered(self._too_large, self._shapes.free_sizes(arguments), lambda: True)
             is_spent = any(isinstance(x, Tensor) and not x.numel() for x in arguments)
-            if is_spent or self._planner.why_whole or self._planner.draws_random_numbers:
+            if is_spent or self._planner.why_whole or self._planner.draws_random_numbers(arguments):
                 raise
-            failure = error.with_traceback(None)  # which holds the graph's tensors
-        remembered(self._too_large, self._shapes.free_sizes(arguments), lambda: True)
-        return self._in_free_memory(arguments, caller, functools.partial(_raise, failure))
+            message = str(error)  # the error itself holds the graph's tensors
+        return self._in_free_memory(arguments, caller, functools.partial(_run_out, message))
 
     def bytes_when_whole(self, arguments: Sequence[Any]) -> int:
-        """Its inputs count, but for weights."""
-        return self._whole(arguments).peak + bytes_in([x for x in arguments if type(x) is Tensor])
+        """Its inputs count, but for weights. Where sizes depend on values, there is no bound."""
+        try:
+            peak = self._whole(arguments).peak
+        except RuntimeError:
+            return sys.maxsize
+        return peak + bytes_in([x for x in arguments if type(x) is Tensor])
 
     def _would_run_out(self, arguments: Sequence[Any], caller: Caller) -> bool:
         """Asked after a failure, and of a graph that frees its inputs and so cannot start again."""
@@ -98,8 +102,10 @@ class Cutter:
             largest = math.prod(self._shapes.resizer(sizes)(self._largest.shape))
             tensors = _TENSORS_AT_ONCE + len(self._module.graph.output_node().all_input_nodes)
             guess = tensors * largest * self._largest.dtype.itemsize
-            if guess < self._room(caller) or self._planner.why_whole:
+            if guess < self._room(caller):
                 return False
+        if self._planner.why_whole:
+            return False
         return self._whole(arguments).peak > _SHARE_OF_FREE_MEMORY * self._room(caller)
 
     def _room(self, caller: Caller) -> int:
@@ -119,7 +125,9 @@ class Cutter:
 
     def _in_strips(self, arguments: Sequence[Any], caller: Caller, limit: int, held: int) -> Any:
         whole = self._whole(arguments)
-        schedule, budget = self._planner.plan(arguments, limit, held, whole.peak)
+        must_be_cut = host_memory.holds_any(arguments) and not self._planner.why_whole
+        peak = None if must_be_cut else whole.peak
+        schedule, budget = self._planner.plan(arguments, limit, held, peak)
         available = host_memory.available_bytes() if budget.host_bytes else None
         if available is not None and budget.host_bytes > available:
             raise MemoryLimitError(
@@ -149,6 +157,11 @@ class Cutter:
         return remembered(self._wholes, signature(arguments), estimate)
 
 
+def computed_values(module: GraphModule) -> list[Value]:
+    values = (value_of(node) for node in module.graph.nodes if node.op != "placeholder")
+    return [value for value in values if value and is_target(value.device)]
+
+
 def free_bytes(device: torch.device) -> int:
     """What PyTorch could still allocate."""
     free, total = torch.cuda.mem_get_info(device)
@@ -158,5 +171,5 @@ def free_bytes(device: torch.device) -> int:
     return int(min(free + reserved, allowed) - used)
 
 
-def _raise(error: BaseException, *_: object) -> None:
-    raise error
+def _run_out(message: str, *_: object) -> None:
+    raise torch.OutOfMemoryError(message)

@@ -15,8 +15,8 @@ Examples = dict[Node, Any]
 def examples_of(module: GraphModule, graph: Graph, arguments: Sequence[Any], mode: Any) -> Examples:
     """``mode`` is from ``compat.fake_mode``. Numbers are the real ones."""
     inputs = graph.find_nodes(op="placeholder")
-    found: Examples = {
-        node: mode.from_tensor(given) if isinstance(given, Tensor) else given
+    found: Examples = {  # the mode's weak reference to a weight would stop ``swap_tensors``
+        node: mode.from_tensor(given.detach()) if isinstance(given, Tensor) else given
         for node, given in zip(inputs, arguments, strict=True)
     }
     with mode:

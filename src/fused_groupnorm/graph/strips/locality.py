@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node, map_arg
 
+from ... import compat
 from ...norm.spec.form import GROUP, PAD_MODES
 from ..analysis.calls import (
     CASTS,
@@ -84,6 +85,8 @@ def local_form(node: Node, examples: Examples, dims: dict[Node, int]) -> Local |
     if not (isinstance(source, Node) and isinstance(examples[source], Tensor)):
         return None
     dim = dims.get(source, max(examples[source].dim() - 2, 2) if starts_rows else None)
+    if name != NORM and compat.leaves_of([node.args, node.kwargs]).count(source) > 1:
+        return None  # it is also the weight, say
     rule = _RULES.get(name)
     return rule(node, examples, dim) if rule and dim is not None else None
 
@@ -121,6 +124,8 @@ def _along_other_dimensions(node: Node, examples: Examples, dims: dict[Node, int
     if len(found) != 1 or (name == "getitem" and any(isinstance(x, Tensor) for x in others)):
         return None
     (dim,) = found
+    if name == "linear" and dim == examples[first].dim() - 1:
+        return None  # PyTorch would log the failure of the trial below
     if name == "batch_norm" and arguments_of(node, name).get("training") is not False:
         return None
 
@@ -142,6 +147,10 @@ def _along_other_dimensions(node: Node, examples: Examples, dims: dict[Node, int
     return None
 
 
+def _input_in(args: Any, kwargs: Any) -> Any:
+    return args[0] if args else kwargs["input"]
+
+
 def _joined(dim: int, args: Any, kwargs: Any) -> Tensor:
     return copies.joined(args[0] if args else kwargs["tensors"], dim)
 
@@ -155,11 +164,11 @@ def _reshape(node: Node, examples: Examples, dim: int) -> Local | None:
     place = next((d for d in places if new[d] == old[dim]), places[-1])
     shape = *new[:place], -1, *new[place + 1 :]
     window = Window(Fraction(new[place], old[dim]))
-    return Local(place, {input_of(node): dim}, lambda args, _: args[0].reshape(shape), window)
+    return Local(place, {input_of(node): dim}, lambda *own: _input_in(*own).reshape(shape), window)
 
 
 def _copy(node: Node, examples: Examples, dim: int) -> Local:
-    return Local(dim, {input_of(node): dim}, lambda args, kwargs: (*args, *kwargs.values())[0])
+    return Local(dim, {input_of(node): dim}, _input_in)
 
 
 def _shuffle(node: Node, examples: Examples, dim: int) -> Local | None:
@@ -248,7 +257,7 @@ def _pad(node: Node, examples: Examples, dim: int) -> Local | None:
     window = Window(Fraction(1), max(top, 0), cropped, max(top, bottom, 0) + cropped + 1)
     pad: Any = copies.padded if rank in (4, 5) else F.pad
     options = tuple(given["pad"]), given["mode"], given["value"]
-    return Local(dim, {input_of(node): dim}, lambda args, _: pad(args[0], *options), window)
+    return Local(dim, {input_of(node): dim}, lambda *own: pad(_input_in(*own), *options), window)
 
 
 def _interpolate(node: Node, examples: Examples, dim: int) -> Local | None:
@@ -263,11 +272,12 @@ def _interpolate(node: Node, examples: Examples, dim: int) -> Local | None:
     halo = 0 if given["mode"].startswith("nearest") else 2 * int(factor)
     interpolate: Any = copies.upsampled if len(shape) > 3 else F.interpolate
 
-    def run(args: Any, _: Any) -> Any:
+    def run(args: Any, kwargs: Any) -> Any:
+        strip = _input_in(args, kwargs)
         options = {name: value for name, value in given.items() if name != "input"}
         if given["size"] is not None:
-            options["size"] = *shape[2:dim], args[0].shape[dim] * int(factor), *shape[dim + 1 :]
-        return interpolate(args[0], **options)
+            options["size"] = *shape[2:dim], strip.shape[dim] * int(factor), *shape[dim + 1 :]
+        return interpolate(strip, **options)
 
     return Local(dim, {input_of(node): dim}, run, Window(Fraction(int(factor)), halo, halo))
 

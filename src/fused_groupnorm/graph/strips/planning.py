@@ -1,6 +1,7 @@
 """Finds the schedule and budget for a call under a limit, or says which limit it needs."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,8 +11,8 @@ from torch.fx import Graph, GraphModule, Node
 
 from ... import compat
 from .. import phases
-from ..analysis.calls import DROPOUTS, HIDDEN, name_of
-from ..analysis.memory import is_opaque
+from ..analysis.calls import HIDDEN, name_of
+from ..analysis.memory import is_opaque, state_updated_by
 from ..program import Permissions, Program
 from . import budget
 from .budget import Budget
@@ -23,7 +24,6 @@ _T = TypeVar("_T")
 _REMEMBERED = 32
 _LOWEST_WITHOUT_CHUNKS = 32  # rows. Lower strips would lose more than chunks do
 _STEPS_OF_HELD_MEMORY = 32  # in a limit. Chunks of a video that fall in one step share a budget
-_RANDOM = ("rand", "normal", "bernoulli", "multinomial", "rrelu", *DROPOUTS)
 
 
 class MemoryLimitError(torch.OutOfMemoryError):
@@ -47,19 +47,25 @@ class Planner:
     ) -> None:
         """``original`` is the module's graph before rewriting. ``edit`` follows our rewrites."""
         self._module, self._original = module, original
+        compat.forget_real_inputs(original)
         self._permissions, self._edit = permissions, edit
         self._cuts: dict[object, _Cut] = {}
         self._budgets: dict[object, Budget] = {}
 
-    @property
-    def draws_random_numbers(self) -> bool:
-        return any(name_of(node).startswith(_RANDOM) for node in self._graph.nodes)
+    def draws_random_numbers(self, arguments: Sequence[Any]) -> bool:
+        graph = self._graph
+        with compat.Draws() as draws:
+            examples_of(self._module, graph, arguments, compat.fake_mode())
+        return draws.happened
 
     def plan(
-        self, arguments: Sequence[Any], limit: int, held: int, as_whole: int
+        self, arguments: Sequence[Any], limit: int, held: int, as_whole: int | None
     ) -> tuple[Schedule, Budget]:
-        """``held`` is taken of the limit already, and the call takes ``as_whole`` more uncut."""
-        whole_limit = budget.limit_for(as_whole + held)
+        """``held`` is taken of the limit already, and the call takes ``as_whole`` more uncut.
+
+        That is None for a call that must be cut.
+        """
+        whole_limit = sys.maxsize if as_whole is None else budget.limit_for(as_whole + held)
         if self.why_whole:
             cause = f"this model cannot be cut into strips, since {self.why_whole}"
             raise _too_little(limit, cause, whole_limit)
@@ -111,7 +117,7 @@ class Planner:
                 return "it has transformer blocks or adapters"
             if node.op == "get_attr" or (is_opaque(node) and not is_bookkeeping(node)):
                 return f"{_name(node)} may do more than compute"
-            if name_of(node).endswith("_"):
+            if name_of(node).endswith("_") or state_updated_by(node):
                 return f"{_name(node)} changes a tensor in place"
         return ""
 
