@@ -16,7 +16,7 @@ from fused_groupnorm.graph.analysis.norm_call import NormCall, NoRoomError
 from fused_groupnorm.graph.checks import CheckError
 from fused_groupnorm.graph.clean import seen_tensors
 from fused_groupnorm.graph.lay_out import conversion
-from fused_groupnorm.graph.ops import conv_ops, norm_ops
+from fused_groupnorm.graph.ops import chained_ops, conv_ops, norm_ops
 from fused_groupnorm.graph.protect import gradients
 
 from graphs import Parts, any_kernel, assert_same_step, compare, observed, sample  # noqa: F401
@@ -146,5 +146,7 @@ def test_op_takes_the_fields_of_the_call():
     defaults = {f.name: f.default for f in dataclasses.fields(NormCall)}
     assert defaults == {
         name: dataclasses.MISSING if given.default is given.empty else given.default
-        for name, given in inspect.signature(norm_ops.norm).parameters.items()
+        for op in (norm_ops.norm, chained_ops.norm)
+        for name, given in inspect.signature(op).parameters.items()
+        if given.kind is not given.VAR_KEYWORD
     }

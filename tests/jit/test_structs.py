@@ -60,7 +60,8 @@ def test_format_pads_as_ctypes_does(names):
 )
 def test_packer_writes_the_struct_and_zeroes_what_is_not_named(chosen):
     names = list(Tensors.fields)[chosen]
-    values = {name: 2**40 + place for place, name in enumerate(names)}
+    large = {name: 2**31 if Tensors.fields[name] is U32 else 2**40 for name in names}
+    values = {name: large[name] + place for place, name in enumerate(names)}
     geometry = bytes(1 + place % 200 for place in range(Geometry.size))
     expected = Parameters.c_type(
         geometry=Geometry.c_type.from_buffer_copy(geometry), tensors=Tensors.c_type(**values)

@@ -137,7 +137,9 @@ def fake_mode() -> Any:
 class Draws(TorchDispatchMode):
     """Notes whether any op under it takes numbers from a random generator."""
 
-    happened = False
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.happened = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in op.tags:

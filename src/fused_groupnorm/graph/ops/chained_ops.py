@@ -117,7 +117,7 @@ def norm(
     has_small_terms: bool = True,
     owns_input: bool = True,
     may_overwrite: bool = False,
-    reads: object = None,
+    reads: object = (),
     **call: Any,
 ) -> Any:
     """``norm_ops.norm``, whose input may be deferred. Only the ``reader`` takes its output."""
