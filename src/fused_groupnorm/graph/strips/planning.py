@@ -56,7 +56,7 @@ class Planner:
         graph = self._graph
         with compat.Draws() as draws:
             examples_of(self._module, graph, arguments, compat.fake_mode())
-        return draws.happened
+        return bool(draws.happened)
 
     def plan(
         self, arguments: Sequence[Any], limit: int, held: int, as_whole: int | None
