@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from fused_groupnorm.convolution import launch, planner
 from fused_groupnorm.convolution.layer import Axis, Layer
 from fused_groupnorm.convolution.operands import GroupNorm, Load, RmsNorm, Store
+from fused_groupnorm.graph.ops.conv_ops import upsampling_weight
 from fused_groupnorm.norm.spec.activations import Activation, activate
 
 
@@ -85,7 +86,10 @@ class Call:
         return launch.convolve(self.plan, load, self.weight, self.bias, self.store)
 
     def check(self):
-        """Runs the kernel, and holds it to the error of rounding at the places where stock does."""
+        """Runs the kernel, and holds it to the error of rounding after each op, as stock does.
+
+        The ops are the pass's: the bias and the term are summed first, and upsampling is folded.
+        """
         results, norm = self.run(), self.store.norm
         wanted, stock = self._sum(lambda x: x), self._sum(self._rounded)
         if results.sum is not None:
@@ -119,14 +123,17 @@ class Call:
             amounts[2 * place : 2 * place + 2] = axis.before, axis.after
             x = F.pad(x, amounts, axis.pad_mode)
         weight = self._rounded(self._exact(self.weight))
-        if layer.upsamples:
-            x = F.interpolate(x, scale_factor=(1, 2, 2))[..., 1:-1, 1:-1]
-        x = rounded(F.conv3d(x, weight))
-        if self.bias is not None:
-            x = rounded(x + per_channel(self._exact(self.bias)))
-        for term in (self.store.add, self.store.residual):
-            x = rounded(x + self._exact(term, 0))
-        return x
+        if layer.upsamples and rounded == self._rounded:  # the folded taps are rounded too
+            folded, crop = rounded(upsampling_weight(weight)), (layer.time_taps - 1, 3, 3)
+            x = F.conv_transpose3d(x, folded, None, (1, 2, 2), crop)
+        elif layer.upsamples:
+            x = F.conv3d(F.interpolate(x, scale_factor=(1, 2, 2))[..., 1:-1, 1:-1], weight)
+        else:
+            x = F.conv3d(x, weight)
+        x = rounded(x)
+        bias = 0 if self.bias is None else per_channel(self._exact(self.bias))
+        terms = bias if self.store.add is None else rounded(bias + self._exact(self.store.add))
+        return rounded(rounded(x + terms) + self._exact(self.store.residual, 0))
 
     def _rms(self, x):
         norm, squares = self.store.norm, x.square().mean(1, keepdim=True)

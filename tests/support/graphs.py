@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fused_groupnorm.graph import backend
 from fused_groupnorm.graph.analysis import calls
+from fused_groupnorm.graph.ops import norm_ops
 from fused_groupnorm.norm.execution import dispatch
 from fused_groupnorm.norm.spec.operands import Operands, given
 
@@ -40,24 +41,34 @@ def any_kernel(monkeypatch):
 @contextlib.contextmanager
 def fused_calls():
     """Gives a list that describes each of our norms that runs."""
-    found, forward = [], dispatch.Call.forward
+    found, forward, keeping = [], dispatch.Call.forward, norm_ops._keeping_frames
+
+    def note(operands, activation, form, output, has_kernel):
+        found.append(
+            SimpleNamespace(
+                activation=activation,
+                terms=set(given(operands)) - {"input", "weight", "bias"},
+                dtypes=(operands.input.dtype, output.dtype),
+                form=form,
+                is_channels_last=not output.is_contiguous(),
+                has_kernel=has_kernel,
+            )
+        )
 
     def record(call, operands, *rest):
         output = forward(call, operands, *rest)
-        named = Operands(*operands)
-        found.append(
-            SimpleNamespace(
-                activation=call.activation.name,
-                terms=set(given(named)) - {"input", "weight", "bias"},
-                dtypes=(named.input.dtype, output.dtype),
-                form=call.form,
-                is_channels_last=not output.is_contiguous(),
-                has_kernel=call.kernels is not None,
-            )
-        )
+        note(Operands(*operands), call.activation.name, call.form, output, call.kernels is not None)
         return output
 
-    with mock.patch.object(dispatch.Call, "forward", record):
+    def record_keeping(operands, options, form, *rest):  # which goes straight to the kernel
+        if results := keeping(operands, options, form, *rest):
+            note(operands, options[2][0], form, results[0], True)
+        return results
+
+    with (
+        mock.patch.object(dispatch.Call, "forward", record),
+        mock.patch.object(norm_ops, "_keeping_frames", record_keeping),
+    ):
         yield found
 
 

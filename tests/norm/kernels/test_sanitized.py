@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fused_groupnorm import add_group_norm, channel_rms_norm, group_norm
-from fused_groupnorm.graph.ops.norm_ops import summed
+from fused_groupnorm.graph.ops.norm_ops import norm, summed
 
 from checks import FULL, make, operands, trainable, unfused_general
 from ways import WAYS
@@ -55,6 +55,15 @@ def test_rms_norm(device, launches, layout, shape):
     tensors = operands("cpu", layout, shape=shape, add=(shape[1], 1, 1))
     compare_with_cpu(lambda **given: [channel_rms_norm(**given, pad=(1, 1))], tensors, device)
     assert len(launches) == 2
+
+
+@pytest.mark.parametrize("kind", ["group", "rms"])
+def test_kept_frames(device, launches, kind):
+    clip = torch.randn(2, 24, 3, 7, 9).contiguous(memory_format=torch.channels_last_3d)
+    options = {"kind": kind, "num_groups": 4, "eps": 1e-5, "out_dtype": clip.dtype}
+    output, _, kept = norm(input=clip.to(device), kept_frames=2, **options)
+    assert torch.equal(kept.cpu(), output.cpu()[:, :, -2:])
+    assert len(launches) == 1
 
 
 def test_sum_alone(device, launches, layout):
