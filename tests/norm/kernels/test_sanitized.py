@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fused_groupnorm import add_group_norm, channel_rms_norm, group_norm
-from fused_groupnorm.graph.ops.norm_ops import norm, summed
+from fused_groupnorm.graph.ops import norm_ops
 
 from checks import FULL, make, operands, trainable, unfused_general
 from ways import WAYS
@@ -61,15 +61,16 @@ def test_rms_norm(device, launches, layout, shape):
 def test_kept_frames(device, launches, kind):
     clip = torch.randn(2, 24, 3, 7, 9).contiguous(memory_format=torch.channels_last_3d)
     options = {"kind": kind, "num_groups": 4, "eps": 1e-5, "out_dtype": clip.dtype}
-    output, _, kept = norm(input=clip.to(device), kept_frames=2, **options)
+    output, _, kept = norm_ops.norm(input=clip.to(device), kept_frames=2, **options)
     assert torch.equal(kept.cpu(), output.cpu()[:, :, -2:])
     assert len(launches) == 1
 
 
-def test_sum_alone(device, launches, layout):
+def test_sum_alone(device, launches, layout, monkeypatch):
+    monkeypatch.setattr(norm_ops, "FEWEST_TO_SUM", 0)
     given = operands("cpu", layout, shape=(2, 24, 13, 24), add=(24, 1, 1), residual=FULL)
     tensors = [given[name] for name in ("input", "add", "residual")]
-    ours = summed(*(tensor.to(device) for tensor in tensors))
+    ours = norm_ops.summed(*(tensor.to(device) for tensor in tensors))
     torch.testing.assert_close(ours.cpu(), sum(tensors))
     assert len(launches) == 1
 
