@@ -148,6 +148,7 @@ def test_a_model_that_is_not_traced_refuses_a_limit():
 
 
 @stand_in
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="its Dynamo keeps weak references")
 def test_weights_can_be_swapped_after_strips(decoder):
     model, input, _ = decoder
     fuse(model, graph=True, memory_limit=MIB // 3)
