@@ -1,13 +1,10 @@
 """The VAE node on layers that fetch their weights. tests/comfyui has it in a real ComfyUI."""
 
 import copy
-import importlib.util
 import logging
-import sys
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -18,21 +15,20 @@ from torch import nn
 from fused_groupnorm import fuse
 from fused_groupnorm.comfyui import FusedGroupNormVAE
 from fused_groupnorm.convolution import launch, planner
+from fused_groupnorm.quirks import comfy_layers
 
+import managed_layers
 from fusing import DEVICE, error, randn, without_tf32
 from graphs import any_kernel, fresh_dynamo, fused_calls  # noqa: F401
 
 
 @pytest.fixture
 def ops(monkeypatch):
-    path = Path(__file__).parents[1] / "support" / "managed_layers.py"
-    spec = importlib.util.spec_from_file_location("comfy.ops", path)
-    ops = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(ops)
-    monkeypatch.setitem(sys.modules, "comfy.ops", ops)
+    # Not under ComfyUI's own name, since Dynamo remembers which module a name has meant.
+    monkeypatch.setattr(comfy_layers, "_FILE", managed_layers.__name__)
     with without_tf32(), torch.inference_mode():
-        yield ops
-    assert not ops.lent
+        yield managed_layers
+    assert not managed_layers.lent
 
 
 class Block(nn.Module):

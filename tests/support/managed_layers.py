@@ -1,4 +1,4 @@
-"""Layers whose weights a manager lends for one op, by ComfyUI's protocol. Load it as comfy.ops."""
+"""Layers whose weights a manager lends for one op, by ComfyUI's protocol."""
 
 import torch
 import torch.nn.functional as F
