@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from strips import pinned  # noqa: F401
+from strips import cut_into, pinned  # noqa: F401
 
 from fused_groupnorm import functional
 from fused_groupnorm.comfyui import FusedGroupNormVAE
@@ -92,6 +92,16 @@ def test_strips_come_before_comfyuis_tiles(comfy, monkeypatch):
     with mock.patch.object(sweeps.Run, "run", autospec=True, side_effect=sweeps.Run.run) as strips:
         compared(lambda vae: vae.decode(latent), stock, fused)
     assert strips.called
+
+
+def test_cogvideox_can_be_cut(comfy, monkeypatch):
+    stock = comfy_models.cogvideox_vae(comfy, (32, 32, 32, 64), 1)
+    (fused,), latent = FusedGroupNormVAE().fuse(stock), torch.randn(1, 16, 3, 3, 2)
+    monkeypatch.setattr(cutter.Cutter, "_would_run_out", lambda *_: True)
+    monkeypatch.setattr(cutter, "free_bytes", lambda _: 2**34)
+    with cut_into(5) as schedules:
+        compared(lambda vae: vae.decode(latent), stock, fused)
+    assert schedules
 
 
 def test_select_vae_device_keeps_the_fusion(comfy):

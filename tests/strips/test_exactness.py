@@ -8,6 +8,7 @@ from torch import nn
 
 from fused_groupnorm.graph.analysis.calls import name_of
 
+from architectures import VIDEO_VAES
 from fusing import randn
 from graphs import Parts, any_kernel  # noqa: F401
 
@@ -135,3 +136,10 @@ def test_vaes(name, method, pinned):  # noqa: F811
     sweeps = [step for step in schedule.steps if step.is_sweep]
     assert len(whole_ops(schedule)) <= 4 < len(sweeps), whole_ops(schedule)  # those of attention
     assert not pinned
+
+
+@pytest.mark.models
+@pytest.mark.wide
+def test_hunyuan_15_whose_mask_is_ours():
+    vae, latent = VIDEO_VAES["HunyuanVideo15"](), randn(1, 4, 2, 5, 3)
+    assert_exact_in_strips(vae, lambda m: m.decode(latent).sample, 3, limit=1e-4)
