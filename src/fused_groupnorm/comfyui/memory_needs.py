@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..fusing.traced.calls_in_memory import COPIES_OF_RESULT
 from ..graph.strips.examples import bytes_in
 
 _VIDEO = 5  # dimensions
 _MARGIN = 1.25  # for the gaps between the allocator's blocks
-_COPIES_OF_RESULT = 2  # a video's chunks, and what is joined of them
 
 
 class _Sample(NamedTuple):
@@ -29,7 +29,7 @@ _samples = weakref.WeakKeyDictionary[nn.Module, dict[str, list[_Sample]]]()
 
 
 def learn(module: nn.Module, method: str, input: Tensor, graph_bytes: int, result: Any) -> None:
-    need = _MARGIN * (graph_bytes + _COPIES_OF_RESULT * bytes_in(result)) / len(input)
+    need = _MARGIN * (graph_bytes + COPIES_OF_RESULT * bytes_in(result)) / len(input)
     known = _samples.setdefault(module, {}).setdefault(method, [])
     known.append(_Sample(input.shape, input.dtype, need))
 

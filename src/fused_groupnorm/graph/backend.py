@@ -49,8 +49,8 @@ def fused_groupnorm_inductor(
     options: dict[str, Any] | None = None,
 ) -> Compiled:
     """Rewrites the graph, and hands it to Inductor."""
-    permissions = Permissions(may_change_dropout=True)  # Inductor draws other masks anyway
-    permissions = permissions._replace(runs_eagerly=False)
+    # Inductor draws other masks anyway.
+    permissions = Permissions(may_change_dropout=True, runs_eagerly=False)
     shapes = Shapes(module)
     Kernels(_rewrite(module, permissions)[1], shapes).compile_as_traced()
     repairs.python_of(module)
@@ -80,13 +80,14 @@ def for_python(
 ) -> tuple[Compiled, list[Outcome]]:
     shapes = Shapes(module)
     results, programs = _rewrite(module, permissions)
-    original = programs[-1].original or _copy_of(module.graph)  # a graph with no norm is cut too
+    # A graph with no norm is cut too.
+    original = (programs[-1].original or _copy_of(module.graph)) if watcher else None
     for graph in repairs.graph_modules(module):
         repairs.restore_checkpoints(graph)
     for edit in last_edits:
         edit(module)
     forward = Kernels(programs, shapes).ahead_of(repairs.python_of(module))
-    if watcher is None or not cutter.computed_values(module):
+    if not (watcher and original and cutter.computed_values(module)):
         return forward, results
     planner = Planner(module, original, permissions, watcher.edit_for_strips)
     strips = cutter.Cutter(module, shapes, planner)

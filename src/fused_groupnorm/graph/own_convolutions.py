@@ -9,8 +9,10 @@ from ..convolution.variant import OPERAND_DTYPES
 from . import targets
 from .analysis.calls import arguments_of, input_of, is_everywhere, name_of
 from .analysis.dtypes import HALF_DTYPES
+from .analysis.norm_call import NormCall
 from .analysis.values import known, value_of
 from .ops import conv_ops
+from .ops.routes import Geometry
 
 NAMES = "conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"
 
@@ -21,6 +23,10 @@ class OwnConvolution(NamedTuple):
     bias: Node | None
     upsamples: bool
     padding: tuple[int, int, int]  # the zeros in time, height and width
+
+    def geometry(self, norm_before: bool, norm_after: bool) -> Geometry:
+        outputs, _, *taps = known(self.weight).shape
+        return outputs, (1, *taps)[-3], self.upsamples, self.padding, (norm_before, norm_after)
 
 
 def own_convolution(node: Node) -> OwnConvolution | None:
@@ -53,6 +59,16 @@ def is_operand(node: Any) -> bool:
     value = value_of(node)
     return node is None or bool(
         value and value.dtype in OPERAND_DTYPES and targets.is_target(value.device)
+    )
+
+
+def takes_terms_of(call: NormCall) -> bool:
+    """Whether the kernel can read the norm's weight, bias, scale and shift, and give its dtype."""
+    input, terms = known(call.input), (call.scale, call.factor, call.shift)
+    return (
+        call.out_dtype == input.dtype
+        and all(map(is_operand, (call.weight, call.bias, *terms)))
+        and all(known(term).is_per_channel(input) for term in terms if term)
     )
 
 

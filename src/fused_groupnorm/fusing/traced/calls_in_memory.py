@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from ... import compat, quirks
 from ...graph.outcomes import Outcome
+from ...graph.strips.examples import bytes_in
 from . import running
 
-_COPIES_OF_RESULT = 2  # the parts, and what is joined of them
+COPIES_OF_RESULT = 2  # the parts, and what is joined of them
 
 
 @dataclass
@@ -52,8 +53,8 @@ def counted(module: nn.Module, arguments: Any, run: Any) -> Any:
             result = run()
         finally:
             account.depth -= 1
-        for tensor in () if account.depth else compat.tensors_in([result])[:1]:
-            account.returned_bytes += tensor.numel() * tensor.itemsize
+        if not account.depth:
+            account.returned_bytes += bytes_in(compat.tensors_in([result])[:1])
         return result
 
 
@@ -69,7 +70,7 @@ class Caller:
         account = _account.get() or _Account(set())
         sizes = {compat.storage_identity(x): x.untyped_storage().nbytes() for x in inputs}
         own = sum(size for storage, size in sizes.items() if storage not in account.given)
-        return own + _COPIES_OF_RESULT * account.returned_bytes
+        return own + COPIES_OF_RESULT * account.returned_bytes
 
     def evictable_bytes(self, device: torch.device) -> int:
         return quirks.evictable_bytes(device)

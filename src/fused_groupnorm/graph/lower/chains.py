@@ -20,8 +20,7 @@ from ..analysis.norm_call import NormCall
 from ..analysis.sums import embedding_of, is_residual_sum, sides_of
 from ..analysis.values import known, value_of
 from ..ops import chained_ops, copies
-from ..ops.routes import Geometry
-from ..own_convolutions import NAMES, is_operand, own_convolution
+from ..own_convolutions import NAMES, is_operand, own_convolution, takes_terms_of
 from ..program import Program, readers
 from .kept_frames import result_of
 
@@ -46,9 +45,8 @@ def _take(program: Program, conv: Node) -> bool:
     folded: Any = conv.args[1] if own.upsamples else None
     if folded and not program.memory.can_move_read([own.weight], folded, conv):
         return False
-    outputs, _, *taps = known(own.weight).shape
     norms = bool(_norm_of(own.input)), any(name_of(user) in (NORM, SUM) for user in conv.users)
-    geometry: Geometry = outputs, (1, *taps)[-3], own.upsamples, own.padding, norms
+    geometry = own.geometry(*norms)
     program.retarget(conv, chained_ops.convolution, own.input, own.weight, own.bias, geometry)
     if folded:
         program.remove(folded)
@@ -190,14 +188,9 @@ def _terms_of(user: Node, conv: Node) -> dict[str, Any] | None:
 def _has_small_terms(norm: Node) -> bool:
     """Whether a convolution could apply the norm."""
     call = NormCall.of(norm)
-    input, terms = known(call.input), (call.scale, call.factor, call.shift)
-    adds_unrounded = call.add and known(call.add).dtype != input.dtype and not call.residual
-    return (
-        call.out_dtype == input.dtype
-        and all(map(is_operand, (call.weight, call.bias, *terms)))
-        and all(known(term).is_per_channel(input) for term in terms if term)
-        and not (call.kept_frames if call.kind == GROUP else adds_unrounded)
-    )
+    has_other_dtype = call.add and known(call.add).dtype != known(call.input).dtype
+    adds_unrounded = has_other_dtype and not call.residual
+    return takes_terms_of(call) and not (call.kept_frames if call.kind == GROUP else adds_unrounded)
 
 
 def _chain(norm: Node, **options: Any) -> None:

@@ -20,7 +20,7 @@ from ..analysis.values import known
 from ..ops import routes
 from ..ops.chained_ops import group_norm_of
 from ..ops.routes import Route
-from ..own_convolutions import OwnConvolution, is_operand, own_convolution
+from ..own_convolutions import OwnConvolution, own_convolution, takes_terms_of
 from ..program import only_reader
 from .examples import Examples
 from .locality import Local, Window, is_group_norm
@@ -84,8 +84,7 @@ def fused_forms(
         own = own_convolution(conv) if name_of(conv).startswith("conv") else None
         if own is None or form.dim != examples[conv].dim() - 2:
             continue
-        input, weight = examples[own.input], examples[own.weight]
-        geometry = len(weight), (1, *weight.shape[2:])[-3], own.upsamples, own.padding, (True, True)
+        input, geometry = examples[own.input], own.geometry(True, True)
         if (layer := routes.layer_for(input.shape, input.device, geometry)) is None:
             continue
         norm = (
@@ -117,13 +116,7 @@ def _may_load(norm: Node, conv: Node, layer: Layer, local: dict[Node, Local]) ->
     ):
         return False
     call = NormCall.of(norm)
-    input, terms = known(call.input), (call.scale, call.factor, call.shift)
-    has_small_terms = (
-        call.out_dtype == input.dtype
-        and all(map(is_operand, (call.weight, call.bias, *terms)))
-        and all(known(term).is_per_channel(input) for term in terms if term)
-    )
-    options = False, has_small_terms, True, input.device
+    options = False, takes_terms_of(call), True, known(call.input).device
     return routes.route_of_norm(call.kind, layer, layer, *options) is Route.ON_LOAD
 
 
