@@ -143,12 +143,19 @@ _DDPM = maker(
 )
 _SEGRESNET = maker("monai.networks.nets.SegResNet", init_filters=32, in_channels=4, out_channels=3)
 _NNUNET = maker("monai.networks.nets.DynUNet", 3, 1, 3, [3] * 6, [1, *[2] * 5], [2] * 5)
+_MONAI_UNET = maker(
+    "monai.networks.nets.UNet", 3, 1, 3, (32, 64, 128, 256), (2, 2, 2), num_res_units=2
+)
 
 _mixed_training = functools.partial(Workload, trains=True, has_float32_weights=True)
 
 
 def _decoder(family: str, latent: tuple[int, ...], **options: bool) -> Workload:
     return Workload(maker(f"diffusers.AutoencoderKL{family}", part="decoder"), (latent,), **options)
+
+
+def _whole(family: str, latent: tuple[int, ...]) -> Workload:
+    return Workload(maker(f"diffusers.Autoencoder{family}"), (latent,), "decode")
 
 
 def _chunked(family: str, latent: tuple[int, ...]) -> Workload:
@@ -165,6 +172,10 @@ WORKLOADS = {
     "qwen-image-vae": _chunked("QwenImage", (1, 16, 1, 128, 128)),
     "hunyuan15-vae": _decoder("HunyuanVideo15", (1, 32, 5, 16, 16), breaks_graph=True),
     "ltx-vae": _decoder("LTXVideo", (1, 128, 7, 16, 24)),
+    "ltx2-vae": _whole("KLLTX2Video", (1, 128, 5, 16, 24)),
+    "mochi-vae": _whole("KLMochi", (1, 12, 3, 30, 52)),
+    "cosmos-vae": _whole("KLCosmos", (1, 16, 3, 44, 80)),
+    "dc-ae": _whole("DC", (1, 32, 32, 32)),
     "sd15-b8": Workload(_SD15, _SD15_INPUTS),
     "sdxl-b2": Workload(
         sdxl_unet,
@@ -175,6 +186,7 @@ WORKLOADS = {
     "ddpm-256-train": _mixed_training(_DDPM, ((8, 3, 256, 256), [500] * 8)),
     "segresnet-train": _mixed_training(_SEGRESNET, ((1, 4, 160, 160, 128),)),
     "nnunet-train": _mixed_training(_NNUNET, ((2, 1, 128, 128, 128),)),
+    "monai-unet-train": _mixed_training(_MONAI_UNET, ((4, 1, 128, 128, 128),)),
     "resnet50gn-train": _mixed_training(
         maker("timm.create_model", "resnet50_gn"), ((128, 3, 224, 224),)
     ),
