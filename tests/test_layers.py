@@ -27,6 +27,7 @@ LAYERS = [
         "norm.sharding",
         "norm.execution",
         "norm.launching",
+        "strided",
         "norm.planner",
         "norm.reference",
     ),

@@ -65,7 +65,8 @@ def group_norm(
         weight: ``[C]``, of the input's dtype, or float32 for 16-bit input.
         bias: Likewise.
         eps: Added to the variance.
-        activation: None, "silu", "relu", "relu6", "leaky_relu", "gelu", "gelu_tanh" or "mish".
+        activation: None, "silu", "relu", "relu6", "leaky_relu", "elu", "gelu", "gelu_tanh" or
+            "mish".
         negative_slope: The slope of "leaky_relu" below zero.
         add: Broadcasts against the input, and has any float dtype. The kernel applies it if it has
             the input's shape, or varies by sample and channel only, as ``[N, C, 1, 1]`` does.
@@ -80,7 +81,7 @@ def group_norm(
     Returns:
         A tensor that is channels-last if the input is, otherwise contiguous.
     """
-    operands = input, weight, bias, add, scale, shift, None, None
+    operands = input, weight, bias, add, scale, shift, None, None, None
     asked = activation, negative_slope
     if pad is not None or pad_mode != "constant":
         options = num_groups, eps, asked, out_dtype, pad, pad_mode, process_group

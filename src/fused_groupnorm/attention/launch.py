@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from ..jit import devices
+from ..jit.elements import ELEMENTS
 from ..jit.kernel import KernelLaunch
 from ..jit.library import ENTRY_POINT, Library, ParameterBuffer
 from ..jit.limits import WARP_SIZE
 from ..jit.structs import FLOAT, READ, U32, WRITTEN, Struct
-
-ELEMENTS = {torch.float16: "Half", torch.bfloat16: "BFloat16"}
 
 _THREADS = 512
 _TABLE_BYTES = 2 * 4 * _THREADS // WARP_SIZE  # two floats for each warp

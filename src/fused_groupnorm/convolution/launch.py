@@ -17,10 +17,10 @@ from ..norm.spec.layout import CHANNELS_LAST
 from . import variant
 from .layer import FEW_OUTPUTS, SIDE, Axis, Layer
 from .operands import Load, Results, Store
-from .plan import BLOCK_THREADS, Fusion, Plan
+from .plan import BLOCK_THREADS, SLICE_CHANNELS, VECTOR_BYTES, Fusion, Plan
 from .variant import OPERAND_DTYPES, PREPARING_THREADS
 
-_VECTOR_BYTES, _SLICE_CHANNELS, _FLOAT_BYTES = 16, 8, 4
+_FLOAT_BYTES = 4
 _NUMBERS_IN_MOMENTS, _COEFFICIENTS, _BYTES_FOR_A_WARPS_SUMS = 4, 3, 24
 _SMALLEST_FLOAT = 2.0**-126
 _LAUNCHERS_REMEMBERED = 1024
@@ -56,7 +56,7 @@ def fusion_of(load: Load, store: Store) -> Fusion:
 def launches(plan: Plan, dtype: torch.dtype, groups: int = 0) -> tuple[KernelLaunch, KernelLaunch]:
     """The preparation and the convolution."""
     blocks = plan.layer.samples * groups + _term_blocks(plan)
-    blocks += -(-_packed_elements(plan) // (_SLICE_CHANNELS * PREPARING_THREADS))
+    blocks += -(-_packed_elements(plan) // (SLICE_CHANNELS * PREPARING_THREADS))
     table_bytes = PREPARING_THREADS // WARP_SIZE * _BYTES_FOR_A_WARPS_SUMS
     preparation = variant.PreparationVariant(dtype), blocks, PREPARING_THREADS, table_bytes
     kernel = variant.ConvolutionVariant(dtype, plan.tiling)
@@ -219,7 +219,7 @@ def _sizes(plan: Plan, groups: int, moment_rows: int) -> bytes:
 def is_dense(tensor: Any) -> bool:
     """Whether it is channels-last and aligned, as the kernel's residual and results are."""
     is_in_order = tensor.is_contiguous(memory_format=CHANNELS_LAST[tensor.dim()])
-    return bool(is_in_order and tensor.data_ptr() % _VECTOR_BYTES == 0 and not tensor.is_neg())
+    return bool(is_in_order and tensor.data_ptr() % VECTOR_BYTES == 0 and not tensor.is_neg())
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -231,8 +231,8 @@ def _with_dense_frames(tensor: Tensor) -> Tensor:
     shape, strides = tensor.shape, tensor.stride()
     fits = (
         (strides[1], strides[-1], strides[-2]) == (1, shape[1], shape[-1] * shape[1])
-        and (strides[0] | strides[2]) % _SLICE_CHANNELS == 0
-        and tensor.data_ptr() % _VECTOR_BYTES == 0
+        and (strides[0] | strides[2]) % SLICE_CHANNELS == 0
+        and tensor.data_ptr() % VECTOR_BYTES == 0
         and not tensor.is_neg()
     )
     return tensor if fits else _dense(tensor)

@@ -13,6 +13,7 @@ from ..jit.limits import WARP_SIZE
 from .layer import CHUNK_CHANNELS, FEW_OUTPUTS, Layer
 
 TILE_HEIGHT = 16
+SLICE_CHANNELS, VECTOR_BYTES = 8, 16
 BLOCK_THREADS = 512
 EVEN_REGISTERS = 128  # of each thread, at launch
 MULTIPLYING_WARPS = 8
@@ -21,8 +22,8 @@ INPUT_SLOTS = 4  # two that are being copied, one that is normalised, and one th
 
 _HELPING_WARPS = 7  # they load or store. One more streams the weights
 _SHARED_BYTES = 227 * 1024  # that a block can have on sm_90
-_SLICE_CHANNELS, _VECTOR_BYTES, _BARRIER_BYTES = 8, 16, 8
-_CHUNK_SLICES = CHUNK_CHANNELS // _SLICE_CHANNELS
+_BARRIER_BYTES = 8
+_CHUNK_SLICES = CHUNK_CHANNELS // SLICE_CHANNELS
 _MOST_WEIGHT_SLOTS = 6
 _REGISTERS_BESIDE_SUMS, _REGISTERS_TO_COPY, _REGISTERS_TO_NORMALISE = 32, 64, 80
 
@@ -67,7 +68,7 @@ class Tiling(NamedTuple):
     @property
     def lanes_per_pixel(self) -> int:
         """Of a storing warp. A power of two, so that they can add up by shuffles."""
-        return 1 << (self.outputs // _SLICE_CHANNELS - 1).bit_length()
+        return 1 << (self.outputs // SLICE_CHANNELS - 1).bit_length()
 
     @property
     def multiplying_registers(self) -> int:
@@ -96,9 +97,9 @@ class Tiling(NamedTuple):
     def _bytes_with(self, weight_slots: int) -> int:
         inputs = INPUT_SLOTS * -(-self.halo_pixels // 8) * 8 * _CHUNK_SLICES
         weights = weight_slots * (2 if self.upsamples else 3) * _CHUNK_SLICES * self.outputs
-        results = TILE_HEIGHT * self.width * (self.outputs // _SLICE_CHANNELS + 1)
+        results = TILE_HEIGHT * self.width * (self.outputs // SLICE_CHANNELS + 1)
         barriers = 2 * (INPUT_SLOTS + weight_slots + 1)
-        return (inputs + weights + results) * _VECTOR_BYTES + barriers * _BARRIER_BYTES
+        return (inputs + weights + results) * VECTOR_BYTES + barriers * _BARRIER_BYTES
 
 
 class Plan(NamedTuple):

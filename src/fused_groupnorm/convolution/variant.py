@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..jit.elements import ELEMENTS
 from ..jit.library import ENTRY_POINT, Library
 from ..jit.structs import DOUBLE, FLOAT, I64, READ, U32, WRITTEN, Struct
 from ..norm.spec.activations import DEFINITIONS
@@ -21,7 +22,6 @@ from .plan import (
 
 CAPABILITY = 90
 PREPARING_THREADS = 256
-ELEMENTS = {torch.float16: "Half", torch.bfloat16: "BFloat16"}
 OPERAND_DTYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
 
 # ``start`` is the input's index at the first padded place, in two's complement.

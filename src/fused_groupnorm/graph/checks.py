@@ -31,13 +31,19 @@ def norms_fit_their_formula(program: Program) -> None:
     for norm in program.norms():
         call = NormCall.of(norm)
         input = known(call.input)
-        terms = [term for term in (call.add, call.scale, call.factor, call.shift) if term]
+        terms = [
+            term for term in (call.add, call.scale, call.factor, call.shift, call.slope) if term
+        ]
         faults = {
             "both a scale and a factor": call.scale and call.factor,
-            "a term that only GroupNorm takes": call.kind != GROUP and set(terms) - {call.add},
+            "a term that only GroupNorm takes": call.kind != GROUP
+            and set(terms) - {call.add, call.shift},
+            "a slope beside a scale or shift": call.slope and set(terms) - {call.add, call.slope},
             "a residual of another shape": call.residual
             and known(call.residual).shape != input.shape,
-            "a term that does not broadcast": not all(known(t).broadcasts_to(input) for t in terms),
+            "a term that does not broadcast": not (
+                call.term_upsampling or all(known(t).broadcasts_to(input) for t in terms)
+            ),
             "a result of another shape": not call.pad and known(norm).shape != input.shape,
             "another dtype than it says": known(norm).dtype != call.out_dtype,
         }

@@ -66,7 +66,7 @@ class Convolutions:
 def _verdict(program: Program, norm: Node) -> tuple[str, str]:
     if name_of(norm) != NORM:
         return "skipped", why_skipped(norm) or "its graph could not be rewritten"
-    activation = NormCall.of(norm).activation
+    activation = "prelu" if NormCall.of(norm).slope else NormCall.of(norm).activation
     left_out = program.left_out[norm]
     parts = [str(activation)] if activation else []
     if not activation and not any("activation" in what for what in left_out):

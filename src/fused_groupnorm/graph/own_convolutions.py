@@ -67,6 +67,7 @@ def takes_terms_of(call: NormCall) -> bool:
     input, terms = known(call.input), (call.scale, call.factor, call.shift)
     return (
         call.out_dtype == input.dtype
+        and not (call.slope or call.term_upsampling)
         and all(map(is_operand, (call.weight, call.bias, *terms)))
         and all(known(term).is_per_channel(input) for term in terms if term)
     )

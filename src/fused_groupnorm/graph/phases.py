@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from . import checks
-from .absorb import biases, casts, epilogues, padding, residuals, upsampling
+from .absorb import biases, casts, chunks, coarse_terms, epilogues, padding, residuals, upsampling
 from .clean import frames, in_place, no_ops, seen_tensors, sizes, transposes
 from .find import group_norms, rms_norms
 from .lay_out import conversion, shuffles
@@ -18,6 +18,7 @@ from .lower import (
     chains,
     convolutions,
     embeddings,
+    joins,
     kept_frames,
     leftover_sums,
     merged_sums,
@@ -43,6 +44,7 @@ CLEAN = Phase(
         no_ops.drop_identities,
         no_ops.hoist_size_queries,
         frames.pad_for_joined_zeros,
+        frames.pad_for_repeated_frames,
         seen_tensors.mark_seen_tensors,  # once each tensor has its final readers
         no_ops.drop_unused_slices,
         no_ops.split_into_slices,
@@ -68,6 +70,10 @@ ABSORB = Phase(
         no_ops.drop_idle_contiguous,
         casts.read_before_widening,
         epilogues.absorb_epilogues,
+        chunks.join_chunked_norms,
+        epilogues.absorb_slopes,
+        epilogues.explain_missing_activations,
+        coarse_terms.keep_terms_coarse,
         padding.pad_in_convolutions,  # which is free, so the norm gets only what is left
         padding.skip_zero_frames,
         padding.find_single_frames,
@@ -98,12 +104,15 @@ LOWER = Phase(
         convolutions.fork_for_autocast,
         convolutions.multiply_pointwise,
         merged_sums.merge_sums,
+        joins.sum_into_joins,
+        joins.add_gradients_in_norms,
         leftover_sums.add_in_one_pass,  # those that no norm has taken
         embeddings.project_embeddings_together,  # once each norm has its final term
         kept_frames.keep_frames_in_norms,
         chains.chain_convolutions,  # once all that they can take is one norm or one sum
         convolutions.choose_folding_in_each_call,
         convolutions.convolve_frames_as_images,
+        convolutions.lay_out_large_weights,
         attention.multiply_wide_attention,
     ],
     [checks.norms_fit_their_formula, checks.only_tested_ops_see_other_layouts],
@@ -138,6 +147,7 @@ FOR_STRIPS = (
         [
             no_ops.drop_idle_contiguous,
             epilogues.absorb_epilogues,
+            chunks.join_chunked_norms,
             padding.pad_in_convolutions,
             padding.skip_zero_frames,
             upsampling.fold_upsampling,

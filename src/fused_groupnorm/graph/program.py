@@ -48,6 +48,7 @@ class Program:
         self.channels_last: set[Node] = set()
         self.mends_weight_gradient: set[Node] = set()  # convolutions, once they are lowered
         self.single_frames: set[Node] = set()  # convolutions of one frame, with one tap in time
+        self.joined_frames: set[Node] = set()  # pads that the model spells with ``cat``
         self.interiors: set[Node] = set()  # the part of a norm's padded result that is its own
         self.summing_norms: set[Node] = set()  # will take the residual sum that they read
         self.absorbed: dict[Node, list[str]] = {}  # for each of our norms, in a report's words

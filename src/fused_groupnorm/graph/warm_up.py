@@ -19,10 +19,10 @@ from ..norm.launching import launcher
 from ..norm.launching.signature import Signature
 from ..norm.planner.problem import Problem
 from ..norm.spec.activations import Activation
-from ..norm.spec.form import NO_NORM, kernels_can_pad
+from ..norm.spec.form import kernels_can_pad
 from ..norm.spec.layout import kernels_take_terms
 from ..norm.spec.operands import Operands
-from .analysis.calls import NORM, SUM, name_of
+from .analysis.calls import NORM, name_of
 from .analysis.norm_call import NormCall
 from .analysis.values import known, value_of
 from .foresight import Foresight, Resize, Shape, traced_number
@@ -82,7 +82,7 @@ class Kernels:
             (node, node in program.channels_last)
             for program in programs
             for node in program.graph.nodes
-            if (name_of(node) in (NORM, SUM) or node.target in _OTHERS_WITH_KERNELS)
+            if (name_of(node) == NORM or node.target in _OTHERS_WITH_KERNELS)
             and devices.is_usable(known(node).device)
         ]
 
@@ -133,11 +133,7 @@ def _problems(
     norm: Node, is_channels_last: bool, resize: Resize, foresight: Foresight
 ) -> list[Problem]:
     options: dict[str, Any] = dict(map_arg(norm.kwargs, traced_number))
-    if name_of(norm) == SUM:
-        if foresight.is_given_sum(norm) or not options["add"]:
-            return []
-        options |= {"kind": NO_NORM, "num_groups": 1, "eps": 0.0, "out_dtype": known(norm).dtype}
-    elif foresight.route(norm) is not Route.ALONE:
+    if foresight.route(norm) is not Route.ALONE or "term_upsampling" in options:
         return []
     if foresight.is_given_sum(norm) and "residual" in options:
         options |= {"residual": None, "add": None}
@@ -146,8 +142,6 @@ def _problems(
     asked: Any = NormCall(**options)
     given = asked.tensors()
     tensors = {name: _stand_in(node, is_channels_last, resize) for name, node in given.items()}
-    if name_of(norm) == SUM and tensors["input"].numel() < norm_ops.FEWEST_TO_SUM:
-        return []
     front = tensors.pop("front", None)
     operands, form = norm_ops.kernel_arguments(
         Operands(**tensors), asked.kind, asked.length, asked.pad, asked.pad_mode, front
@@ -159,8 +153,17 @@ def _problems(
     groups = asked.num_groups or operands.input.shape[1]
     call = Signature(operands, groups, Activation(asked.activation), asked.out_dtype, form)
     needs = frozenset(name for name in tensors if known(given[name]).requires_grad)
-    backward = [call.backward_problem(0, needs)] if needs and known(norm).requires_grad else []
-    return [call.problem_for(0, None), *backward]
+    forward = call.problem_for(0, None)
+    if asked.returns_sum and not asked.residual:  # backward is as if it had had one
+        term = asked.summed_term and _stand_in(asked.summed_term, False, resize)
+        operands = operands._replace(residual=operands.input, add=term)
+        call = Signature(operands, groups, Activation(asked.activation), asked.out_dtype, form)
+        needs |= {"add"} if asked.summed_term else set()
+    return (
+        [forward, call.backward_problem(0, needs)]
+        if needs and known(norm).requires_grad
+        else [forward]
+    )
 
 
 def _stand_in(node: Node, is_channels_last: bool, resize: Resize) -> Tensor:

@@ -20,10 +20,21 @@ WRITTEN = Number("void*", ctypes.c_uint64)
 BYTES = Number("char*", ctypes.c_uint64)
 
 
+class Array(NamedTuple):
+    """It is given as the bytes of its first elements. The others are zeros."""
+
+    element: "Number | Struct"
+    length: int
+
+    @property
+    def c_type(self) -> Any:
+        return self.element.c_type * self.length
+
+
 class Struct:
     """A C++ struct that Python can pack. ctypes lays out its fields by the same rules as NVRTC."""
 
-    def __init__(self, name: str, /, **fields: "Number | Struct") -> None:
+    def __init__(self, name: str, /, **fields: "Number | Struct | Array") -> None:
         self.name, self.fields = name, fields
         layout = [(field, kind.c_type) for field, kind in fields.items()]
         self.c_type: Any = type(name, (ctypes.Structure,), {"_fields_": layout})
@@ -45,11 +56,17 @@ class Struct:
 
     def with_members(self) -> list["Struct"]:
         """The structs in this one and then itself, in an order in which C++ can declare them."""
-        members = (kind for kind in self.fields.values() if isinstance(kind, Struct))
+        kinds = (kind.element if isinstance(kind, Array) else kind for kind in self.fields.values())
+        members = (kind for kind in kinds if isinstance(kind, Struct))
         return [*dict.fromkeys(each for member in members for each in member.with_members()), self]
 
     def source(self) -> str:
-        members = "".join(f"  {kind.name} {field};\n" for field, kind in self.fields.items())
+        members = "".join(
+            f"  {kind.element.name} {field}[{kind.length}];\n"
+            if isinstance(kind, Array)
+            else f"  {kind.name} {field};\n"
+            for field, kind in self.fields.items()
+        )
         size_check = f"static_assert(sizeof({self.name}) == {self.size});\n"
         return f"struct {self.name} {{\n{members}}};\n{size_check}"
 
@@ -60,7 +77,7 @@ class Struct:
         format, end = "", 0
         for name in names:
             kind = self.fields[name]
-            code = f"{kind.size}s" if isinstance(kind, Struct) else _CODES[kind.c_type]
+            code = _CODES.get(kind.c_type) or f"{ctypes.sizeof(kind.c_type)}s"
             offset = getattr(self.c_type, name).offset
             format += f"{offset - end}x{code}" if offset > end else code
             end = offset + struct.calcsize(code)

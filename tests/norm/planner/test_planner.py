@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from fused_groupnorm.norm.launching.arguments import divisor, pack_geometry
+from fused_groupnorm.jit.divisor import Divisor, divisor
+from fused_groupnorm.norm.launching.arguments import pack_geometry
 from fused_groupnorm.norm.launching.launcher import kernel_launches
-from fused_groupnorm.norm.launching.parameters import Divisor
 from fused_groupnorm.norm.planner import ranking
 from fused_groupnorm.norm.planner.cost import cycles, load_of, rates_of
 from fused_groupnorm.norm.planner.plan import (

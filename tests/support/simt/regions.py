@@ -13,7 +13,7 @@ from fused_groupnorm.norm.spec.operands import FAMILIES
 def of_launch(struct, address, plan):
     """`struct` describes the parameters at `address`. The plan defines the tensors' sizes."""
     parameters = struct.c_type.from_address(address)
-    by_first_field = {"sizes": _of_preparation, "scores": _of_weights}
+    by_first_field = {"sizes": _of_preparation, "scores": _of_weights, "target": _of_strided}
     if hasattr(parameters, "tensors"):
         return _of_norm(parameters, plan)
     extents = by_first_field.get(next(iter(struct.fields)), _of_convolution)(parameters, plan)
@@ -102,3 +102,10 @@ def _of_weights(parameters, shape):
     rows, pitch = math.prod(shape[:-1]), shape[-1]
     yield parameters.scores, 4 * rows * pitch, False
     yield from ((parameters.weights, 2 * rows * pitch, True), (parameters.shares, 4 * rows, True))
+
+
+def _of_strided(parameters, signatures):
+    addresses = parameters.target, *parameters.sources
+    for place, (shape, strides, dtype, *_) in enumerate(signatures):
+        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        yield addresses[place], (last + 1) * dtype.itemsize, place == 0

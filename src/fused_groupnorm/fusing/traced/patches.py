@@ -19,7 +19,7 @@ import torch.nn.functional as F
 # A rewrite may call these where the model does not.
 CALLED_BY_REWRITES: dict[Any, str] = {
     torch: "cat stack add sub mul div addcmul sigmoid relu empty conv_transpose2d conv_transpose3d",
-    F: "linear conv2d pad interpolate silu mish relu6 hardtanh leaky_relu",
+    F: "linear conv2d pad interpolate silu mish relu6 hardtanh leaky_relu elu",
     torch.Tensor: "to clone contiguous view view_as reshape flatten permute movedim narrow copy_",
 }
 _OPS_OF_REWRITES = " ".join(CALLED_BY_REWRITES.values()).split()

@@ -8,6 +8,7 @@ from ...norm.spec.form import GROUP
 from ..analysis.calls import (
     ACTIVATIONS,
     CASTS,
+    DROPOUTS,
     RESHAPES,
     arguments_of,
     input_of,
@@ -22,7 +23,10 @@ from ..analysis.values import known, value_of
 from ..program import Program, only_reader, readers
 
 _ACTIVATION = "the activation"
-_IN_THE_KERNEL = "silu", "relu", "relu6", "leaky_relu", "gelu", "mish"
+_IN_THE_KERNEL = "silu", "relu", "relu6", "leaky_relu", "elu", "gelu", "mish"
+_OTHER_ACTIVATIONS = {"prelu", "rrelu", "glu", "softsign", "log_sigmoid", "threshold"}
+_BETWEEN = RESHAPES | CASTS | DROPOUTS | {"add", "mul", "cat", "stack", "getitem", "narrow", "pad"}
+_MOST_STEPS_BETWEEN = 6
 
 
 class _Activation(NamedTuple):
@@ -31,11 +35,36 @@ class _Activation(NamedTuple):
 
 
 def absorb_epilogues(program: Program) -> None:
-    steps = _absorb_cast, _absorb_modulation, _absorb_activation
     for norm in program.norms():
-        while any(step(program, norm) for step in steps):
-            pass
-        if not NormCall.of(norm).activation:
+        absorb_epilogues_of(program, norm)
+
+
+def absorb_epilogues_of(program: Program, norm: Node) -> None:
+    while any(
+        step(program, norm) for step in (_absorb_cast, _absorb_modulation, _absorb_activation)
+    ):
+        pass
+
+
+def absorb_slopes(program: Program) -> None:
+    """PReLU's weight is an operand, which only GroupNorm's own kernel takes."""
+    for norm in program.norms():
+        call, prelu = NormCall.of(norm), only_reader(norm)
+        weight: Any = arguments_of(prelu, "prelu").get("weight")
+        has_room = call.kind == GROUP and call.has_room_for("scale")
+        if not (prelu and has_room and value_of(weight) and weight is not norm):
+            continue
+        if not (_may_become(program, norm, prelu) and program.move_norm(norm, prelu)):
+            continue
+        ones = (1,) * (known(norm).rank - 2)
+        value = known(weight)._replace(shape=(known(weight).elements, *ones), order=None)
+        program.extend_norm(norm, slope=program.call(norm, value, "reshape", weight, -1, *ones))
+        _become(program, [norm], prelu)
+
+
+def explain_missing_activations(program: Program) -> None:
+    for norm in program.norms():
+        if not (NormCall.of(norm).activation or NormCall.of(norm).slope):
             _explain_activation(program, norm)
 
 
@@ -85,9 +114,10 @@ def _absorb_modulation(program: Program, norm: Node) -> bool:
 
 def _why_no_kernel(norm: Node, terms: dict[str, Node]) -> str:
     call = NormCall.of(norm)
-    if call.kind != GROUP:
-        return "the RMS kernel has only a weight and a bias"
     result = known(norm)
+    is_residual = terms.keys() == {"shift"} and not known(terms["shift"]).is_per_channel(result)
+    if call.kind != GROUP and not is_residual:
+        return "the RMS kernel has only a weight, a bias and a shift of full size"
     given: dict[str, Any] = {"scale": call.scale, "factor": call.factor, **terms}
     values = {name: known(term) for name, term in given.items() if term}
     full = {name for name, value in values.items() if not value.is_per_channel(result)}
@@ -178,6 +208,8 @@ def _activation_of(z: Node) -> _Activation | None:
         if not (is_number(given["min_val"], 0) and is_number(given["max_val"], 6)):
             return None
         options["activation"] = "relu6"
+    if not is_number(given.get("alpha", 1), 1):
+        return None
     if given.get("approximate") == "tanh":
         options["activation"] = "gelu_tanh"
     if "negative_slope" in given:
@@ -207,16 +239,32 @@ def _gated_activation(z: Node, first: Node, product: Node) -> _Activation | None
 def _explain_activation(program: Program, norm: Node) -> None:
     end = _reshapes_after(norm)[-1]
     users = readers(end)
-    names = [name_of(user) for user in users]
-    activations = [name for name in names if name.removesuffix("_") in ACTIVATIONS]
+    activation = next(filter(_is_activation, users), None)
+    name = name_of(activation)
     if _activation_of(end):
         why = "the grad mode, autocast or other state may change between the two"
-    elif activations and (len(users) > 1 or activations[0][:-1] in _IN_THE_KERNEL):
+    elif activation and (len(users) > 1 or name[:-1] in _IN_THE_KERNEL):
         why = "the norm's result is also used elsewhere"
-    elif activations:
-        why = f"the kernel has no {activations[0].removesuffix('_')}"
-    elif any(user.op == "output" for user in users):
-        why = "the graph ends after the norm"
+    elif name in (*_IN_THE_KERNEL, "prelu"):
+        why = f"the kernel has no {name} with these options, or after this norm"
+    elif activation:
+        why = f"the kernel has no {name.removesuffix('_')}"
+    elif between := next(filter(_leads_to_activation, users), None):
+        why = f"{name_of(between).removesuffix('_')} comes between the two"
     else:
+        if any(user.op == "output" for user in users):
+            program.note_left_out(norm, "any activation", "the graph ends after the norm")
         return
-    program.note_left_out(norm, _ACTIVATION if activations else "any activation", why)
+    program.note_left_out(norm, _ACTIVATION, why)
+
+
+def _is_activation(node: Node) -> bool:
+    return name_of(node).removesuffix("_") in ACTIVATIONS | _OTHER_ACTIVATIONS
+
+
+def _leads_to_activation(node: Node, steps: int = _MOST_STEPS_BETWEEN) -> bool:
+    return (
+        steps > 0
+        and name_of(node).removesuffix("_") in _BETWEEN
+        and any(_is_activation(u) or _leads_to_activation(u, steps - 1) for u in readers(node))
+    )

@@ -100,7 +100,7 @@ def pad_in_norms(program: Program) -> None:
     """Has a norm write straight into the padded or joined tensor that is made of its result."""
     for norm in program.norms():
         for user in readers(norm):
-            if _take_repeated_frames(program, norm, user) or _take_padding(program, norm, user):
+            if _take_padding(program, norm, user):
                 break
 
 
@@ -170,43 +170,6 @@ def _take_padding(program: Program, norm: Node, user: Node) -> bool:
     _copy_lasting_views(program, norm, others)
     program.note_absorbed(norm, _FRONT if front else _PADDING)
     return True
-
-
-def _take_repeated_frames(program: Program, norm: Node, user: Node) -> bool:
-    """``cat([x[:, :, :1], x[:, :, :1], x])``, and likewise behind, is replicate padding."""
-    parts = _joined_frames(user)
-    if parts.count(norm) != 1 or not _may_enlarge(program, norm, user):
-        return False
-    place = parts.index(norm)
-    before = [_copies_of_frame(part, norm, slice(1)) for part in parts[:place]]
-    after = [_copies_of_frame(part, norm, slice(-1, None)) for part in parts[place + 1 :]]
-    if not all(before + after):
-        return False
-    edges = {node for part in parts if part is not norm for node in (part, input_of(part))} - {norm}
-    is_only_use = all(set(node.users) <= edges | {user} for node in (norm, *edges))
-    if not (is_only_use and all(map(program.memory.is_private, edges))):
-        return False
-    pad = (0, 0) * (known(norm).rank - _FRAMES - 1) + (sum(before), sum(after))
-    _enlarge(program, norm, user, {"pad": pad, "pad_mode": "replicate"})
-    program.note_absorbed(norm, _PADDING)
-    return True
-
-
-def _copies_of_frame(part: Any, norm: Node, frame: slice) -> int:
-    """How many copies of this frame of the norm the part is. Zero if it is anything else."""
-    count = 1
-    if name_of(part) == "repeat" and not part.kwargs:
-        part, *repeats = part.args
-        repeats = list(repeats[0]) if isinstance(repeats[0], tuple | list) else repeats
-        count = repeats.pop(_FRAMES) if len(repeats) == known(norm).rank else 0
-        if type(count) is not int or not all(is_number(other, 1) for other in repeats):
-            return 0
-    if name_of(part) != "getitem" or part.args[0] is not norm or type(part.args[1]) is not tuple:
-        return 0
-    index = list(part.args[1])
-    picked = index.pop(_FRAMES) if len(index) > _FRAMES else None
-    picked = slice(1) if picked == slice(0, 1) else picked
-    return count if picked == frame and all(other == slice(None) for other in index) else 0
 
 
 def _may_enlarge(program: Program, norm: Node, result: Node) -> bool:

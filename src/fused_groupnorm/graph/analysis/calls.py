@@ -15,8 +15,10 @@ from ..ops import (
     attention_ops,
     autograd_ops,
     chained_ops,
+    coarse_terms,
     conv_ops,
     copies,
+    joins,
     norm_ops,
     parameter_ops,
 )
@@ -54,6 +56,7 @@ ELEMENTWISE = ACTIVATIONS | _names(
 POOLS = _names(
     "avg_pool2d avg_pool3d max_pool2d max_pool3d adaptive_avg_pool2d adaptive_avg_pool3d"
 )
+SHUFFLES = _names("pixel_shuffle pixel_unshuffle")
 # These keep every element once, and only give it another index or address.
 RESHAPES = _names(
     "view reshape view_as reshape_as flatten unflatten squeeze unsqueeze permute transpose movedim "
@@ -90,6 +93,9 @@ _OPERATORS: dict[Any, str] = {
     chained_ops.summed: SUM,
     chained_ops.result_of: "our_view",
     attention_ops.wide_attention: "our_attention",
+    joins.joined_sums: COPY,
+    conv_ops.laid_out_weight: REORDER,
+    coarse_terms.frames_resampled: SMALL_OP,
     autograd_ops.forked: "our_fork",
     conv_ops.expanded_bias: "our_view",
     parameter_ops.with_own_gradient: PREPARED,
@@ -97,7 +103,8 @@ _OPERATORS: dict[Any, str] = {
         (conv_ops.convolved_term, conv_ops.upsampling_weight, parameter_ops.projections), SMALL_OP
     ),
     **dict.fromkeys((copies.cloned, copies.joined, copies.stacked, copies.padded), COPY),
-    **dict.fromkeys((copies.upsampled, copies.repeated_channels, copies.shuffled), COPY),
+    **dict.fromkeys((copies.upsampled, copies.repeated, copies.shuffled), COPY),
+    **dict.fromkeys((copies.pixel_shuffled, copies.pixel_unshuffled), COPY),
 }
 _SYNONYMS = {
     "special_expit": "sigmoid",
@@ -128,7 +135,14 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     "cat": {"dim": 0},
     "stack": {"dim": 0},
     "unsqueeze": {"dim": None},
-    "repeat_interleave": {"repeats": None, "dim": None},
+    "repeat_interleave": {"repeats": None, "dim": None, "output_size": None},
+    "pixel_shuffle": {"upscale_factor": None},
+    "pixel_unshuffle": {"downscale_factor": None},
+    "chunk": {"chunks": None, "dim": 0},
+    "tensor_split": {"sections": None, "dim": 0},
+    "narrow": {"dim": None, "start": None, "length": None},
+    "prelu": {"weight": None},
+    "elu": {"alpha": 1.0},
     "split": {"split_size": None, "dim": 0},
     "rms_norm": {"normalized_shape": None, "weight": None, "eps": None},
     "linear": {"weight": None, "bias": None},

@@ -26,6 +26,7 @@ from .calls import (
     POOLS,
     REORDER,
     RESHAPES,
+    SHUFFLES,
     SMALL_OP,
     SNAPSHOT,
     SUM,
@@ -43,8 +44,9 @@ _ALLOCATES = (
     | {NORM, "group_norm", "instance_norm", "batch_norm", "layer_norm", "rms_norm", "normalize"}
     | {COPY, FETCH, HIDDEN, SUM, SMALL_OP, SNAPSHOT, "our_convolution"}
     | {"linear", "matmul", "bmm", "baddbmm", "scaled_dot_product_attention", "softmax"}
-    | {"our_attention"}
+    | {"our_attention", "prelu"}
     | {"cat", "stack", "clone", "repeat", "repeat_interleave", "pad", "interpolate"}
+    | SHUFFLES
     | {"mean", "sum", "var", "std"}
     | {"zeros_like", "ones_like", "empty_like", "randn_like", "rand_like", "new_zeros", "new_empty"}
 )

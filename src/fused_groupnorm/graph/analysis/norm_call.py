@@ -21,7 +21,13 @@ from ..ops.routes import Geometry
 
 # The steps on each side of the norm, from the inside out. A step's terms may come together.
 _BEFORE = (("residual", "add"),)
-_AFTER = ("scale", "factor"), ("shift",), ("activation",), ("pad", "front"), ("returns_sum",)
+_AFTER = (
+    ("scale", "factor"),
+    ("shift",),
+    ("activation", "slope"),
+    ("pad", "front"),
+    ("returns_sum",),
+)
 
 
 class NoRoomError(Exception):
@@ -45,8 +51,10 @@ class NormCall:
     scale: Node | None = None
     factor: Node | None = None  # in place of ``1 + scale``
     shift: Node | None = None
+    term_upsampling: str | None = None  # the mode that gives the factor and shift their full size
     activation: str | None = None
     negative_slope: float | Node = DEFAULT_NEGATIVE_SLOPE
+    slope: Node | None = None  # PReLU's, in place of an activation
     front: Node | None = None  # frames that are joined ahead of the result, in dimension 2
     pad: tuple[int | Node, ...] = ()
     pad_mode: str = "constant"
@@ -54,6 +62,7 @@ class NormCall:
     # The phase "lower" sets the rest. With kept frames the result is ``(y, s, the last frames)``.
     kept_frames: int = 0
     may_keep_padding: bool = False  # if the input has fewer frames than that
+    summed_term: Node | None = None  # see ``joins.joined_sums``
     reader: Geometry | None = None  # these are ``chained_ops.norm``'s
     has_small_terms: bool = True
     owns_input: bool = True

@@ -1,10 +1,12 @@
 """Brings the ways in which causal video models pad and keep frames into one form each."""
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch.fx import Node
 
 from ..analysis.axes import only_dimension
-from ..analysis.calls import arguments_of, name_of
+from ..analysis.calls import arguments_of, is_number, name_of
 from ..analysis.values import known, set_value, value_of
 from ..program import Program
 
@@ -33,6 +35,30 @@ def pad_for_joined_zeros(program: Program) -> None:
         program.remove(zeros)
 
 
+def pad_for_repeated_frames(program: Program) -> None:
+    """``cat([x[:, :, :1], x[:, :, :1], x], 2)``, and likewise behind, is replicate padding."""
+    for cat in program.nodes("cat"):
+        given, value = arguments_of(cat, "cat"), value_of(cat)
+        parts: Any = given.get("input")
+        if not (value and value.order and value.is_float and isinstance(parts, tuple | list)):
+            continue
+        if not (3 <= value.rank <= 5 and only_dimension(given["dim"], value.rank) == _FRAMES):
+            continue
+        for place, source in enumerate(parts):
+            before = [_copies_of_frame(part, source, slice(1)) for part in parts[:place]]
+            after = [_copies_of_frame(part, source, slice(-1, None)) for part in parts[place + 1 :]]
+            counts: list[Any] = before + after
+            if not counts or None in counts or not (value_of(source) and known(source).elements):
+                continue
+            if not program.memory.can_move_read(parts, source, cat):
+                break
+            amounts = *(0, 0) * (value.rank - 3), sum(counts[:place]), sum(counts[place:])
+            pad = program.call(cat, value, F.pad, source, amounts, "replicate")
+            program.replace(cat, pad)
+            program.joined_frames.add(pad)
+            break
+
+
 def copy_kept_frames(program: Program) -> None:
     """Returns a copy of the frames that are kept as a view, so that their source is private."""
     end = program.graph.output_node()
@@ -58,3 +84,21 @@ def _zero_frames(program: Program, part: Node, cat: Node) -> int:
     count = part.meta["example_value"].shape[_FRAMES]
     is_plain = value.dtype == known(cat).dtype and not value.requires_grad
     return count if type(count) is int and is_plain and program.memory.is_private(part) else 0
+
+
+def _copies_of_frame(part: Any, source: Any, frame: slice) -> int | None:
+    """How many copies of this frame of the source the part is. None if it is anything else."""
+    count: Any = 1
+    if name_of(part) == "repeat" and not part.kwargs and value_of(source):
+        part, *repeats = part.args
+        repeats = list(repeats[0]) if isinstance(repeats[0], tuple | list) else repeats
+        count = repeats.pop(_FRAMES) if len(repeats) == known(source).rank else None
+        if type(count) is not int or not all(is_number(other, 1) for other in repeats):
+            return None
+    if name_of(part) != "getitem" or part.args[0] is not source or type(part.args[1]) is not tuple:
+        return None
+    index = list(part.args[1])
+    index = index[:-1] if index and index[-1] is Ellipsis else index
+    picked = index.pop(_FRAMES) if len(index) > _FRAMES else None
+    picked = slice(1) if picked == slice(0, 1) else picked
+    return count if picked == frame and all(other == slice(None) for other in index) else None

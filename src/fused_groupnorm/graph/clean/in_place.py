@@ -21,6 +21,7 @@ _OUT_OF_PLACE: dict[str, Any] = {
     "relu6_": F.relu6,
     "hardtanh_": F.hardtanh,
     "leaky_relu_": F.leaky_relu,
+    "elu_": F.elu,
     "silu_": F.silu,
     "mish_": F.mish,
 }

@@ -99,7 +99,16 @@ def drop_copies(program: Program) -> None:
     """Removes division by 1, empty padding and the like, unless the copy's own memory matters."""
     for node in program.nodes("div", "mul", "pad", "clone"):
         source, value = _copied_by(node), value_of(node)
-        if source is None or value is None or value != value_of(source) or not value.order:
+        if source is None or value is None or not (value.order and value_of(source)):
+            continue
+        if value != known(source):
+            # Only convolutions read it, which take any strides.
+            is_alike = (
+                value == known(source)._replace(order=value.order) and not value.requires_grad
+            )
+            if is_alike and _is_only_convolved(program, node, source):
+                program.restrided.update(node.users)
+                program.bypass(node, source)
             continue
         if program.memory.is_private(node) and program.memory.is_private(source):
             program.bypass(node, source)
@@ -122,6 +131,16 @@ def drop_idle_contiguous(program: Program) -> None:
         if is_idle and NORM in names and names <= CONVOLUTIONS | {NORM, "add"}:
             program.restrided.update(users)  # in case the traced strides are not the true ones
             program.bypass(node, input_of(node))
+
+
+def _is_only_convolved(program: Program, copy: Node, source: Node) -> bool:
+    return all(
+        name_of(user) in CONVOLUTIONS | {"pad"}
+        and bool(value_of(user) and known(user).order)
+        and not known(user).requires_grad
+        and program.memory.can_move_read([source], copy, user)
+        for user in copy.users
+    )
 
 
 def _may_be_shared(program: Program, node: Node) -> bool:

@@ -13,6 +13,7 @@ from ..analysis.calls import (
     CONVOLUTIONS,
     NORM,
     POOLS,
+    SHUFFLES,
     arguments_of,
     input_of,
     is_size_query,
@@ -27,6 +28,7 @@ from .regions import activations_of, channels_last_nodes, is_channels_last_in_st
 from .tested_ops import RESULT_IS_CONTIGUOUS, takes_any_layout
 
 _COPYING_FORM = {"view": "reshape", "view_as": "reshape_as"}
+_SHUFFLES = {"pixel_shuffle": copies.pixel_shuffled, "pixel_unshuffle": copies.pixel_unshuffled}
 
 
 def choose_layouts(program: Program) -> None:
@@ -60,6 +62,9 @@ class _Layouts:
         for node in list(self._program.graph.nodes):
             if node in self._turned:
                 self._turn(node)
+            elif node in self._program.joined_frames:  # for which PyTorch's ``pad`` is slower
+                options = *arguments_of(node, "pad").values(), known(node).order
+                self._program.retarget(node, copies.padded, *options)
             changed = [input for input in node.all_input_nodes if input in self._changed]
             if node not in self._tolerant:
                 for input in () if is_size_query(node) else changed:
@@ -186,8 +191,11 @@ class _Layouts:
             if known(node).rank == 6 and dim is not None and dim >= 2:
                 self._program.retarget(node, copies.stacked, given["input"], dim)
         elif name == "repeat_interleave":
-            repeats = arguments_of(node, name)["repeats"]
-            self._program.retarget(node, copies.repeated_channels, input_of(node), repeats)
+            given = arguments_of(node, name)
+            dim = only_dimension(given["dim"], known(node).rank)
+            self._program.retarget(node, copies.repeated, given["input"], given["repeats"], dim)
+        elif name in SHUFFLES:
+            self._program.retarget(node, _SHUFFLES[name], *arguments_of(node, name).values())
         elif name == "pad" and arguments_of(node, name)["mode"] != "constant":
             source = input_of(node)
             dense = self._program.call(node, known(source), "contiguous", source)

@@ -8,6 +8,7 @@ than it causes at its edges.
 import torch
 from torch.fx import Node
 
+from ...strided import launch
 from .. import targets
 from ..analysis.calls import (
     CONVOLUTIONS,
@@ -26,8 +27,9 @@ from ..own_convolutions import own_convolution
 from ..program import Program, readers
 from .tested_ops import RESULT_IS_CONTIGUOUS, VIEWS, takes_any_layout
 
-# The cost of PyTorch's transposing copy, in units of cuDNN's. A view beside it often makes it free.
-_EDGE_COST, _EDGE_COST_AT_VIEW = 2, 1
+# The time of a copy at an edge, over that of cuDNN's for the same bytes.
+_OUR_COPY, _PYTORCHS_COPY = 1.25, 2
+_SHARE_AT_VIEW = 0.5  # a view beside it often makes it free
 _GAIN_IN_TRAINING = 1.5  # backward triples cuDNN's copies, but only doubles ours
 _PASS_THROUGH = VIEWS | {"stack"}  # they keep channels innermost, whatever their rank
 
@@ -120,8 +122,10 @@ def _region_of(start: Node, neighbours: dict[Node, set[Node]]) -> set[Node]:
 
 
 def _gain(region: set[Node]) -> float:
+    """The bytes that cuDNN no longer transposes."""
     return sum(
         (known(node).elements + known(input_of(node)).elements)
+        * known(node).dtype.itemsize
         * (_GAIN_IN_TRAINING if known(node).requires_grad else 1)
         for node in region
         if name_of(node) in CONVOLUTIONS
@@ -138,7 +142,7 @@ def _cost(program: Program, region: set[Node]) -> float:
         if not program.memory.is_private(node) and len(outside) < len(readers(node)):
             edges.append((node, readers(node)))  # it leaves the region, and comes back
     return sum(
-        known(node).elements * max(map(_edge_cost, others), default=0)
+        _copy_cost(node) * max(map(_share_copied, others), default=0)
         for node, others in edges
         if not is_channels_last_in_stock(node)
     )
@@ -155,7 +159,13 @@ def _leaves(reader: Node, region: set[Node]) -> bool:
     return reader not in region
 
 
-def _edge_cost(outside: Node) -> int:
+def _copy_cost(node: Node) -> float:
+    value = known(node)
+    is_large = value.traced_elements >= launch.FEWEST_ELEMENTS
+    return value.elements * value.dtype.itemsize * (_OUR_COPY if is_large else _PYTORCHS_COPY)
+
+
+def _share_copied(outside: Node) -> float:
     if name_of(outside) in (NORM, "mean", "sum"):
         return 0
-    return _EDGE_COST_AT_VIEW if name_of(outside) in VIEWS else _EDGE_COST
+    return _SHARE_AT_VIEW if name_of(outside) in VIEWS else 1

@@ -6,6 +6,7 @@ is not on it gets exactly stock's strides.
 
 from torch.fx import Node
 
+from ..analysis.axes import only_dimension
 from ..analysis.calls import (
     CASTS,
     CONVOLUTIONS,
@@ -14,24 +15,26 @@ from ..analysis.calls import (
     NORM,
     POOLS,
     RESHAPES,
+    SHUFFLES,
     arguments_of,
     input_of,
     is_everywhere,
-    is_number,
     name_of,
 )
-from ..analysis.values import value_of
+from ..analysis.values import known, value_of
 from ..program import Program
 
 VIEWS = (RESHAPES - {"contiguous"}) | {"getitem", "narrow"}
-RESULT_IS_CONTIGUOUS = frozenset({"linear", "layer_norm"})
+RESULT_IS_CONTIGUOUS = frozenset({"linear", "layer_norm", "repeat"})
 _ALWAYS = (
     CONVOLUTIONS
     | ELEMENTWISE
     | RESULT_IS_CONTIGUOUS
-    | {NORM, "batch_norm", "cat", "stack", "interpolate", "clone", "mean", "sum"}
+    | {NORM, "batch_norm", "prelu", "cat", "stack", "interpolate", "clone", "mean", "sum"}
 )
-_SOMETIMES = VIEWS | CASTS | DROPOUTS | POOLS | {"contiguous", "pad", "repeat_interleave"}
+_SOMETIMES = (
+    VIEWS | CASTS | DROPOUTS | POOLS | SHUFFLES | {"contiguous", "pad", "repeat_interleave"}
+)
 
 
 def is_tested(node: Node) -> bool:
@@ -57,7 +60,11 @@ def takes_any_layout(program: Program, node: Node) -> bool:
         return arguments_of(node, name).get("mode") in ("constant", "replicate", "reflect")
     if name == "repeat_interleave":
         given = arguments_of(node, name)
-        return type(given.get("repeats")) is int and is_number(given["dim"], 1)
+        dim = only_dimension(given.get("dim"), known(node).rank)
+        return type(given.get("repeats")) is int and dim is not None and known(node).rank > 1
+    if name in SHUFFLES:
+        given = arguments_of(node, name)
+        return known(node).rank == 4 and [*map(type, given.values())][1:] == [int]
     if name == "avg_pool2d":  # its CUDA backward is wrong for padded channels-last input
         return is_everywhere(arguments_of(node, name).get("padding"), 0)
     return name in _ALWAYS or name in POOLS

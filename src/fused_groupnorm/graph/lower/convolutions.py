@@ -5,10 +5,19 @@ from typing import Any
 
 import torch
 
-from ..analysis.calls import arguments_of, has_geometry, input_of, name_of
+from ...strided import launch
+from ..analysis.calls import (
+    CONVOLUTIONS,
+    arguments_of,
+    has_geometry,
+    input_of,
+    name_of,
+    set_argument,
+)
 from ..analysis.dtypes import HALF_DTYPES, dtype_read_by
 from ..analysis.values import MOST_ELEMENTS, known, value_of
 from ..ops import autograd_ops, conv_ops
+from ..ops.orders import channels_last
 from ..program import Program, readers
 
 
@@ -53,6 +62,23 @@ def convolve_frames_as_images(program: Program) -> None:
     for conv in program.nodes("conv3d"):
         if conv in program.single_frames - program.mends_weight_gradient:
             program.retarget(conv, conv_ops.frame_convolution, **arguments_of(conv, "conv3d"))
+
+
+def lay_out_large_weights(program: Program) -> None:
+    for conv in program.nodes(*CONVOLUTIONS) if program.permissions.runs_eagerly else ():
+        weight: Any = arguments_of(conv, *CONVOLUTIONS).get("weight")
+        value = value_of(weight)
+        if not (conv in program.channels_last and value) or known(conv).requires_grad:
+            continue
+        is_copied = not value.is_dense_in(channels_last(value.rank))
+        if (
+            is_copied
+            and value.elements >= launch.FEWEST_ELEMENTS
+            and value.dtype == known(conv).dtype
+        ):
+            set_argument(
+                conv, "weight", program.call(conv, value, conv_ops.laid_out_weight, weight)
+            )
 
 
 def fork_for_autocast(program: Program) -> None:

@@ -8,7 +8,7 @@ from torch.fx import Node
 from ..analysis.calls import CASTS, input_of, name_of
 from ..analysis.norm_call import NormCall
 from ..analysis.sums import RESIDUAL_SUM, TERM, embedding_of, full_side, is_residual_sum, sides_of
-from ..analysis.values import known, value_of
+from ..analysis.values import Value, known, value_of
 from ..program import Program
 
 
@@ -34,7 +34,7 @@ def merge_sums(program: Program) -> None:
             program.note_absorbed(norm, TERM)
         program.note_absorbed(norm, RESIDUAL_SUM)
         if result.users:
-            _return_sum(program, norm, result)
+            program.replace(result, return_sum(program, norm, known(result)))
         program.remove(result)
 
 
@@ -49,10 +49,11 @@ def _before_cast(program: Program, term: Node, norm: Node) -> Node:
     return term
 
 
-def _return_sum(program: Program, norm: Node, total: Node) -> None:
+def return_sum(program: Program, norm: Node, value: Value) -> Node:
+    """Has the norm return what it normalises too, and gives the node of that."""
     program.extend_norm(norm, returns_sum=True)
     place = norm.next
     output = program.call(place, known(norm), operator.getitem, norm, 0)
     norm.replace_all_uses_with(output, lambda user: user is not output)
     output.meta["example_value"] = norm.meta.pop("example_value", None)
-    program.replace(total, program.call(place, known(total), operator.getitem, norm, 1))
+    return program.call(place, value, operator.getitem, norm, 1)

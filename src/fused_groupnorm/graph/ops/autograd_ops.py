@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ... import compat
 from ...context import is_transforming, needs_autograd
+from ...strided.launch import copy
 from .orders import Order, strides_in
 
 
@@ -50,7 +51,7 @@ def _in_order(tensor: Tensor, order: Order) -> Tensor:
     strides = strides_in(order, tensor.shape)
     if tensor.permute(order).is_contiguous():
         return tensor.as_strided(tensor.shape, strides).detach()
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+    return copy(tensor.new_empty_strided(tensor.shape, strides), tensor)
 
 
 class _Reorder(torch.autograd.Function):
@@ -69,7 +70,7 @@ class _Reorder(torch.autograd.Function):
         if gradient is not None and ctx.order is not None:
             strides = strides_in(ctx.order, gradient.shape)
             if gradient.stride() != strides:  # never a view, which two leaves might both keep
-                gradient = gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)
+                gradient = copy(gradient.new_empty_strided(gradient.shape, strides), gradient)
         return gradient, None, None
 
 

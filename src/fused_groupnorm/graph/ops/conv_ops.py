@@ -10,7 +10,10 @@ from torch import Tensor
 from ... import compat
 from ...context import is_plain_eager, needs_autograd
 from ...norm.spec.dtypes import real_dtype
+from ...strided import launch
+from .autograd_ops import reordered
 from .copies import upsampled
+from .orders import channels_last
 
 # Output positions. The weight is folded in each call, since LoRA merges change it unseen.
 FEWEST_TO_FOLD = 2**15
@@ -93,6 +96,13 @@ def frame_convolution(input: Tensor, weight: Tensor, bias: Tensor | None, **opti
     return F.conv2d(input.squeeze(2), weight.squeeze(2), bias, **planar).unsqueeze(2)
 
 
+def laid_out_weight(weight: Tensor) -> Tensor:
+    """A large weight in channels-last, which the convolution's own copy would take longer to do."""
+    if weight.numel() < launch.FEWEST_ELEMENTS:
+        return weight
+    return reordered(weight, channels_last(weight.dim()))
+
+
 def convolved_term(term: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """What a per-channel term of a pointwise convolution's input adds to its result."""
     shape = term.shape[0] if term.dim() == weight.dim() else 1, *weight.shape[1:]
@@ -110,7 +120,7 @@ def upsampling_convolution(input: Tensor, weight: Tensor, bias: Tensor | None) -
     """Nearest 2x upsampling of channels-last images and a 3x3 convolution, folded if that pays."""
     if 4 * input.numel() >= FEWEST_TO_FOLD * input.shape[1]:
         return torch.conv_transpose2d(input, upsampling_weight(weight), bias, 2, 1)
-    return F.conv2d(upsampled(input, **_NEAREST_2X), weight, bias, 1, 1)
+    return F.conv2d(upsampled(input, **_NEAREST_2X), laid_out_weight(weight), bias, 1, 1)
 
 
 def expanded_bias(bias: Tensor, like: Tensor) -> Tensor:

@@ -13,22 +13,30 @@ from torch import Tensor
 from ...context import is_plain_eager, needs_autograd
 from ...norm import reference
 from ...norm.spec.form import Form
-from ...norm.spec.layout import CHANNELS_LAST
+from ...strided import launch
 from .autograd_ops import reordered
-from .orders import Order, channels_last
-
-_WORD = torch.int64
+from .borders import fill_border, interior_of
+from .orders import Order, channels_last, strides_in
 
 
 def cloned(input: Tensor, order: Order) -> Tensor:
-    dense = input.permute(order).clone(memory_format=torch.contiguous_format)
-    return dense.movedim(tuple(range(len(order))), order)
+    return _dense(input.permute(order)).movedim(tuple(range(len(order))), order)
 
 
 def joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
     order = channels_last(tensors[0].dim())
-    moved = torch.cat([tensor.permute(order) for tensor in tensors], order.index(dim))
-    return reordered(moved.movedim(-1, 1), order)
+    moved, place = [tensor.permute(order) for tensor in tensors], order.index(dim)
+    # PyTorch's is as fast as ours where all parts are dense.
+    is_slow = any(t.numel() >= launch.FEWEST_ELEMENTS and not t.is_contiguous() for t in moved)
+    if is_slow and _may_write(*moved) and len({tensor.dtype for tensor in moved}) == 1:
+        sizes = [tensor.shape[place] for tensor in moved]
+        shape = *moved[0].shape[:place], sum(sizes), *moved[0].shape[place + 1 :]
+        result = moved[0].new_empty(shape)
+        for target, tensor in zip(result.split_with_sizes(sizes, place), moved, strict=True):
+            launch.copy(target, tensor)
+    else:
+        result = torch.cat(moved, place)
+    return reordered(result.movedim(-1, 1), order)
 
 
 def stacked(tensors: Sequence[Tensor], dim: int) -> Tensor:
@@ -38,50 +46,70 @@ def stacked(tensors: Sequence[Tensor], dim: int) -> Tensor:
     return torch.stack([tensor.movedim(1, -1) for tensor in tensors], dim - 1).movedim(-1, 1)
 
 
-def repeated_channels(input: Tensor, repeats: int) -> Tensor:
-    return input.movedim(1, -1).repeat_interleave(repeats, -1).movedim(-1, 1)
+def repeated(input: Tensor, repeats: int, dim: int) -> Tensor:
+    """``repeat_interleave``."""
+    moved, place = input.movedim(1, -1), channels_last(input.dim()).index(dim)
+    if dim == 1:  # whose vectors would be as short as the repeats
+        return moved.repeat_interleave(repeats, -1).movedim(-1, 1)
+    shape = *moved.shape[: place + 1], repeats, *moved.shape[place + 1 :]
+    return _dense(moved.unsqueeze(place + 1).expand(shape)).flatten(place, place + 1).movedim(-1, 1)
+
+
+def pixel_shuffled(input: Tensor, factor: int) -> Tensor:
+    blocks = input.unflatten(1, (-1, factor, factor)).permute(0, 4, 2, 5, 3, 1)
+    return _dense(blocks).flatten(3, 4).flatten(1, 2).movedim(-1, 1)
+
+
+def pixel_unshuffled(input: Tensor, factor: int) -> Tensor:
+    blocks = input.unflatten(3, (-1, factor)).unflatten(2, (-1, factor)).permute(0, 2, 4, 1, 3, 5)
+    return _dense(blocks).flatten(3).movedim(-1, 1)
 
 
 def shuffled(input: Tensor, bias: Tensor | None) -> Tensor:
     """A copy of a permuted tensor of any rank, plus a bias of its shape."""
     moved = input.movedim(1, -1)
-    if needs_autograd((input, bias)) or not is_plain_eager():
-        moved = moved if bias is None else moved + bias.movedim(1, -1)
-        dense = moved.clone(memory_format=torch.contiguous_format)
-    elif bias is None:
-        dense = in_words(moved).clone(memory_format=torch.contiguous_format).view(input.dtype)
-    else:
-        dense = torch.add(moved, bias.movedim(1, -1), out=moved.new_empty(moved.shape))
+    if bias is None:
+        dense = _dense(moved)
+    elif not _may_write(input, bias):
+        dense = _dense(moved + bias.movedim(1, -1))
+    elif not launch.has_written(
+        dense := moved.new_empty(moved.shape), (moved, bias.movedim(1, -1))
+    ):
+        torch.add(moved, bias.movedim(1, -1), out=dense)
     return dense.movedim(-1, 1)
 
 
-def padded(input: Tensor, pad: Sequence[int], mode: str, value: float | None) -> Tensor:
-    is_spatial = len(pad) <= 2 * (input.dim() - 2)
-    if is_spatial and mode == "constant":
+def padded(
+    input: Tensor, pad: Sequence[int], mode: str, value: float | None, order: Order | None = None
+) -> Tensor:
+    """``F.pad``, into channels-last or the given order."""
+    is_spatial, order = len(pad) <= 2 * (input.dim() - 2), order or channels_last(input.dim())
+    is_large = input.numel() >= launch.FEWEST_ELEMENTS and not (value or input.requires_grad)
+    if is_spatial and (is_large or mode != "constant") and is_plain_eager() and min(pad) >= 0:
+        result = _Pad.apply(input, Form(tuple(pad), mode), order)
+    elif is_spatial and mode == "constant":
         result = F.pad(input.movedim(1, -1), (0, 0, *pad), value=value).movedim(-1, 1)
-    elif is_spatial and is_plain_eager() and min(pad) >= 0:
-        result = _PadEdges.apply(input, Form(tuple(pad), mode))
     else:
         result = F.pad(input.contiguous(), tuple(pad), mode, value)
-    return reordered(result, channels_last(input.dim()))
+    return reordered(result, order)
 
 
 def upsampled(input: Tensor, **options: Any) -> Tensor:
     """``F.interpolate``, with a channels-last result."""
     factors = nearest_factors(input.shape, options) if is_plain_eager() else None
     if factors is None:
-        is_volume = input.dim() == 5  # whose kernels are contiguous ones
-        result = F.interpolate(input.contiguous() if is_volume else input, **options)
-        return reordered(result, channels_last(input.dim()))
-    moved = input.movedim(1, -1)
-    source = moved if needs_autograd((input,)) else in_words(moved)
+        if input.dim() == 5:  # whose kernels are contiguous ones
+            input = reordered(input, tuple(range(5)), channels_last(5))
+        result = F.interpolate(input, **options)
+        return reordered(
+            result, channels_last(input.dim()), tuple(range(5)) if input.dim() == 5 else None
+        )
+    source = input.movedim(1, -1)
     samples, *sizes, width = source.shape
     pairs = list(zip(sizes, factors, strict=True))
     source = source.reshape(samples, *(n for size in sizes for n in (size, 1)), width)
-    repeated = source.expand(samples, *(n for pair in pairs for n in pair), width)
-    dense = repeated.clone(memory_format=torch.contiguous_format)
-    result = dense.view(samples, *(size * factor for size, factor in pairs), width)
-    return (result if result.dtype == input.dtype else result.view(input.dtype)).movedim(-1, 1)
+    dense = _dense(source.expand(samples, *(n for pair in pairs for n in pair), width))
+    return dense.view(samples, *(size * factor for size, factor in pairs), width).movedim(-1, 1)
 
 
 def nearest_factors(shape: Sequence[int], options: dict[str, Any]) -> list[int] | None:
@@ -99,55 +127,28 @@ def nearest_factors(shape: Sequence[int], options: dict[str, Any]) -> list[int] 
     return [int(factor) for factor in factors] if is_exact else None
 
 
-class _PadEdges(torch.autograd.Function):
-    """Replicate or reflect padding."""
+def _may_write(*sources: Tensor) -> bool:
+    return is_plain_eager() and not needs_autograd(sources)
+
+
+def _dense(view: Tensor) -> Tensor:
+    """A contiguous copy."""
+    if view.numel() >= launch.FEWEST_ELEMENTS and _may_write(view):
+        return launch.copy(view.new_empty(view.shape), view)
+    return view.clone(memory_format=torch.contiguous_format)
+
+
+class _Pad(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, form: Form, order: Order) -> Tensor:
+        ctx.form, shape = form, form.padded(input.shape)
+        result = input.new_empty_strided(shape, strides_in(order, shape))
+        launch.copy(interior_of(result, form), input)
+        return fill_border(result, form)
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, form: Form) -> Tensor:
-        ctx.form = form
-        options: dict[str, Any] = {"dtype": input.dtype, "device": input.device}
-        result = torch.empty(
-            form.padded(input.shape), **options, memory_format=CHANNELS_LAST[input.dim()]
-        )
-        source = in_words(input.movedim(1, -1))
-        inner = whole = result.movedim(1, -1).view(source.dtype)
-        margins = list(enumerate(form.margins(input.dim())[2:], 1))
-        for dim, (before, _) in margins:
-            inner = inner.narrow(dim, before, source.shape[dim])
-        inner.copy_(source)
-        # Each dimension copies whole slabs, which fills the corners of those before it.
-        for dim, (before, after) in margins:
-            end = before + source.shape[dim]
-            sides = (0, before, before, before + 1), (end, after, end - 1, end - 1 - after)
-            for start, amount, edge, mirror in sides:
-                if amount and form.pad_mode == "replicate":
-                    whole.narrow(dim, start, amount).copy_(whole.narrow(dim, edge, 1))
-                elif amount:
-                    mirrored = whole.narrow(dim, mirror, amount).flip(dim)
-                    whole.narrow(dim, start, amount).copy_(mirrored)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return reference.unpadded_gradient(gradient, ctx.form).to(gradient.dtype), None
-
-
-def copy_in_words(target: Tensor, source: Tensor) -> Tensor:
-    """``target.copy_(source)``, which is quicker where their channels are innermost."""
-    if target.dim() > 1 and target.dtype == source.dtype:
-        to, of = (in_words(tensor.movedim(1, -1)) for tensor in (target, source))
-        if to.dtype == of.dtype:
-            to.copy_(of)
-            return target
-    return target.copy_(source)
-
-
-def in_words(tensor: Tensor) -> Tensor:
-    """A view in 8-byte words if possible. PyTorch's strided copy moves one element per load."""
-    per_word = _WORD.itemsize // tensor.itemsize
-    counts = tensor.shape[-1], tensor.storage_offset(), *tensor.stride()[:-1]
-    fits = tensor.stride(-1) == 1 and not any(count % per_word for count in counts)
-    return tensor.view(_WORD) if fits and not tensor.is_neg() else tensor
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return reference.unpadded_gradient(gradient, ctx.form).to(gradient.dtype), None, None
 
 
 def contiguous_above(tensor: Tensor, elements: int) -> Tensor:

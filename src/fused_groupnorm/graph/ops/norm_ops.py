@@ -11,17 +11,18 @@ from ... import functional
 from ...context import is_autocast, is_plain_eager
 from ...jit.errors import KernelError
 from ...norm.execution.dispatch import look_up
-from ...norm.execution.forms import run_form
-from ...norm.spec.activations import DEFAULT_NEGATIVE_SLOPE
+from ...norm.execution.forms import run_form, run_on_sum
+from ...norm.spec.activations import DEFAULT_NEGATIVE_SLOPE, Activation
 from ...norm.spec.dtypes import real_dtype, sum_dtype
-from ...norm.spec.form import GROUP, NO_NORM, PLAIN, UNSET, Form
+from ...norm.spec.form import GROUP, PLAIN, UNSET, Form
 from ...norm.spec.operands import TERMS, Operands, given
+from ...strided.launch import has_written
+from . import coarse_terms
 from .autograd_ops import reordered
 from .copies import cloned
 from .orders import channels_last, strides_in
 
 FEWEST_TO_SUM = 2**23  # elements. Below it, our call's host time outweighs the gain
-_ONLY_SUM = Form(norm=NO_NORM)
 _VOLUMES = channels_last(5)
 
 
@@ -40,28 +41,36 @@ def norm(
     scale: Tensor | None = None,
     factor: Tensor | None = None,
     shift: Tensor | None = None,
+    term_upsampling: str | None = None,
     activation: str | None = None,
     negative_slope: float = DEFAULT_NEGATIVE_SLOPE,
+    slope: Tensor | None = None,
     front: Tensor | None = None,
     pad: Sequence[int] = (),
     pad_mode: str = "constant",
     returns_sum: bool = False,
     kept_frames: int = 0,
     may_keep_padding: bool = False,
+    summed_term: Tensor | None = None,
 ) -> Any:
     """Runs a ``NormCall``, which has the formula."""
-    operands = input, weight, bias, add, scale, shift, factor, residual
+    operands = input, weight, bias, add, scale, shift, factor, residual, slope
     groups = input.shape[1] if num_groups is None else num_groups
     options = groups, eps, (activation, negative_slope), out_dtype
     is_sequence = input.dim() == 3
-    if not (pad or is_sequence or kept_frames) and residual is None and kind == GROUP:
+    is_plain = not (pad or is_sequence or kept_frames or returns_sum or term_upsampling)
+    if is_plain and residual is None and kind == GROUP:
         return functional.run(operands, *options)
 
     named, form = Operands(*operands), PLAIN
     if pad or is_sequence or kind != GROUP:
         named, form = kernel_arguments(named, kind, length, pad, pad_mode, front)
-    results = None
-    if kept_frames and (kept_frames < input.shape[2] or pad):
+    results: tuple[Tensor, Tensor | None, Tensor | None] | None = None
+    if term_upsampling:
+        results = _with_coarse_terms(named, options, form, term_upsampling)
+    elif returns_sum and residual is None:
+        results = *run_on_sum(functional.run, named, *options, form, summed_term), None
+    elif kept_frames and (kept_frames < input.shape[2] or pad):
         results = _keeping_frames(named, options, form, returns_sum, kept_frames, may_keep_padding)
     output, total, kept = results or (
         *run_form(functional.run, named, *options, form, returns_sum),
@@ -80,6 +89,23 @@ def norm(
         is_whole = count == output.shape[2]  # as for a single image, which then copies nothing
         kept = reordered(output, _VOLUMES) if is_whole else cloned(output[:, :, -count:], _VOLUMES)
     return output, total, kept
+
+
+def _with_coarse_terms(
+    operands: Operands, options: Any, form: Form, upsampling: str
+) -> tuple[Tensor, Tensor | None, None]:
+    groups, eps, asked, dtype = options
+    activation, total = Activation(*asked), None
+    if repeats := coarse_terms.repeats_for(operands, activation, form):
+        if (residual := operands.residual) is not None:
+            total = summed(operands.input, operands.add, residual)
+            operands = operands._replace(input=total, residual=None, add=None)
+        arguments = operands, repeats, groups, eps, activation, dtype, form
+        if (output := coarse_terms.modulated_norm(*arguments)) is not None:
+            return output, total, None
+    operands = coarse_terms.at_full_size(operands, upsampling)
+    output, own = run_form(functional.run, operands, groups, eps, asked, dtype, form)
+    return output, own if total is None else total, None
 
 
 def _keeping_frames(
@@ -121,7 +147,7 @@ def kernel_arguments(
     front: Tensor | None,
 ) -> tuple[Operands, Form]:
     input = operands.input
-    if kind not in (GROUP, NO_NORM):
+    if kind != GROUP:
         operands = _with_rms_parameters(operands, length)
     if front is not None:
         pad_mode = pad_mode if pad[-2] > 0 else UNSET
@@ -152,11 +178,14 @@ def _with_rms_parameters(operands: Operands, length: float | None) -> Operands:
     return operands._replace(weight=weight, bias=bias)
 
 
-def summed(input: Tensor, add: Tensor, residual: Tensor | None = None) -> Tensor:
-    """``input + residual + add``, all of one dtype, where no gradient is needed."""
-    if is_plain_eager() and type(input) is Tensor and input.numel() >= FEWEST_TO_SUM:
-        operands = Operands(input, add=add, residual=residual)
-        call = look_up(operands, 1, (None, DEFAULT_NEGATIVE_SLOPE), None, False, _ONLY_SUM)
-        if call is not None and call.is_for_kernels:
-            return call.forward(operands, 0.0)
-    return (input if residual is None else input + residual) + add
+def summed(input: Tensor, add: Tensor | None, residual: Tensor | None = None) -> Tensor:
+    """``input + residual + add`` in the dtype of the first two, where no gradient is needed."""
+    if add is None:
+        return input if residual is None else input + residual
+    if input.numel() >= FEWEST_TO_SUM:
+        dtype = input.dtype if residual is None else sum_dtype(input, residual)
+        total = torch.empty_like(input, dtype=dtype)
+        if has_written(total, (input, add) if residual is None else (input, residual, add)):
+            return total
+    total = input if residual is None else input + residual
+    return (total + add).to(total.dtype)

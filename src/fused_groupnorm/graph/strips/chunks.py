@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..ops.copies import in_words
 from ..ops.orders import Order
 from .host_memory import Pool
-
-_WORD = torch.int64  # PyTorch's strided copies move one element for each load
+from .words import WORD, in_words
 
 
 @dataclass
@@ -36,7 +34,7 @@ class _Format(NamedTuple):
     def of(strip: Tensor, dim: int) -> "_Format":
         order = order_of(strip)
         has_words = (
-            order[-1] != dim and strip.shape[order[-1]] * strip.itemsize % _WORD.itemsize == 0
+            order[-1] != dim and strip.shape[order[-1]] * strip.itemsize % WORD.itemsize == 0
         )
         inverse = tuple(map(order.index, range(len(order))))
         return _Format(strip.dtype, order, inverse, inverse[dim], has_words)
@@ -53,7 +51,7 @@ class Chunks:
             self._of[node], self._formats[node] = [], _Format.of(strip, dim)
         form = self._formats[node]
         memory = strip.permute(form.order)
-        if form.has_words and (memory := in_words(memory)).dtype != _WORD:
+        if form.has_words and (memory := in_words(memory)).dtype != WORD:
             memory = in_words(memory.clone(memory_format=torch.contiguous_format))
         self._of[node].append(_Chunk(start, end, memory, memory.untyped_storage().nbytes()))
         self._gpu_bytes += self._of[node][-1].gpu_bytes

@@ -18,7 +18,6 @@ from ..analysis.norm_call import NormCall
 from ..analysis.values import known
 from ..ops import attention_ops
 from ..ops.chained_ops import activation_of
-from ..ops.copies import copy_in_words
 from ..ops.orders import channels_last, strides_in
 from .budget import Budget
 from .chunks import Chunks
@@ -27,6 +26,7 @@ from .fused_strips import Fused, norm_on_load
 from .host_memory import Pool, holds_any
 from .locality import is_group_norm
 from .schedule import Rows, Schedule, Step, is_number
+from .words import copy_in_words
 
 _MOST_UNMERGED = 16  # strips' moments, which each block of the norm's kernel would merge anew
 

@@ -81,6 +81,19 @@ class FusedNorm(torch.autograd.Function):
         return _differentiate(ctx, *gradients)
 
 
+class NormOfSum(FusedNorm):
+    """For an input that is a sum already, with ``add`` in it. Returns the output and that sum."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, eps: float, *tensors: Any) -> tuple[Tensor, Tensor]:
+        operands, statistics = Operands(*tensors), call.new_statistics()
+        output = call.forward(operands._replace(add=None), eps, statistics)
+        total, options = operands.input.detach(), (call.num_groups, eps, call.activation)
+        _save(ctx, operands._replace(residual=total), total, statistics, options, call.form)
+        return output, total
+
+
+apply_to_sum: Callable[..., tuple[Tensor, Tensor]] = compat.direct_apply(NormOfSum)
 apply_eagerly: Callable[..., Tensor] = compat.direct_apply(FusedGroupNorm)
 apply_any_eagerly: Callable[..., tuple[Tensor, Tensor | None]] = compat.direct_apply(FusedNorm)
 

@@ -92,7 +92,9 @@ class Call:
             self.kernels = kind(operands, num_groups, activation, out_dtype, form)
             self.new_sum = self.kernels.new_sum
         self.on_cpu: CpuCall | None = None
-        is_for_cpu = input.is_cpu and input.numel() > 0 and operands.factor is None
+        is_for_cpu = (
+            input.is_cpu and input.numel() > 0 and tensors.keys().isdisjoint(("factor", "slope"))
+        )
         if is_for_cpu and not self.is_for_kernels:
             self.on_cpu = CpuCall(input, num_groups, activation, out_dtype)
 

@@ -61,6 +61,29 @@ def run_form(
     return autograd.apply_registered(ForwardArguments(*options, operands), keeps_sum)
 
 
+def run_on_sum(
+    run: Run,
+    operands: Operands,
+    num_groups: int,
+    eps: float,
+    asked: tuple[str | None, float],
+    out_dtype: torch.dtype,
+    form: Form,
+    term: Tensor | None,
+) -> Results:
+    """Returns the output and the input, whose gradient from other ops backward then adds.
+
+    ``term`` is taken to be in the input already. It only gets its gradient.
+    """
+    input = operands.input
+    if context.is_plain_eager() and type(input) in context.PLAIN_TYPES:
+        autocast = may_autocast() and context.is_autocast(input)
+        call = look_up(operands, num_groups, asked, out_dtype, autocast, form)
+        if call is not None and call.is_for_kernels:
+            return autograd.apply_to_sum(call, float(eps), *operands._replace(add=term))
+    return run_form(run, operands, num_groups, eps, asked, out_dtype, form)[0], input
+
+
 def _in_steps(
     run: Run,
     operands: Operands,

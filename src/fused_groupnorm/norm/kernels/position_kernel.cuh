@@ -69,13 +69,3 @@ FG_DEVICE void position_kernel(const Parameters& parameters) {
   }
   pass.write_small_gradients();
 }
-
-// The same tiles without a norm, for a bias and a residual that come before some other op.
-template <class V>
-FG_DEVICE void sum_kernel(const Parameters& parameters) {
-  const ThreadCoord<V> coord(parameters.geometry, block_index());
-  PositionSum<V> pass(parameters, coord, coord.first_channel);
-  const i64 tile = i64(coord.row_part) * pass.place.tile_positions();
-  pass.load(tile);
-  pass.apply(tile);
-}

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ...jit.divisor import divisor
 from ...jit.library import ParameterBuffer
 from ..planner.plan import (
     Plan,
@@ -17,7 +18,7 @@ from ..planner.plan import (
 )
 from ..planner.problem import Border, Problem, Stage, ceil_div
 from ..spec.operands import TERMS
-from .parameters import Divisor, Geometry, Margins, Padding, Parameters, RowLayout, Task, Tensors
+from .parameters import Geometry, Margins, Padding, Parameters, RowLayout, Task, Tensors
 
 Packer = Callable[..., None]
 
@@ -136,11 +137,3 @@ def _padding(problem: Problem) -> bytes:
         inner_positions=inner_frames * frame,
         inner_shift=before * frame,
     )
-
-
-@functools.lru_cache(_PARTS_REMEMBERED)
-def divisor(value: int) -> bytes:
-    """Packs a ``Divisor``. The multiplier is 1 / value, rounded up to 33 bits, less the top bit."""
-    shift = (value - 1).bit_length()
-    multiplier = ceil_div(1 << (32 + shift), value) - (1 << 32)
-    return Divisor(value=value, multiplier=multiplier, shift=shift)

@@ -5,15 +5,13 @@ planner/plan.py defines the words used here.
 
 from pathlib import Path
 
+from ...jit.divisor import Divisor
 from ...jit.library import Library
 from ...jit.structs import BYTES, DOUBLE, I64, READ, U32, WRITTEN, Struct
 from ..planner import constants
 from ..spec.operands import FAMILIES, SMALL_NAMES, TERMS
 
 STREAMS = "residual", "full_scale", "full_shift"
-
-# A divisor with its reciprocal, so that the kernels can divide by multiplying.
-Divisor = Struct("Divisor", value=U32, multiplier=U32, shift=U32)
 
 # One group set of one sample, or the distance from one such task to another.
 Task = Struct("Task", sample=I64, group_set=U32)

@@ -50,6 +50,7 @@ def forward_problem(
         name: SCALARS[family.dtype] if family.is_compiled_in else ABSENT
         for name, family in families.items()
     }
+    has_slope = "slope" in families["modulation"].names
     spatial = math.prod(input.shape[2:])
     is_padded = any(form.pad) or form.pad_mode == UNSET  # only padded stores can keep frames
     return Problem(
@@ -61,7 +62,7 @@ def forward_problem(
         channels_last=memory_format != torch.contiguous_format or spatial == 1,
         input=SCALARS[input.dtype],
         result=SCALARS[out_dtype],
-        activation=DEFINITIONS[activation.name].struct,
+        activation="PReLU" if has_slope else DEFINITIONS[activation.name].struct,
         streams=streams,
         padding=padding_of(form, input.shape) if is_padded else NO_PADDING,
         norm=Norm[form.norm.upper()],

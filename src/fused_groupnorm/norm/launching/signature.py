@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...jit.allocation import allocator
+from ...strided.launch import copy
 from ..planner.constants import VECTOR_BYTES
 from ..planner.problem import (
     ABSENT,
@@ -141,4 +142,4 @@ class Signature:
         return tensor.is_contiguous(memory_format=self.memory_format) and not tensor.is_neg()
 
     def _dense_copy(self, tensor: Tensor) -> Tensor:
-        return self._empty(*self._input_layout[:2], tensor.dtype).copy_(tensor)
+        return copy(self._empty(*self._input_layout[:2], tensor.dtype), tensor)

@@ -108,8 +108,6 @@ class PositionVariant(NamedTuple):
         }
         kernel, pass_name = Kernel.POSITIONS.value, "Backward" if self.backward else "Forward"
         function = f"{kernel}<PatchVariant<Choices>, Position{pass_name}>"
-        if self.norm is Norm.NONE:
-            function = "sum_kernel<PatchVariant<Choices>>"
         return _entry_point(kernel, choices, function, f"{self.sm_threads:d}, 1")
 
 

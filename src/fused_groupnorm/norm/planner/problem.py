@@ -126,7 +126,6 @@ class Norm(enum.Enum):
     GROUP = enum.auto()
     RMS = enum.auto()
     CLAMPED_RMS = enum.auto()
-    NONE = enum.auto()
 
 
 class Stage(enum.Enum):

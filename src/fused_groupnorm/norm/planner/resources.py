@@ -68,6 +68,7 @@ def _register_sm_threads(
     # The terms (add, scale and shift) count only in backward. In forward they fit or spill a few
     # words, which costs less than running fewer threads would.
     terms = problem.backward and (problem.add != ABSENT) + (problem.modulation != ABSENT) / 2
+    terms += problem.backward and problem.activation == "PReLU"  # for its slope's sums
     coefficients = thread_channels(problem, width) * words * (3 + 3 * problem.backward + terms)
     own_groups = most_groups(partition.set_groups)
     if bundles_are_groups(problem, partition):

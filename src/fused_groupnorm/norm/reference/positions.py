@@ -5,11 +5,11 @@ from torch import Tensor
 
 from ..spec.activations import DEFAULT_NEGATIVE_SLOPE, Activation, activate
 from ..spec.dtypes import real_dtype
-from ..spec.form import CLAMPED_RMS, NO_NORM
+from ..spec.form import CLAMPED_RMS
 from ..spec.layout import output_format
 from ..spec.operands import BEFORE_NORM, Gradients, Needs, Operands, Summed
 from .padding import padded
-from .whole import affine, first_sweep, in_format, second_sweep, with_gradient_in_format
+from .whole import affine, first_sweep, in_format, modulated, second_sweep, with_gradient_in_format
 
 
 def standard_ops(
@@ -24,11 +24,12 @@ def standard_ops(
     pad: list[int] | None = None,
     pad_mode: str = "constant",
     out_dtype: torch.dtype | None = None,
+    shift: Tensor | None = None,
 ) -> Tensor:
     """``channel_rms_norm`` in standard ops. TorchScript must be able to compile it."""
     values = _values(input, add)
     z = affine(values * _inverse(values, clamp, eps)[0], weight, bias)
-    output = activate(z, activation, negative_slope)
+    output = activate(modulated(z, None, shift, None), activation, negative_slope)
     output = output.to(input.dtype if out_dtype is None else out_dtype)
     return output if pad is None else padded(output, pad, pad_mode)
 
@@ -36,12 +37,11 @@ def standard_ops(
 def forward(
     operands: Operands, norm: str, eps: float, activation: Activation, out_dtype: torch.dtype
 ) -> Tensor:
-    if norm == NO_NORM:
-        total = _values(operands.input, operands.add).to(out_dtype)
-        return in_format(total, output_format(operands.input))
     input, clamp = with_gradient_in_format(operands.input), norm == CLAMPED_RMS
     options = eps, *activation, clamp, operands.add
-    output = standard_ops(input, operands.weight, operands.bias, *options, out_dtype=out_dtype)
+    output = standard_ops(
+        input, operands.weight, operands.bias, *options, out_dtype=out_dtype, shift=operands.shift
+    )
     return in_format(output, output_format(operands.input))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..spec.activations import DEFAULT_NEGATIVE_SLOPE, Activation, activate, slope
+from ..spec.activations import DEFAULT_NEGATIVE_SLOPE, Activation, activate, derivative
 from ..spec.dtypes import real_dtype, sum_dtype
 from ..spec.layout import gradient_format, output_format
 from ..spec.operands import (
@@ -40,6 +40,7 @@ def standard_ops(
     factor: Tensor | None = None,
     pad: list[int] | None = None,
     pad_mode: str = "constant",
+    slope: Tensor | None = None,
 ) -> Tensor:
     """``group_norm`` in standard ops, for export and for TorchScript, which must compile it."""
     real = real_dtype(input)
@@ -55,6 +56,8 @@ def standard_ops(
     z = torch.ops.aten.group_norm(values.contiguous(), num_groups, weight, bias, eps)
     z = modulated(z, scale, shift, factor)
     output = activate(z, activation, negative_slope)
+    if slope is not None:
+        output = torch.where(z > 0, z, z * slope.to(real))
     output = output.to(input.dtype if out_dtype is None else out_dtype)
     return output if pad is None else padded(output, pad, pad_mode)
 
@@ -228,7 +231,10 @@ def first_sweep(
     normalised = groups.reshape(operands.input.shape)
     z = affine(normalised, operands.weight, operands.bias)
     preactivation = modulated(z, operands.scale, operands.shift, operands.factor)
-    dz = grad_output.to(groups.dtype) * slope(preactivation, activation)
+    dy = grad_output.to(groups.dtype)
+    dz = dy * derivative(preactivation, activation)
+    if operands.slope is not None:
+        dz = torch.where(z > 0, dy, dy * operands.slope.to(dy.dtype))
     d_affine = modulated(dz, operands.scale, None, operands.factor)
 
     def by_channels(values: Tensor) -> Tensor:
@@ -240,6 +246,7 @@ def first_sweep(
         "scale": lambda: dz * z,
         "shift": lambda: dz,
         "factor": lambda: dz * z,
+        "slope": lambda: torch.where(z > 0, 0, dy * z),
     }
     gradients = {
         name: _summed(formula(), getattr(operands, name), operands.input)

@@ -57,6 +57,7 @@ DEFINITIONS: dict[str | None, Definition] = {
     "relu": Definition("ReLU", "relu", lambda z: _leaky_relu_slope(z, 0)),
     "relu6": Definition("ReLU6", "relu6", lambda z: _leaky_relu_slope(z, 0) * (z < 6)),
     "leaky_relu": Definition("LeakyReLU", "leaky_relu", _leaky_relu_slope, has_negative_slope=True),
+    "elu": Definition("ELU", "elu", lambda z: torch.where(z > 0, 0, z).exp()),
     "gelu": Definition("GELU", "gelu", _gelu_slope),
     "gelu_tanh": Definition("GELUTanh", "gelu", _gelu_tanh_slope, {"approximate": "tanh"}),
     "mish": Definition("Mish", "mish", _mish_slope),
@@ -88,7 +89,7 @@ def activate(z: Tensor, name: str | None, negative_slope: float, in_place: bool 
     return output
 
 
-def slope(z: Tensor, activation: Activation) -> Tensor | float:
+def derivative(z: Tensor, activation: Activation) -> Tensor | float:
     definition = DEFINITIONS[activation.name]
     if definition.has_negative_slope:
         return definition.slope(z, activation.negative_slope)
@@ -107,6 +108,8 @@ def _scripted_activate(z: Tensor, name: str | None, negative_slope: float) -> Te
         z = torch.ops.aten.relu6(z)
     elif name == "leaky_relu":
         z = torch.ops.aten.leaky_relu(z, negative_slope)
+    elif name == "elu":
+        z = torch.ops.aten.elu(z)
     elif name == "gelu":
         z = torch.ops.aten.gelu(z)
     elif name == "gelu_tanh":

@@ -13,7 +13,6 @@ UNSET = "unset"  # leaves the border unwritten, for the graph pass, which fills 
 GROUP = "group"
 RMS = "rms"  # over the channels of each position
 CLAMPED_RMS = "clamped_rms"  # like RMS, but eps is a lower bound on the L2 norm
-NO_NORM = "none"  # only sums the operands, and has no backward; used by the graph pass
 
 _MOST_POSITIONS = 2**31 - 1
 _MOST_CORNER_COPIES = 1024  # border elements per corner element, all of which one thread writes

@@ -19,7 +19,7 @@ class Kind(enum.Enum):
     INPUT = enum.auto()
     RESIDUAL = enum.auto()  # of the input's shape
     PARAMETER = enum.auto()  # of shape [C]
-    TERM = enum.auto()  # add, scale, shift or factor, which broadcast against the input
+    TERM = enum.auto()  # such as add or scale, which broadcasts against the input
 
 
 class Role(NamedTuple):
@@ -44,6 +44,9 @@ class Operands(NamedTuple):
     factor: Annotated["Tensor | None", Role(Kind.TERM, "modulation")] = None
     # If given, ``input + residual + add`` is rounded before the norm, and is a second result.
     residual: Annotated["Tensor | None", Role(Kind.RESIDUAL, before_norm=True)] = None
+    # PReLU's, which is then the activation. Only the graph pass gives it, per channel, to a
+    # GroupNorm with no scale or shift.
+    slope: Annotated["Tensor | None", Role(Kind.TERM, "modulation")] = None
 
 
 NAMES = Operands._fields

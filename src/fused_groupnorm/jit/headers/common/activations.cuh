@@ -39,6 +39,24 @@ struct LeakyReLU {
   }
 };
 
+// Its slope is an operand, with a value for each channel.
+template <class Real>
+struct PReLU : LeakyReLU<Real> {};
+
+template <class Real>
+struct ELU {
+  FG_DEVICE static Real value(Real z) {
+    if (z > 0) return z;
+    // Near zero, a series avoids the cancellation in exp(z) - 1.
+    if (sizeof(Real) == 4 && z > Real(-0.0625))
+      return z + z * z * (Real(0.5) + z * (Real(1. / 6) + z * Real(1. / 24)));
+    return exp_of_negative(-z) - 1;
+  }
+  FG_DEVICE static Real backward(Real gradient, Real z) {
+    return z > 0 ? gradient : gradient * exp_of_negative(-z);
+  }
+};
+
 template <class Real>
 struct SiLU {
   FG_DEVICE static Real value(Real z) { return z * sigmoid(z); }

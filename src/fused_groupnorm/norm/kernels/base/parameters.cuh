@@ -3,7 +3,7 @@
 // launching/parameters.py, which generates their header.
 #pragma once
 
-#include "common/ptx.cuh"
+#include "common/divisor.cuh"
 #include "generated/parameters.cuh"
 
 // What the output's padding holds. The caller fills a border that is kUnset.
@@ -25,14 +25,6 @@ struct Variant : Choices {
     return channel_of(element) / Choices::kBundleChannels;
   }
 };
-
-// These divide by multiplying with a precomputed reciprocal. The number must be under 2^31.
-FG_DEVICE u32 operator/(u32 number, const Divisor& divisor) {
-  return (multiply_high(number, divisor.multiplier) + number) >> divisor.shift;
-}
-FG_DEVICE u32 operator%(u32 number, const Divisor& divisor) {
-  return number - number / divisor * divisor.value;
-}
 
 // Locates a small operand, which has a value for each sample and channel. Its channels are adjacent
 // in memory, and a sample_stride of 0 shares them among all samples.

@@ -111,8 +111,8 @@ class Backward : public Pass<V> {
 
   FG_DEVICE void receive(int bundle, const Total& means) {
     const Statistics<Real>& s = statistics[bundle];
-    slope[bundle] = -s.inverse_deviation * (s.inverse_deviation * means.product);
-    intercept[bundle] = -s.inverse_deviation * means.plain - slope[bundle] * s.mean_lo;
+    tilt[bundle] = -s.inverse_deviation * (s.inverse_deviation * means.product);
+    intercept[bundle] = -s.inverse_deviation * means.plain - tilt[bundle] * s.mean_lo;
   }
 
   template <class Item>
@@ -121,7 +121,7 @@ class Backward : public Pass<V> {
 #pragma unroll
     for (int i = 0; i < Item::kElements; ++i) {
       const int b = V::bundle_of(i), c = V::channel_of(i);
-      dx[i] = this->gain[c] * dz_of(item, i) + (slope[b] * this->centred(item, i) + intercept[b]);
+      dx[i] = this->gain[c] * dz_of(item, i) + (tilt[b] * this->centred(item, i) + intercept[b]);
       if constexpr (kPresent<typename V::SumGradient>) dx[i] += item.sum_gradient[i];
       added[c] = i == c ? dx[i] : added[c] + dx[i];
     }
@@ -156,20 +156,11 @@ class Backward : public Pass<V> {
       }
       affine.store_in_row(tensors.scratch, at, total);
     });
+    if constexpr (Base::kHasSlope) write_sums(modulation, [&](int c) { return Partial{0, slope_sums[c]}; });
   }
 
   FG_DEVICE void write_second_sweep_gradients() const {
-    if constexpr (Base::kAdds) {
-      const auto gradient = add_gradient<V>(parameters);
-      if (!gradient.is_wanted()) return;
-      Partial own[V::kChannels];
-#pragma unroll
-      for (int c = 0; c < V::kChannels; ++c) own[c] = {dx_sums[c], 0};
-      tabulate_channels(own, g, coord);
-      reduce_channels(g, coord, this->task, [&](u32, i64 at, const Partial& total) {
-        gradient.store_in_row(tensors.scratch, at, total);
-      });
-    }
+    if constexpr (Base::kAdds) write_sums(add_gradient<V>(parameters), [&](int c) { return Partial{dx_sums[c], 0}; });
   }
 
  private:
@@ -177,12 +168,25 @@ class Backward : public Pass<V> {
   Statistics<Real> statistics[V::kBundles] = {};
   Partial sums[V::kChannels] = {};  // of dz, and of dz * (x + add - mean_hi)
   Real dx_sums[V::kChannels] = {};
-  // dx = gain * dz + slope * (x + add - mean_hi) + intercept
-  Real slope[V::kBundles], intercept[V::kBundles];
+  Real slope_sums[V::kChannels] = {};  // of dy * min(z, 0)
+  // dx = gain * dz + tilt * (x + add - mean_hi) + intercept
+  Real tilt[V::kBundles], intercept[V::kBundles];
+
+  template <class Pair, class SumsOf>
+  FG_DEVICE void write_sums(const Pair& gradients, SumsOf of_channel) const {
+    if (!gradients.is_wanted()) return;
+    Partial own[V::kChannels];
+#pragma unroll
+    for (int c = 0; c < V::kChannels; ++c) own[c] = of_channel(c);
+    tabulate_channels(own, g, coord);
+    reduce_channels(g, coord, this->task, [&](u32, i64 at, const Partial& total) {
+      gradients.store_in_row(tensors.scratch, at, total);
+    });
+  }
 
   template <class Item>
   FG_DEVICE Real preactivation_gradient(const Item& item, int i) const {
-    return this->activation().backward(Real(item.gradient[i]), this->preactivation(item, i));
+    return this->activation(i).backward(Real(item.gradient[i]), this->preactivation(item, i));
   }
 
   template <int kCount>
@@ -216,10 +220,14 @@ class Backward : public Pass<V> {
   }
 
   template <class Item>
-  FG_DEVICE void add_to(Partial (&target)[V::kChannels], const Item& item) const {
+  FG_DEVICE void add_to(Partial (&target)[V::kChannels], const Item& item) {
 #pragma unroll
     for (int i = 0; i < Item::kElements; ++i) {
       const Real dz = dz_of(item, i);
+      if constexpr (Base::kHasSlope) {
+        const Real z = this->preactivation(item, i);
+        if (!(z > 0)) slope_sums[V::channel_of(i)] += Real(item.gradient[i]) * z;
+      }
       target[V::channel_of(i)].plain += dz;
       target[V::channel_of(i)].product += dz * this->centred(item, i);
     }
@@ -238,7 +246,7 @@ class Backward : public Pass<V> {
 
   FG_DEVICE bool wants_first_sweep_gradients() const {
     return affine_gradients<V>(parameters).is_wanted() ||
-           (Base::kModulates && modulation_gradients<V>(parameters).is_wanted());
+           (kPresent<typename V::Modulation> && modulation_gradients<V>(parameters).is_wanted());
   }
 
   template <class T>

@@ -41,6 +41,7 @@ FG_DEVICE GradientPair<typename V::Affine> affine_gradients(const Parameters& p)
 template <class V>
 FG_DEVICE GradientPair<typename V::Modulation> modulation_gradients(const Parameters& p) {
   void* of_multiplier = p.tensors.factor != nullptr ? p.tensors.grad_factor : p.tensors.grad_scale;
+  if (p.tensors.slope != nullptr) of_multiplier = p.tensors.grad_slope;
   return {p.tensors.grad_shift, of_multiplier, p.geometry.modulation_rows};
 }
 

@@ -137,7 +137,7 @@ class Forward : public Pass<V> {
     Real y[Item::kElements];
 #pragma unroll
     for (int i = 0; i < Item::kElements; ++i)
-      y[i] = this->activation().value(this->preactivation(item, i));
+      y[i] = this->activation(i).value(this->preactivation(item, i));
     if constexpr (V::kBorder == Border::kNone) {
       this->store_output(target, y);
     } else if constexpr (Item::kElements == V::kWidth) {  // padded rows have no edges

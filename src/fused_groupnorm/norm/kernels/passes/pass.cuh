@@ -39,8 +39,9 @@ class Pass {
         add({tensors.add, g.add_stride}, g, fragment, task),
         weight({tensors.weight, 0}, g, fragment, task),
         bias({tensors.bias, 0}, g, fragment, task),
-        scale(multiplier(), g, fragment, task),
-        shift({tensors.shift, g.shift_stride}, g, fragment, task) {}
+        scale(kHasSlope ? Term{} : multiplier(), g, fragment, task),
+        shift({kHasSlope ? nullptr : tensors.shift, g.shift_stride}, g, fragment, task),
+        slope({kHasSlope ? tensors.slope : nullptr, g.slope_stride}, g, fragment, task) {}
 
   // With a residual, replaces x by the rounded sum, which is what gets normalised.
   template <class Item>
@@ -56,7 +57,8 @@ class Pass {
 
  protected:
   static constexpr bool kAdds = kPresent<typename V::Add>;
-  static constexpr bool kModulates = kPresent<typename V::Modulation>;
+  static constexpr bool kHasSlope = kSameType<typename V::Activation, PReLU<Real>>;
+  static constexpr bool kModulates = kPresent<typename V::Modulation> && !kHasSlope;
   const Tensors& tensors;
   const Geometry& g;
   const ThreadCoord<V>& coord;
@@ -65,12 +67,19 @@ class Pass {
   const ChannelValues<V, typename V::Add, 0> add;
   const ChannelValues<V, typename V::Affine, 1> weight;
   const ChannelValues<V, typename V::Affine, 0> bias;
-  const ChannelValues<V, typename V::Modulation, 0> scale, shift;
+  const ChannelValues<V, typename V::Modulation, 0> scale, shift, slope;
 
   // But for full-size terms, the activation's argument is (x + add - mean_hi) * gain + offset.
   Real mean_hi[V::kBundles], gain[V::kChannels], offset[V::kChannels];
 
-  FG_DEVICE auto activation() const { return activation_of<V>(tensors); }
+  // That of a vector's element i.
+  FG_DEVICE typename V::Activation activation(int i) const {
+    if constexpr (kHasSlope) {
+      return {{slope[V::channel_of(i)]}};
+    } else {
+      return activation_of<V>(tensors);
+    }
+  }
 
   // The norm's result is multiplied by multiplier_base() + multiplier().
   FG_DEVICE Real multiplier_base() const { return tensors.factor == nullptr; }

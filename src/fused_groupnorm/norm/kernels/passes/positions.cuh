@@ -64,6 +64,13 @@ class PositionPass {
     return sum;
   }
 
+  FG_DEVICE Real preactivation(Real normalised, int step, int i) const {
+    const int c = V::channel_of(step, i);
+    Real z = normalised * weight[c] + bias[c];
+    if constexpr (kPresent<typename V::FullShift>) z += items[step].shift[i];
+    return z;
+  }
+
   FG_DEVICE Real* saved_inverse(i64 position) const {
     return static_cast<Real*>(tensors.statistics) + (coord.team * g.spatial + position);
   }
@@ -71,21 +78,6 @@ class PositionPass {
   template <class T>
   FG_DEVICE void store_vector(void* base, i64 offset, const Real (&values)[V::kWidth]) const {
     store(static_cast<T*>(base) + offset, Vector<T, V::kWidth>::rounded(values).bits);
-  }
-};
-
-// Has no norm, and only writes input + residual + add.
-template <class V>
-struct PositionSum : PositionPass<V> {
-  using PositionPass<V>::PositionPass;
-
-  FG_DEVICE void apply(i64 tile) const {
-    this->place.for_each_step(tile, [&](int step, i64 offset) {
-      typename V::Real sum[V::kWidth];
-#pragma unroll
-      for (int i = 0; i < V::kWidth; ++i) sum[i] = this->sum_of(step, i);
-      this->template store_vector<typename V::Result>(this->tensors.output, offset, sum);
-    });
   }
 };
 
@@ -138,9 +130,8 @@ class PositionForward : public PositionPass<V> {
       Real y[V::kWidth];
 #pragma unroll
       for (int i = 0; i < V::kWidth; ++i) {
-        const int c = V::channel_of(step, i);
         const Real n = value(step, i) * inverse[V::position_of(step, i)];
-        y[i] = activation_of<V>(tensors).value(n * this->weight[c] + this->bias[c]);
+        y[i] = activation_of<V>(tensors).value(this->preactivation(n, step, i));
       }
       if constexpr (V::kBorder == Border::kNone) {
         this->template store_vector<Result>(tensors.output, offset, y);
@@ -186,16 +177,22 @@ class PositionBackward : public PositionPass<V> {
   }
 
   FG_DEVICE void add_up(i64 tile, typename Base::PerPosition& products) {
-    place.for_each_step(tile, [&](int step, i64) {
+    place.for_each_step(tile, [&](int step, i64 offset) {
+      Real of_shift[V::kWidth];
 #pragma unroll
       for (int i = 0; i < V::kWidth; ++i) {
         const int c = V::channel_of(step, i);
-        const Real n = normalised(step, i), z = n * this->weight[c] + this->bias[c];
+        const Real n = normalised(step, i), z = this->preactivation(n, step, i);
         const Real dz = activation_of<V>(tensors).backward(Real(items[step].gradient[i]), z);
+        of_shift[i] = dz;
         sums[c].plain += dz;
         sums[c].product += dz * n;
         dn[step][i] = dz * this->weight[c];
         products[V::position_of(step, i)] += dn[step][i] * n;
+      }
+      if constexpr (kPresent<typename V::FullShift>) {
+        if (tensors.grad_full_shift != nullptr && place.channel - coord.first_channel < g.columns * V::kChannels)
+          this->template store_vector<typename V::FullShift>(tensors.grad_full_shift, offset, of_shift);
       }
     });
   }
