@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 class Workload(NamedTuple):
     make: Callable[[], nn.Module]
-    inputs: tuple[Any, ...]  # a tuple stands for a random tensor of that shape
+    inputs: tuple[Any, ...]  # as `_made` takes them
     method: str = "__call__"
     trains: bool = False
     has_float32_weights: bool = False  # under bfloat16 autocast. Otherwise they are bfloat16
     breaks_graph: bool = False  # under plain torch.compile
-    added_conditions: dict[str, tuple[int, ...]] | None = None  # the shapes of SDXL's
+    keywords: dict[str, Any] | None = None
 
     def build(self, device: torch.device) -> tuple[nn.Module, Callable[..., Tensor]]:
         """The model, and a function that does one step with it."""
@@ -27,28 +27,39 @@ class Workload(NamedTuple):
         dtype = torch.float32 if self.has_float32_weights else torch.bfloat16
         with device:
             # diffusers' own `to` warns of layers to keep in float32, which these do not have.
-            model = nn.Module.to(self.make(), dtype).train(self.trains)
-            inputs = [
-                torch.randn(x, dtype=dtype) if isinstance(x, tuple) else torch.tensor(x)
-                for x in self.inputs
-            ]
-            shapes = self.added_conditions or {}
-            added = {name: torch.randn(shape, dtype=dtype) for name, shape in shapes.items()}
+            model = nn.Module.to(self.make(), device, dtype).train(self.trains)
+            inputs = [_made(x, dtype) for x in self.inputs], _made(self.keywords or {}, dtype)
 
         def step(model: nn.Module, in_float32: bool = False) -> Tensor:
-            given = [x.float() if in_float32 and x.is_floating_point() else x for x in inputs]
-            conditions = {name: x.float() if in_float32 else x for name, x in added.items()}
-            options = {"added_cond_kwargs": conditions} if added else {}
+            given, options = _widened(inputs) if in_float32 else inputs
             is_mixed = self.has_float32_weights and not in_float32
             cast = torch.autocast(device.type, torch.bfloat16) if is_mixed else None
             with torch.set_grad_enabled(self.trains), cast or contextlib.nullcontext():
                 output = getattr(model, self.method)(*given, **options)
             output = output if isinstance(output, Tensor) else output[0]
+            output = getattr(output, "parameters", output)  # of an encoder's distribution
             if self.trains:
                 output.float().square().mean().backward()
             return output
 
         return model, step
+
+
+def _made(value: Any, dtype: torch.dtype) -> Any:
+    """A tuple stands for a random tensor of that shape, and a list for a tensor of its values."""
+    if isinstance(value, dict):
+        return {name: _made(part, dtype) for name, part in value.items()}
+    if isinstance(value, tuple):
+        return torch.randn(value, dtype=dtype)
+    return torch.tensor(value) if isinstance(value, list) else value
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _widened(part) for name, part in value.items()}
+    if isinstance(value, tuple | list):
+        return [_widened(part) for part in value]
+    return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 class FluxResidual(nn.Module):
@@ -110,6 +121,7 @@ def maker(name: str, *arguments: Any, part: str = "", **options: Any) -> Callabl
         model = getattr(importlib.import_module(module), attribute)(*arguments, **options)
         return model.get_submodule(part)
 
+    make.class_name = name
     return make
 
 
@@ -147,7 +159,7 @@ _MONAI_UNET = maker(
     "monai.networks.nets.UNet", 3, 1, 3, (32, 64, 128, 256), (2, 2, 2), num_res_units=2
 )
 
-_mixed_training = functools.partial(Workload, trains=True, has_float32_weights=True)
+mixed_training = functools.partial(Workload, trains=True, has_float32_weights=True)
 
 
 def _decoder(family: str, latent: tuple[int, ...], **options: bool) -> Workload:
@@ -180,14 +192,14 @@ WORKLOADS = {
     "sdxl-b2": Workload(
         sdxl_unet,
         ((2, 4, 128, 128), [500] * 2, (2, 77, 2048)),
-        added_conditions={"text_embeds": (2, 1280), "time_ids": (2, 6)},
+        keywords={"added_cond_kwargs": {"text_embeds": (2, 1280), "time_ids": (2, 6)}},
     ),
     "sd15-b8-train": Workload(_SD15, _SD15_INPUTS, trains=True),
-    "ddpm-256-train": _mixed_training(_DDPM, ((8, 3, 256, 256), [500] * 8)),
-    "segresnet-train": _mixed_training(_SEGRESNET, ((1, 4, 160, 160, 128),)),
-    "nnunet-train": _mixed_training(_NNUNET, ((2, 1, 128, 128, 128),)),
-    "monai-unet-train": _mixed_training(_MONAI_UNET, ((4, 1, 128, 128, 128),)),
-    "resnet50gn-train": _mixed_training(
+    "ddpm-256-train": mixed_training(_DDPM, ((8, 3, 256, 256), [500] * 8)),
+    "segresnet-train": mixed_training(_SEGRESNET, ((1, 4, 160, 160, 128),)),
+    "nnunet-train": mixed_training(_NNUNET, ((2, 1, 128, 128, 128),)),
+    "monai-unet-train": mixed_training(_MONAI_UNET, ((4, 1, 128, 128, 128),)),
+    "resnet50gn-train": mixed_training(
         maker("timm.create_model", "resnet50_gn"), ((128, 3, 224, 224),)
     ),
 }
