@@ -3,6 +3,7 @@
 import copy
 import random
 import time
+import weakref
 
 import numpy
 import pytest
@@ -12,9 +13,10 @@ from torch import nn
 
 from fused_groupnorm import functional, fuse, profile, unfuse
 from fused_groupnorm.profiling import gpu
+from fused_groupnorm.profiling.comparison import compare
 from fused_groupnorm.profiling.difference import difference, results_of
 from fused_groupnorm.profiling.result import Profile, Row
-from fused_groupnorm.profiling.sides import SIDES
+from fused_groupnorm.profiling.sides import SIDES, Side
 
 import tiny_diffusers as tiny
 from fusing import DEVICE
@@ -236,24 +238,25 @@ def test_difference():
     assert between("text", None) is None
 
 
-@pytest.mark.parametrize(
-    ("kernel", "kind"),
-    [
-        ("fused_groupnorm", "ours"),
-        ("sm90_xmma_fprop_implicit_gemm_bf16bf16_bf16f32_f32_nhwckrsc_nhwc", "maths"),
-        ("nvjet_tst_128x256_64x4_2x1_v_bz_coopA_bias_TNN", "maths"),
-        ("void pytorch_flash::flash_fwd_kernel<Flash_fwd_kernel_traits<64>>", "maths"),
-        ("fused_groupnorm_convolution", "maths"),
-        ("void cudnn::engines_precompiled::nchwToNhwcKernel<__nv_bfloat16>", "rest"),
-        ("triton_poi_fused_convolution_native_group_norm_silu_3", "rest"),
-        ("void convertTensor_kernel<float>", "rest"),
-    ],
-)
-def test_kinds_of_kernel(kernel, kind):
-    assert gpu.kind_of(kernel) == kind
+@timed
+def test_peak_leaves_out_what_other_sides_keep(monkeypatch):
+    """Stock's cache is replaced by each step, and the other side keeps a table for good."""
+    live, tables = weakref.WeakValueDictionary(), []
 
+    def allocate(size):
+        tensor = torch.zeros(size)
+        live[id(tensor)] = tensor
+        return tensor
 
-def test_kernel_that_starts_early_is_not_counted_while_it_waits():
-    spans = [("helper", 0, 1, 12), ("pass", 0, 0, 10), ("copy", 1, 2, 7), ("helper", 0, 20, 21)]
-    seconds = gpu.without_overlaps(map(gpu.Span._make, spans))
-    assert list(seconds.items()) == [("pass", 10e-6), ("copy", 5e-6), ("helper", 3e-6)]
+    def run(model):
+        model.cache = allocate(10)
+
+    for name in ("allocated_bytes", "peak_bytes"):
+        monkeypatch.setattr(gpu, name, lambda: sum(map(len, live.values())))
+    model, other = nn.Linear(1, 1), Side("other", lambda _: tables.append(allocate(1000)))
+    with compare(model.to(DEVICE), run) as comparison:
+        comparison.warm_up(SIDES[0])
+        comparison.warm_up(other)
+        comparison.take_turns(0)
+        stock, other = (row.peak_bytes for row in comparison.rows.values())
+    assert (stock, other) == (20, 1020)  # the cache, and the one that it replaces

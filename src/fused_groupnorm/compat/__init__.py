@@ -7,7 +7,7 @@ are in dynamo.py and the files that it imports, which is slow.
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils.checkpoint
@@ -198,6 +198,32 @@ is_deterministic: _Question = _C._get_deterministic_algorithms
 # A CPU build has neither of these, and never needs them.
 current_device: Callable[[], int] = vars(_C).get("_cuda_getDevice")
 current_raw_stream: Callable[[int], int] = vars(_C).get("_cuda_getCurrentRawStream")
+
+
+class ProfiledEvent(NamedTuple):
+    name: str
+    id: int
+    op_id: int = 0  # the id of the innermost op that was running at a kernel's launch, if any
+    stream: tuple[int, int] | None = None  # with its device. None for the host's events
+    start: int = 0  # nanoseconds
+    end: int = 0
+
+
+def profiled_events(profiler: Any) -> list[ProfiledEvent]:
+    """The public ``events()`` is many times slower, and drops ``op_id`` in older releases."""
+    found = []
+    for event in profiler.profiler.kineto_results.events():
+        # An annotation has a span on the GPU too, over its kernels. 2.7 has no hidden events.
+        if event.is_user_annotation() or getattr(event, "is_hidden_event", bool)():
+            continue
+        identity = event.name(), event.correlation_id()
+        if event.device_type().name == "CUDA":
+            stream = event.device_index(), event.device_resource_id()
+            times = event.start_ns(), event.end_ns()
+            found.append(ProfiledEvent(*identity, event.linked_correlation_id(), stream, *times))
+        else:
+            found.append(ProfiledEvent(*identity))
+    return found
 
 
 # ---- Modules

@@ -54,15 +54,22 @@ class Comparison:
         self._named = named_modules(model)
         self._stock_results: difference.Results | None = None
         self._unused_norms: set[str] = set()
+        # All sides live in one process. These let a side's peak leave out what the others keep.
+        self._shared_bytes: int | None = None
+        self._kept_bytes: dict[Side, int] = {}
         self.rows: dict[Side, Row] = {}
         self.is_timed = any(devices.is_usable(p.device) for p in state.parameters())
 
-    def warm_up(self, side: Side) -> None:
-        """Prepares the side, runs its first step, and checks that step's results."""
+    def warm_up(self, side: Side, *, twice: bool = False) -> None:
+        """Prepares the side, runs its first step, and checks that step's results.
+
+        ``twice`` adds a second step, in which a graph may be traced again.
+        """
         row = self.rows[side] = Row(side.name, side.line)
         row.draws_other_masks = side.is_channels_last and self._has_active_dropout()
         with self._noting_failure(side):
             self._board.load(STOCK)
+            before = gpu.live_bytes()
             with weights.moved_by(self._board.restride):
                 report = side.prepare(self._model)
             if side is STOCK:
@@ -72,9 +79,17 @@ class Comparison:
                     row.first_call, results = self._step_from_the_start()
                 if self._stock_results is not None:
                     row.difference = difference.difference(results, self._stock_results)
+                del results
+                if twice and self.is_timed:
+                    self._step()
             if report is not None:
                 self._count(side, report)
             self._board.save(side)
+            self._state.clear_gradients()
+            if side is STOCK:
+                self._shared_bytes = gpu.live_bytes() - self._kept_bytes[STOCK]
+            else:
+                self._kept_bytes[side] = gpu.live_bytes() - before
 
     def take_turns(self, seconds: float) -> None:
         """Times each side for ``seconds``. Sides take turns, since the host's speed drifts."""
@@ -83,12 +98,13 @@ class Comparison:
             with self._noting_failure(side):
                 self._board.load(side)
                 self._state.clear_gradients()
+                others = self._kept_by_others(side)
                 gpu.reset_peak()
                 times = [self._step()[0]]
                 while len(times) < _STEPS_ACROSS_RANKS if is_distributed else sum(times) < seconds:
                     times.append(self._step()[0])
                 row.times += times
-                row.peak_bytes = max(row.peak_bytes, gpu.peak_bytes())
+                row.peak_bytes = max(row.peak_bytes, gpu.peak_bytes() - others)
                 self._board.save(side)
 
     def result(self) -> Profile:
@@ -96,7 +112,7 @@ class Comparison:
         for side, row in self._working() if self.is_timed else ():
             with self._noting_failure(side):
                 self._board.load(side)
-                row.kernels = gpu.kernel_seconds(self._step)
+                row.kernels = gpu.seconds_by_kernel(self._step)
         return Profile(list(self.rows.values()), self.is_timed)
 
     def results(self, side: Side) -> difference.Results:
@@ -114,7 +130,18 @@ class Comparison:
             self.is_timed |= has_run_on_gpu and devices.is_usable(devices.default_device())
         self._stock_results = difference.on_host(results)
         del results
+        self._state.clear_gradients()
+        # What a step replaces in the modules, such as a cache, stays alive in the saved setting.
+        self._board.save(STOCK)
+        before = gpu.live_bytes()
         row.difference = difference.difference(self._step_from_the_start()[1], self._stock_results)
+        self._state.clear_gradients()
+        self._kept_bytes[STOCK] = gpu.live_bytes() - before
+
+    def _kept_by_others(self, side: Side) -> int:
+        if self._shared_bytes is None:  # stock has failed
+            return 0
+        return max(gpu.allocated_bytes() - self._shared_bytes - self._kept_bytes[side], 0)
 
     def _step_from_the_start(self) -> tuple[float, difference.Results]:
         self._state.rewind()

@@ -1,77 +1,67 @@
-"""Measures a step's GPU memory, and its time in each kind of kernel."""
+"""Measures a step's GPU memory, and its time in each kernel."""
 
 import collections
+import gc
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
+from torch.profiler import ProfilerActivity
 
-from ..jit.library import ENTRY_POINT
+from .. import compat
+from .kinds import Kernel
 
-_MATHS = re.compile(
-    "gemm|gemv|conv(?!ert)|cutlass|xmma|nvjet|winograd|fprop|dgrad|wgrad|splitk|"
-    "flash|fmha|sdpa|attention",
-    re.IGNORECASE,
-)
-# cuDNN's copies, and Inductor's pointwise kernels, which are named after the ops beside them.
-_NOT_MATHS = re.compile(
-    "nchwToNhwc|nhwcToNchw|Transform|AddPadding|triton_(poi|red|per)", re.IGNORECASE
-)
-
-
-class Split(NamedTuple):
-    """Seconds of GPU time."""
-
-    maths: float  # convolutions, matrix products and attention
-    ours: float
-    rest: float
+_OP = re.compile(r"\w+::\w+")
 
 
 class Span(NamedTuple):
-    """One run of a kernel, in microseconds."""
+    """One run of a kernel, in nanoseconds."""
 
-    name: str
+    kernel: Kernel
     stream: object
-    start: float
-    end: float
+    start: int
+    end: int
 
 
-def kind_of(kernel: str) -> str:
-    if kernel == ENTRY_POINT:
-        return "ours"
-    return "maths" if _MATHS.search(kernel) and not _NOT_MATHS.search(kernel) else "rest"
-
-
-def split(kernels: dict[str, float]) -> Split:
-    seconds = dict.fromkeys(Split._fields, 0.0)
-    for name, time in kernels.items():
-        seconds[kind_of(name)] += time
-    return Split(**seconds)
-
-
-def kernel_seconds(step: Callable[[], object]) -> dict[str, float]:
+def seconds_by_kernel(step: Callable[[], object]) -> dict[Kernel, float]:
     """Runs ``step``, and returns each kernel's time, longest first. Empty if no GPU is seen."""
     if not _in_use():
         return {}
+    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*clears events")
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        with torch.profiler.profile(activities=activities) as profiler:
             step()
-    return without_overlaps(
-        Span(e.name, (e.device_index, e.device_resource_id), e.time_range.start, e.time_range.end)
-        for e in profiler.events() or ()
-        if e.device_type.name == "CUDA"
-    )
+    return without_overlaps(spans_of(compat.profiled_events(profiler)))
 
 
-def without_overlaps(spans: Iterable[Span]) -> dict[str, float]:
-    """Returns seconds by kernel, less the time a dependent launch overlaps the kernel before it."""
+def kernel_seconds(step: Callable[[], object]) -> dict[str, float]:
+    """As ``seconds_by_kernel``, but by name alone."""
     seconds: dict[str, float] = collections.defaultdict(float)
-    ends: dict[object, float] = {}
-    for name, stream, start, end in sorted(spans, key=lambda span: span.end):
-        seconds[name] += (end - max(start, ends.get(stream, start))) / 1e6
+    for kernel, time in seconds_by_kernel(step).items():
+        seconds[kernel.name] += time
+    return dict(sorted(seconds.items(), key=lambda item: -item[1]))
+
+
+def spans_of(events: Sequence[compat.ProfiledEvent]) -> list[Span]:
+    """Returns the GPU's events, each with the op that launched it, on whichever thread."""
+    # The driver numbers its own calls apart from the ops, so an id alone does not mean an op.
+    ops = {e.id: e.name for e in events if e.stream is None and _OP.fullmatch(e.name)}
+    return [
+        Span(Kernel(e.name, ops.get(e.op_id) if e.op_id else None), e.stream, e.start, e.end)
+        for e in events
+        if e.stream is not None
+    ]
+
+
+def without_overlaps(spans: Iterable[Span]) -> dict[Kernel, float]:
+    """Returns seconds by kernel, less the time a dependent launch overlaps the kernel before it."""
+    seconds: dict[Kernel, float] = collections.defaultdict(float)
+    ends: dict[object, int] = {}
+    for kernel, stream, start, end in sorted(spans, key=lambda span: span.end):
+        seconds[kernel] += (end - max(start, ends.get(stream, start))) / 1e9
         ends[stream] = end
     return dict(sorted(seconds.items(), key=lambda item: -item[1]))
 
@@ -88,6 +78,17 @@ def reset_peak() -> None:
 
 def peak_bytes() -> int:
     return sum(map(torch.cuda.max_memory_allocated, _in_use()))
+
+
+def allocated_bytes() -> int:
+    return sum(map(torch.cuda.memory_allocated, _in_use()))
+
+
+def live_bytes() -> int:
+    """Returns the allocated bytes, without those that only garbage holds."""
+    if _in_use():
+        gc.collect()
+    return allocated_bytes()
 
 
 def allocations() -> int:

@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass, field
 
 from ..report import Report
-from . import gpu
+from . import kinds
 
 # bfloat16 rounding alone moves a deep random network by a few percent; a wrong rewrite, by tens.
 _LARGEST_DIFFERENCE = 0.1
@@ -26,7 +26,7 @@ class Row:
     norms: int = 0
     activations: int = 0
     report: Report | None = field(default=None, repr=False)
-    kernels: dict[str, float] = field(default_factory=dict, repr=False)
+    kernels: dict[kinds.Kernel, float] = field(default_factory=dict, repr=False)
     draws_other_masks: bool = field(default=False, repr=False)
 
     @property
@@ -43,8 +43,8 @@ class Row:
         return (high - low) / 2
 
     @property
-    def split(self) -> gpu.Split | None:
-        return gpu.split(self.kernels) if self.kernels else None
+    def split(self) -> kinds.Split | None:
+        return kinds.split(self.kernels) if self.kernels else None
 
 
 @dataclass(frozen=True, repr=False)
@@ -90,7 +90,7 @@ class Profile:
             **counts,
             **{
                 f"{kind} ms": _text(getattr(split, kind, None), ".1f", 1e3)
-                for kind in gpu.Split._fields
+                for kind in kinds.Split._fields
             },
         }
 
