@@ -17,11 +17,12 @@ import pytest
 import torch
 
 import figures
+import workloads
 from graphs import any_kernel  # noqa: F401
 from hardware import HAS_GPU
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = figures.PAGES
 
 CODE = re.compile(
     r"^<!-- test: setup\n(?P<setup>.*?)^-->"
@@ -79,12 +80,12 @@ def test_samples_run(page, tmp_path, monkeypatch):
             torch.distributed.destroy_process_group()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("CHANGELOG.md")], ids=lambda page: page.name)
 def test_links_resolve(page):
     assert not list(broken_links(page))
 
 
-@pytest.mark.parametrize("page", figures.PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_tables_are_those_of_the_data(page):
     text = page.read_text(encoding="utf-8")
     assert figures.with_tables(text) == text, "run tools/figures.py"
@@ -94,8 +95,40 @@ def test_chart_shows_the_speed_ups_of_the_data(tmp_path):
     figures.draw_chart(tmp_path / "chart.svg")
     drawn, kept = (path.read_text() for path in (tmp_path / "chart.svg", ROOT / "docs/models.svg"))
     labels = re.findall(r">([\d.]+x)<", drawn)
-    assert len(labels) == len(figures.sides("models"))
+    assert len(labels) == sum("graph" in rows for rows in figures.measured_models().values())
     assert labels == re.findall(r">([\d.]+x)<", kept)
+
+
+def test_every_workload_has_a_name_that_people_know():
+    assert set(figures.MODELS) == set(workloads.WORKLOADS)
+
+
+def test_figures_leave_gaps_where_measurements_are_missing(tmp_path, monkeypatch):
+    header = "workload,side,ms,peak_mib,error,maths_ms,ours_ms,rest_ms,extra,device,torch\n"
+    stock, graph = (
+        f"{{0}},{cells},,1,1,1,x,NVIDIA H200,2.11.0+cu130\n"
+        for cells in ("stock,10,200", "graph,4,100")
+    )
+    both = stock + graph
+    files = {
+        "models": both.format("dc-ae") + both.format("sd-vae") + stock.format("wan-vae"),
+        "inductor": stock.format("sd-vae"),
+        "survey": both.format("first") + stock.format("failed") + both.format("third"),
+    }
+    for name, rows in files.items():
+        (tmp_path / f"{name}.csv").write_text(header + rows)
+    monkeypatch.setattr(figures, "DATA", tmp_path)
+
+    names = "model_gains", "model_speed", "model_details", "survey"
+    text = figures.with_tables("".join(f"<!-- table: {name} -->\n<!-- end -->" for name in names))
+    assert "| Stable Diffusion VAE | Decode 1024x1024 | 2.5x | 50% |\n| DC-AE" in text
+    assert "| Stable Diffusion VAE | 10.0 | 2.50 |  |  |  |  |" in text
+    assert "| Stable Diffusion VAE | 75% | 100 |  |  |" in text
+    assert "| first | 2.5x | 50% | third | 2.5x | 50% |\n| failed |  |  |  |  |  |" in text
+    assert "Measured on an H200 with PyTorch 2.11.0." in text
+    assert "FLUX" not in text
+    figures.draw_chart(tmp_path / "chart.svg")
+    assert (tmp_path / "chart.svg").read_text().count(">2.5x<") == 2
 
 
 def test_faults_in_a_page_are_found(tmp_path):
