@@ -10,13 +10,14 @@ import torch
 
 from fused_groupnorm.convolution import launch
 from fused_groupnorm.fusing.traced import tracing, versions
-from fused_groupnorm.graph.ops import routes
+from fused_groupnorm.graph.ops import norm_ops, routes
 from fused_groupnorm.jit import devices, errors
 from fused_groupnorm.norm.execution import dispatch
 from fused_groupnorm.norm.launching import launcher, tuned_plans
 from fused_groupnorm.norm.planner import ranking, search
 from fused_groupnorm.norm.planner.plan import Strategy
 from fused_groupnorm.norm.planner.problem import Norm
+from fused_groupnorm.strided import launch as strided
 
 from hardware import GPUS, HAS_GPU, SMALL, TINY
 from simt import Simulator
@@ -94,6 +95,21 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(launcher.Launcher, "run", recording_run)
     return plans
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Has small tensors go the way of large ones. Gives the strided kernel's variants that run."""
+    variants, start = [], strided._start
+
+    def recording(plan, *rest):
+        variants.append(plan.launch.variant)
+        start(plan, *rest)
+
+    monkeypatch.setattr(strided, "_start", recording)
+    monkeypatch.setattr(strided, "FEWEST_ELEMENTS", 1)
+    monkeypatch.setattr(norm_ops, "FEWEST_TO_SUM", 0)
+    return variants
 
 
 @pytest.fixture

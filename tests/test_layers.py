@@ -24,6 +24,7 @@ LAYERS = [
     *(
         "convolution",
         "attention",
+        "doubling",
         "norm.sharding",
         "norm.execution",
         "norm.launching",

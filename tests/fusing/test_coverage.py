@@ -19,7 +19,6 @@ from fusing import error, without_tf32
 from graphs import any_kernel, fresh_dynamo, fused_calls  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("any_kernel")
-UNFUSED_PAIRS = {"transformers/EncodecModel": 14}  # the kernel has no ELU
 IN_CI = {  # one of each kind
     *("diffusers/UNet2DConditionModel", "diffusers/AutoencoderKL", "timm/resnet50_gn"),
     *("diffusers/AutoencoderKLHunyuanVideo", "transformers/Wav2Vec2Model", "monai/SegResNet"),
@@ -72,7 +71,7 @@ def count(name):
     for ours, theirs in zip(actual, expected, strict=True):
         assert ours.equal(theirs) or error(ours, theirs) < 1e-3, name
     calls = [call for call in calls if call.form.norm == GROUP]
-    fused = sum(call.activation is not None for call in calls)
+    fused = sum(call.activation is not None or "slope" in call.terms for call in calls)
     print(f"\n| {name} | {len(calls)} of {census.norms} | {fused} of {len(census.pairs)} |")
     return census.norms, len(calls), len(census.pairs), fused, report
 
@@ -93,4 +92,4 @@ def marks_of(name):
 def test_coverage(name):
     norms, ours, pairs, fused, report = count(name)
     assert ours == norms > 0, report
-    assert pairs - fused == UNFUSED_PAIRS.get(name, 0), report
+    assert pairs == fused, report

@@ -74,12 +74,12 @@ def test_channels_last_and_unfuse():
 
 @stand_in
 def test_report_fills_as_the_model_runs():
-    model, run = sandwich(nn.GroupNorm(2, 4), nn.ELU(), nn.InstanceNorm2d(4, 0.1, 0.1, True, True))
+    model, run = sandwich(nn.GroupNorm(2, 4), nn.SELU(), nn.InstanceNorm2d(4, 0.1, 0.1, True, True))
     report = fuse(model, graph=True)
     assert "Not run in a graph so far: 3 norm(s)" in str(report)
     run(model)
     assert report.fused["1"].startswith("silu; with the bias or embedding before it")
-    assert "without the activation, because the kernel has no elu" in report.norm_only["4"]
+    assert "without the activation, because the kernel has no selu" in report.norm_only["4"]
     assert report.skipped == {"6": "it has running statistics"}
     assert not report.notes
     assert fuse(model, graph=True) is report

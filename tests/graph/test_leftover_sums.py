@@ -5,24 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from fused_groupnorm.graph.ops import norm_ops
-from fused_groupnorm.norm.planner.problem import Norm
 
-from checks import in_layout, poisoned_memory
 from graphs import any_kernel, autocast, compare, fresh_dynamo  # noqa: F401
-
-
-@pytest.mark.parametrize("has_residual", [False, True])
-def test_kernel_rounds_once(device, launches, layout, dtype, has_residual, monkeypatch):
-    monkeypatch.setattr(norm_ops, "FEWEST_TO_SUM", 0)
-    for shape in (2, 24, 7, 8), (1, 4104, 3, 1, 8):  # the second has too many channels for a block
-        input, residual = (in_layout(torch.randn(shape).to(device, dtype), layout) for _ in "ab")
-        add = torch.randn(*shape[:2], *[1] * (len(shape) - 2)).to(device, dtype)
-        with poisoned_memory():
-            ours = norm_ops.summed(input, add, residual if has_residual else None)
-        wide = input.to(torch.promote_types(dtype, torch.float32))
-        assert torch.equal(ours, (wide + residual * has_residual + add).to(dtype))
-        assert ours.stride() == input.stride()
-    assert [plan.problem.norm for plan in launches] == [Norm.NONE] * 2
 
 
 def changed_between(m, h):
@@ -50,8 +34,7 @@ SUMS = {  # and the operands of each kernel
 
 @pytest.mark.usefixtures("any_kernel")
 @pytest.mark.parametrize("name", SUMS)
-def test_sum_before_another_op(name, monkeypatch):
-    monkeypatch.setattr(norm_ops, "FEWEST_TO_SUM", 0)
+def test_sum_before_another_op(name, as_if_large):
     total, expected = SUMS[name]
 
     def function(m, x):
@@ -59,8 +42,9 @@ def test_sum_before_another_op(name, monkeypatch):
         return m.other_norm(m.first(m.other_norm(m.first(h))))
 
     limit = 3e-2 if name == "autocast" else 1e-4
-    calls = compare(function, trains=False, limit=limit).norms
-    sums = [call.terms for call in calls if call.form.norm == "none"]
+    nodes = compare(function, trains=False, limit=limit).nodes
+    sums = [set(node.kwargs) - {"input"} for node in nodes if node.target is norm_ops.summed]
+    assert sum(len(variant.sources) > 1 for variant in as_if_large) == len(expected)
     assert sums == expected
     if name == "bias":  # PyTorch's ops stay for what needs gradients
         assert "our_sum" not in compare(function).ops

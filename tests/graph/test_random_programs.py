@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fused_groupnorm.graph.ops import conv_ops, norm_ops
+from fused_groupnorm.graph.ops import conv_ops
 
 from checks import in_layout
 from graphs import Parts, any_kernel, compare, observed, sample  # noqa: F401
@@ -29,6 +29,7 @@ ACTIVATIONS = [
     "new = a * a.sigmoid()",
     "a *= a.sigmoid(); new = a",
     "new = F.gelu(a)",
+    "new = F.prelu(a, m.bias)",
 ]
 TERMS = [
     "new = a + m.shift",
@@ -58,6 +59,14 @@ OTHERS = [
     "new = a[:, ::2].repeat_interleave(2, 1)",
     "new = a.detach()",
     "new = torch.cat([a[:, :3], b[:, 3:]], 1)",
+    "new = m.norm(torch.cat([m.first(a) + b, a], 1).chunk(2, 1)[0])",
+    "c = torch.cat([m.first(a) + m.second(b), a], 1); new = (F.group_norm(c, 2) * c)[:, 4:12]",
+    "new = torch.cat([m.norm(part) for part in a.split(1)])",
+    "new = m.norm(a) + a",
+    "new = a[..., ::2].repeat_interleave(2, -1)",
+    "new = a[:, :4].repeat(1, 2, *[1] * (a.dim() - 2))",
+    "new = F.pixel_shuffle(F.pixel_unshuffle(a, 2).relu(), 2)",
+    "z = F.interpolate(F.max_pool2d(b, 2), (6, 6)); new = m.norm(a)*m.shortcut(z) + m.shortcut(z)",
     "new = F.pad(a, (0, 0, 0, 0))",
     "new = F.pad(a, (1, 1, 1, 1))[:, :, 2:, :-2]",
     "new = F.pad(a, (1, -1, 0, 0), value=0.5)",
@@ -90,7 +99,11 @@ FRAME_CONVOLUTIONS = [
     ]
 ]
 VIDEO_OTHERS = [
-    *(line for line in OTHERS if not re.search("2d|pad|interpolate|permute|last|transpose", line)),
+    *(
+        line
+        for line in OTHERS
+        if not re.search("2d|pad|pixel|interpolate|permute|last|transpose", line)
+    ),
     "new = a.transpose(3, 4)",
     "new = a.contiguous(memory_format=torch.channels_last_3d)",
     "new = torch.cat([b[:, :, :0], a[:, :, -1:].clone(), a[:, :, 1:]], 2)",
@@ -125,9 +138,9 @@ def random_source(rng, convolutions, norms, others):
 
 @pytest.mark.usefixtures("any_kernel")
 @pytest.mark.parametrize("seed", range(PROGRAMS))
-def test_random_program(seed, monkeypatch):
+def test_random_program(seed, monkeypatch, request):
     if seed % 4 < 2:  # as if the tensors were large
-        monkeypatch.setattr(norm_ops, "FEWEST_TO_SUM", 0)
+        request.getfixturevalue("as_if_large")
         monkeypatch.setattr(conv_ops, "FEWEST_TO_FOLD", 0)
     rng, trains = random.Random(seed), seed % 2 == 0
     lines, size = (VIDEOS, (rng.choice([1, 3]), 4, 4)) if seed % 5 < 2 else (IMAGES, (6, 6))

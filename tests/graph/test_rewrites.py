@@ -36,6 +36,7 @@ ACTIVATIONS = {
     "F.leaky_relu_": ("leaky_relu", lambda h: F.leaky_relu_(h, 0.2)),
     "F.gelu": ("gelu", F.gelu),
     "F.gelu, tanh": ("gelu_tanh", lambda h: F.gelu(h, approximate="tanh")),
+    "F.elu in place": ("elu", lambda h: F.elu(h, inplace=True)),
     "F.mish": ("mish", F.mish),
     "x * tanh(softplus(x))": ("mish", lambda h: h.mul(F.softplus(h).tanh())),
 }

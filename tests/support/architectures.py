@@ -180,6 +180,12 @@ add_class(
     },
     VOLUME,
 )
+add_class(
+    f"{NETS}.UNet",
+    {"spatial_dims": 3, "in_channels": 1, "out_channels": 2}
+    | {"channels": (4, 8, 8), "strides": (2, 2), "num_res_units": 2},
+    VOLUME,
+)
 add_class(f"{NETS}.BasicUNet", {"spatial_dims": 2, "features": (4,) * 6}, (2, 1, 32, 32))
 LATENT = {"spatial_dims": 2, "channels": (8, 8), "num_res_blocks": 1, "norm_num_groups": 2}
 add_class(f"{NETS}.AutoencoderKL", {**LATENT, "attention_levels": (False, True)}, (2, 1, 8, 8))

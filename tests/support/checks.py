@@ -132,6 +132,7 @@ ACTIVATIONS = {
     "gelu": F.gelu,
     "relu6": F.relu6,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "elu": F.elu,
     "mish": F.mish,
 }
 KINKS = {"relu": [0], "leaky_relu": [0], "relu6": [0, 6]}

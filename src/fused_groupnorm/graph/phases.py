@@ -48,6 +48,7 @@ CLEAN = Phase(
         seen_tensors.mark_seen_tensors,  # once each tensor has its final readers
         no_ops.drop_unused_slices,
         no_ops.split_into_slices,
+        no_ops.drop_single_pieces,
         no_ops.share_repeats,
         no_ops.drop_copies,
         frames.copy_kept_frames,
@@ -68,6 +69,7 @@ ABSORB = Phase(
     "absorb",
     [
         no_ops.drop_idle_contiguous,
+        no_ops.skip_contiguous_frames,
         casts.read_before_widening,
         epilogues.absorb_epilogues,
         chunks.join_chunked_norms,

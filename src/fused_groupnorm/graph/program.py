@@ -1,5 +1,6 @@
 """A graph under rewriting, with the edits that all rewrites share."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -37,7 +38,6 @@ class Program:
     def __init__(self, graph: Graph, permissions: Permissions) -> None:
         self.graph = graph
         self.original: Graph | None = None  # a copy from before the rewrites, if they ran
-        self.memory = Memory(graph)
         self.permissions = permissions
         self.shared_in_stock = shared_gradients(graph)
         self.restrided: set[Node] = set()  # may lack stock's strides, until the layout phase
@@ -54,9 +54,13 @@ class Program:
         self.absorbed: dict[Node, list[str]] = {}  # for each of our norms, in a report's words
         self.left_out: dict[Node, dict[str, str]] = {}  # likewise, with the reasons
 
+    @functools.cached_property
+    def memory(self) -> Memory:
+        return Memory(self.graph)
+
     def refresh(self) -> None:
         """Renews the account of memory. Each rewrite may have changed what shares it."""
-        self.memory = Memory(self.graph)
+        vars(self).pop("memory", None)
 
     def nodes(self, *names: str) -> Iterator[Node]:
         """The nodes that call one of these ops. The caller may remove nodes as it goes."""

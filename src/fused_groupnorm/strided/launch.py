@@ -31,6 +31,7 @@ _Signature = tuple[Sequence[int], tuple[int, ...], torch.dtype, torch.device, in
 class _Plan(NamedTuple):
     launch: KernelLaunch
     parameters: bytes  # but for the addresses
+    signatures: Sequence[_Signature]
 
 
 def copy(target: Tensor, source: Tensor) -> Tensor:
@@ -62,15 +63,20 @@ def has_written(
         plan := _plan(formula, activation, *signatures)
     ):
         return False
-    memory, pointers = _buffer.memory_and_pointers
-    memory.raw = plan.parameters
-    _pack_addresses[len(addresses)](memory, 0, *addresses)
     try:
-        devices.open_device(target.device).bind(plan.launch, signatures)(pointers)
+        _start(plan, tensors, addresses)
     except KernelError as error:
         recover(error)
         return False
     return True
+
+
+def _start(plan: _Plan, tensors: Sequence[Tensor], addresses: list[int]) -> None:
+    start = devices.open_device(tensors[0].device).bind(plan.launch, plan.signatures)
+    memory, pointers = _buffer.memory_and_pointers
+    memory.raw = plan.parameters
+    _pack_addresses[len(addresses)](memory, 0, *addresses)
+    start(pointers)
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -95,7 +101,7 @@ def _plan(formula: Formula, activation: str | None, *signatures: _Signature) -> 
     sources = tuple(zip(dtypes[1:], walk.accesses, strict=True))
     variant = StridedVariant(formula, activation, walk.width, dtypes[0], sources)
     launch = KernelLaunch(variant, -(-walk.vectors // BLOCK_THREADS), BLOCK_THREADS, 0)
-    return _Plan(launch, _packed(walk))
+    return _Plan(launch, _packed(walk), signatures)
 
 
 def _layout(signature: _Signature, rank: int) -> Layout:

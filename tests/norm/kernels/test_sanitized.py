@@ -8,6 +8,7 @@ import torch
 
 from fused_groupnorm import add_group_norm, channel_rms_norm, group_norm
 from fused_groupnorm.graph.ops import norm_ops
+from fused_groupnorm.graph.ops.doubling_ops import doubled
 
 from checks import FULL, make, operands, trainable, unfused_general
 from ways import WAYS
@@ -66,13 +67,37 @@ def test_kept_frames(device, launches, kind):
     assert len(launches) == 1
 
 
-def test_sum_alone(device, launches, layout, monkeypatch):
-    monkeypatch.setattr(norm_ops, "FEWEST_TO_SUM", 0)
-    given = operands("cpu", layout, shape=(2, 24, 13, 24), add=(24, 1, 1), residual=FULL)
-    tensors = [given[name] for name in ("input", "add", "residual")]
+def test_slope(device, force, launches, way, layout):
+    force(way, is_demanding)
+    tensors = operands("cpu", layout, shape=(2, 32, 13, 24), slope=(32, 1, 1))
+    options = {"num_groups": 4, "eps": 1e-5, "out_dtype": torch.float32}
+    compare_with_cpu(
+        lambda activation, **given: [norm_ops.norm(**given, **options)], tensors, device
+    )
+    assert len(launches) == 2
+
+
+def test_rms_norm_with_a_shift(device, launches, layout):
+    tensors = operands("cpu", layout, shape=(1, 2052, 3, 4), shift=FULL)
+    options = {"kind": "rms", "num_groups": 1, "eps": 1e-5, "out_dtype": torch.float32}
+    compare_with_cpu(lambda **given: [norm_ops.norm(**given, **options)], tensors, device)
+    assert len(launches) == 2
+
+
+def test_strided_sum(device, layout, as_if_large):
+    given = operands("cpu", layout, shape=(2, 24, 13, 24), add=(24, 1, 1))
+    tensors = given["input"], given["add"], torch.randn(2, 24, 24, 13).mT
     ours = norm_ops.summed(*(tensor.to(device) for tensor in tensors))
     torch.testing.assert_close(ours.cpu(), sum(tensors))
-    assert len(launches) == 1
+    assert len(as_if_large) == 1
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 5, 7), (2, 12, 3, 1, 6)], ids=str)
+def test_doubling(device, shape):
+    input = make(shape, "cpu", layout="channels_last")[0]
+    compare_with_cpu(
+        lambda input, activation: [doubled(input, False, input.dtype)], {"input": input}, device
+    )
 
 
 def compare_with_cpu(function, tensors, device):

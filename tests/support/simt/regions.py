@@ -14,6 +14,7 @@ def of_launch(struct, address, plan):
     """`struct` describes the parameters at `address`. The plan defines the tensors' sizes."""
     parameters = struct.c_type.from_address(address)
     by_first_field = {"sizes": _of_preparation, "scores": _of_weights, "target": _of_strided}
+    by_first_field["source"] = _of_doubling
     if hasattr(parameters, "tensors"):
         return _of_norm(parameters, plan)
     extents = by_first_field.get(next(iter(struct.fields)), _of_convolution)(parameters, plan)
@@ -109,3 +110,7 @@ def _of_strided(parameters, signatures):
     for place, (shape, strides, dtype, *_) in enumerate(signatures):
         last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         yield addresses[place], (last + 1) * dtype.itemsize, place == 0
+
+
+def _of_doubling(parameters, sizes):
+    return (parameters.source, sizes[0], False), (parameters.target, sizes[1], True)

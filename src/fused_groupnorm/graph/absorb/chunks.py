@@ -9,13 +9,11 @@ from typing import Any
 from ...norm.spec.form import GROUP
 from ...norm.spec.sizes import is_surely
 from ..analysis.axes import only_dimension
-from ..analysis.calls import NORM, arguments_of, input_of, is_number, name_of
+from ..analysis.calls import NORM, SPLITS, arguments_of, input_of, is_number, name_of
 from ..analysis.norm_call import NormCall
 from ..analysis.values import known, value_of
 from ..program import Program
 from .epilogues import absorb_epilogues_of
-
-_SPLITS = "split", "chunk", "tensor_split"
 
 
 def join_chunked_norms(program: Program) -> None:
@@ -63,7 +61,7 @@ def _whole_of(pieces: list[Any], dim: int) -> Any:
     source, rank = input_of(pieces[0]), known(pieces[0]).rank
     if any(input_of(piece) is not source for piece in pieces):
         return None
-    if split := arguments_of(source, *_SPLITS):
+    if split := arguments_of(source, *SPLITS):
         places = [piece.args[1] for piece in pieces if name_of(piece) == "getitem"]
         is_whole = places == list(range(len(source.meta["example_value"])))
         return split["input"] if is_whole and only_dimension(split["dim"], rank) == dim else None

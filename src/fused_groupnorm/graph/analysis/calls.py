@@ -18,6 +18,7 @@ from ..ops import (
     coarse_terms,
     conv_ops,
     copies,
+    doubling_ops,
     joins,
     norm_ops,
     parameter_ops,
@@ -56,6 +57,7 @@ ELEMENTWISE = ACTIVATIONS | _names(
 POOLS = _names(
     "avg_pool2d avg_pool3d max_pool2d max_pool3d adaptive_avg_pool2d adaptive_avg_pool3d"
 )
+SPLITS = _names("split chunk tensor_split")
 SHUFFLES = _names("pixel_shuffle pixel_unshuffle")
 # These keep every element once, and only give it another index or address.
 RESHAPES = _names(
@@ -94,6 +96,8 @@ _OPERATORS: dict[Any, str] = {
     chained_ops.result_of: "our_view",
     attention_ops.wide_attention: "our_attention",
     joins.joined_sums: COPY,
+    doubling_ops.doubled: COPY,
+    copies.assign: "our_assignment_",
     conv_ops.laid_out_weight: REORDER,
     coarse_terms.frames_resampled: SMALL_OP,
     autograd_ops.forked: "our_fork",

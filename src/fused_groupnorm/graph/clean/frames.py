@@ -1,12 +1,13 @@
 """Brings the ways in which causal video models pad and keep frames into one form each."""
 
+import operator
 from typing import Any
 
 import torch.nn.functional as F
 from torch.fx import Node
 
 from ..analysis.axes import only_dimension
-from ..analysis.calls import arguments_of, is_number, name_of
+from ..analysis.calls import arguments_of, input_of, is_number, name_of
 from ..analysis.values import known, set_value, value_of
 from ..program import Program
 
@@ -53,9 +54,14 @@ def pad_for_repeated_frames(program: Program) -> None:
             if not program.memory.can_move_read(parts, source, cat):
                 break
             amounts = *(0, 0) * (value.rank - 3), sum(counts[:place]), sum(counts[place:])
+            inner = source if source in program.joined_frames and _only_feeds(source, cat) else None
+            if inner and program.memory.can_move_read([input_of(inner)], inner, cat):
+                source, amounts = input_of(inner), tuple(map(operator.add, amounts, inner.args[1]))
             pad = program.call(cat, value, F.pad, source, amounts, "replicate")
             program.replace(cat, pad)
             program.joined_frames.add(pad)
+            if inner:
+                program.remove(inner)
             break
 
 
@@ -84,6 +90,13 @@ def _zero_frames(program: Program, part: Node, cat: Node) -> int:
     count = part.meta["example_value"].shape[_FRAMES]
     is_plain = value.dtype == known(cat).dtype and not value.requires_grad
     return count if type(count) is int and is_plain and program.memory.is_private(part) else 0
+
+
+def _only_feeds(node: Node, cat: Node) -> bool:
+    return all(
+        user is cat or (name_of(user) in ("getitem", "repeat") and _only_feeds(user, cat))
+        for user in node.users
+    )
 
 
 def _copies_of_frame(part: Any, source: Any, frame: slice) -> int | None:

@@ -6,12 +6,15 @@ import torch
 from torch.fx import Node
 
 from ... import compat
+from ..analysis.axes import permutation_of
 from ..analysis.calls import (
+    ACTIVATIONS,
     CASTS,
     CONVOLUTIONS,
     DROPOUTS,
     ELEMENTWISE,
     NORM,
+    SPLITS,
     arguments_of,
     input_of,
     is_number,
@@ -95,9 +98,20 @@ def split_into_slices(program: Program) -> None:
             program.remove(split)
 
 
+def drop_single_pieces(program: Program) -> None:
+    """A tensor that is split into one piece is that piece."""
+    for split in program.nodes(*SPLITS):
+        source, pieces = input_of(split), list(split.users)
+        is_whole = value_of(source) and len(split.meta.get("example_value", ())) == 1
+        if is_whole and all(value_of(piece) == known(source) for piece in pieces):
+            for piece in filter(program.memory.is_private, pieces):
+                program.bypass(piece, source)
+            program.remove(split)
+
+
 def drop_copies(program: Program) -> None:
     """Removes division by 1, empty padding and the like, unless the copy's own memory matters."""
-    for node in program.nodes("div", "mul", "pad", "clone"):
+    for node in program.nodes("div", "mul", "pad", "clone", "cat"):
         source, value = _copied_by(node), value_of(node)
         if source is None or value is None or not (value.order and value_of(source)):
             continue
@@ -131,6 +145,23 @@ def drop_idle_contiguous(program: Program) -> None:
         if is_idle and NORM in names and names <= CONVOLUTIONS | {NORM, "add"}:
             program.restrided.update(users)  # in case the traced strides are not the true ones
             program.bypass(node, input_of(node))
+
+
+def skip_contiguous_frames(program: Program) -> None:
+    """Folding frames into the batch, and back, needs no ``contiguous`` in channels-last.
+
+    If the layout turns out otherwise, the next op makes that copy.
+    """
+    for node in program.nodes("contiguous"):
+        value, source = value_of(node), input_of(node)
+        is_folding = value and value.rank == 5 and permutation_of(source) == (0, 2, 1, 3, 4)
+        if not is_folding or node.kwargs or not program.memory.is_private(node):
+            continue
+        reader = only_reader(node)
+        while reader and name_of(reader) in ("view", "reshape", "flatten", *ACTIVATIONS):
+            reader = only_reader(reader)
+        if name_of(reader) in CONVOLUTIONS | {NORM, "pad"} and len(source.users) == 1:
+            program.replace(node, source)
 
 
 def _is_only_convolved(program: Program, copy: Node, source: Node) -> bool:
@@ -179,6 +210,9 @@ def _copied_by(node: Node) -> Node | None:
     if name == "pad":
         amounts = arguments_of(node, name).get("pad")
         is_copy = isinstance(amounts, tuple | list) and all(is_number(n, 0) for n in amounts)
+    elif name == "cat":
+        is_copy = isinstance(source, tuple | list) and len(source) == 1
+        source = source[0] if is_copy else None
     elif name == "clone":
         is_copy = True
     else:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from ...strided import launch
 from ..analysis.axes import only_dimension
 from ..analysis.calls import (
     CONVOLUTIONS,
@@ -16,16 +17,17 @@ from ..analysis.calls import (
     SHUFFLES,
     arguments_of,
     input_of,
+    is_everywhere,
     is_size_query,
     name_of,
 )
 from ..analysis.gradient_flow import exposed_gradients
 from ..analysis.values import MOST_ELEMENTS, known, value_of
-from ..ops import autograd_ops, copies, parameter_ops
+from ..ops import autograd_ops, copies, doubling_ops, parameter_ops
 from ..ops.orders import Order, channels_last
 from ..program import Program, readers
 from .regions import activations_of, channels_last_nodes, is_channels_last_in_stock
-from .tested_ops import RESULT_IS_CONTIGUOUS, takes_any_layout
+from .tested_ops import RESULT_IS_CONTIGUOUS, assigned_source, takes_any_layout
 
 _COPYING_FORM = {"view": "reshape", "view_as": "reshape_as"}
 _SHUFFLES = {"pixel_shuffle": copies.pixel_shuffled, "pixel_unshuffle": copies.pixel_unshuffled}
@@ -66,7 +68,9 @@ class _Layouts:
                 options = *arguments_of(node, "pad").values(), known(node).order
                 self._program.retarget(node, copies.padded, *options)
             changed = [input for input in node.all_input_nodes if input in self._changed]
-            if node not in self._tolerant:
+            if changed == [assigned_source(node)] and self._program.permissions.runs_eagerly:
+                self._program.retarget(node, copies.assign, *node.args)
+            elif node not in self._tolerant:
                 for input in () if is_size_query(node) else changed:
                     if not (node.op == "output" and input in self._free_outputs):
                         node.replace_input_with(input, self._restore(input, node))
@@ -125,14 +129,18 @@ class _Layouts:
         return True
 
     def _resample(self, node: Node) -> None:
-        source, value = input_of(node), known(node)
+        source, value, given = input_of(node), known(node), arguments_of(node, "interpolate")
+        if self._program.permissions.runs_eagerly and _is_large_doubling(node):
+            options = bool(given["align_corners"]), value.dtype
+            self._program.retarget(node, doubling_ops.doubled, source, *options)
+            return
         if not value.is_static:
             growth = -(-value.elements // known(source).elements)
             limit = MOST_ELEMENTS // (growth + 1)
             safe = self._program.call(node, known(source), copies.contiguous_above, source, limit)
             self._changed.add(safe)
             node.replace_input_with(source, safe)
-        given = arguments_of(node, "interpolate")
+            given = arguments_of(node, "interpolate")
         if given and (value.rank == 5 or not value.requires_grad):
             self._program.retarget(node, copies.upsampled, given.pop("input"), **given)
 
@@ -231,6 +239,16 @@ class _Layouts:
                 self._program.mends_weight_gradient.add(node)
                 continue
             node.replace_input_with(input, shielded)
+
+
+def _is_large_doubling(node: Node) -> bool:
+    given, value = arguments_of(node, "interpolate"), known(node)
+    return (
+        given.get("mode") == doubling_ops.MODES[value.rank]
+        and is_everywhere(given["scale_factor"], 2)
+        and not given["antialias"]
+        and value.traced_elements >= launch.FEWEST_ELEMENTS
+    )
 
 
 def _gradient_order(input: Node, user: Node) -> Order:

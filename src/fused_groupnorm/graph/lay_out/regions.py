@@ -14,6 +14,7 @@ from ..analysis.calls import (
     CONVOLUTIONS,
     ELEMENTWISE,
     NORM,
+    RESHAPES,
     arguments_of,
     has_geometry,
     input_of,
@@ -25,7 +26,7 @@ from ..analysis.values import MOST_ELEMENTS, known, value_of
 from ..ops.orders import channels_last
 from ..own_convolutions import own_convolution
 from ..program import Program, readers
-from .tested_ops import RESULT_IS_CONTIGUOUS, VIEWS, takes_any_layout
+from .tested_ops import RESULT_IS_CONTIGUOUS, VIEWS, assigned_source, takes_any_layout
 
 # The time of a copy at an edge, over that of cuDNN's for the same bytes.
 _OUR_COPY, _PYTORCHS_COPY = 1.25, 2
@@ -166,6 +167,6 @@ def _copy_cost(node: Node) -> float:
 
 
 def _share_copied(outside: Node) -> float:
-    if name_of(outside) in (NORM, "mean", "sum"):
+    if name_of(outside) in (NORM, "mean", "sum") or assigned_source(outside):
         return 0
-    return _SHARE_AT_VIEW if name_of(outside) in VIEWS else 1
+    return _SHARE_AT_VIEW if name_of(outside) in RESHAPES else 1

@@ -24,7 +24,7 @@ from ..analysis.calls import (
 from ..analysis.values import known, value_of
 from ..program import Program
 
-VIEWS = (RESHAPES - {"contiguous"}) | {"getitem", "narrow"}
+VIEWS = (RESHAPES - {"contiguous"}) | {"getitem", "narrow", "expand"}
 RESULT_IS_CONTIGUOUS = frozenset({"linear", "layer_norm", "repeat"})
 _ALWAYS = (
     CONVOLUTIONS
@@ -68,6 +68,19 @@ def takes_any_layout(program: Program, node: Node) -> bool:
     if name == "avg_pool2d":  # its CUDA backward is wrong for padded channels-last input
         return is_everywhere(arguments_of(node, name).get("padding"), 0)
     return name in _ALWAYS or name in POOLS
+
+
+def assigned_source(node: Node) -> Node | None:
+    """``source``, if the node is ``target[slices] = source`` and needs no gradient."""
+    if name_of(node) != "setitem_" or len(node.all_input_nodes) < 2:
+        return None
+    target, index, source = node.args
+    values = [value_of(target), value_of(source)]
+    is_plain = all(value and not value.requires_grad for value in values)
+    parts = index if isinstance(index, tuple) else (index,)
+    is_sliced = all(isinstance(part, slice) or part is Ellipsis for part in parts)
+    fits = is_plain and is_sliced and known(source).rank == known(target).rank
+    return source if fits and isinstance(source, Node) and source is not target else None
 
 
 def _is_known(node: Node) -> bool:

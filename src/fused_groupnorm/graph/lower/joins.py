@@ -38,10 +38,11 @@ def sum_into_joins(program: Program) -> None:
 
 def add_gradients_in_norms(program: Program) -> None:
     """Has a norm hand its input to the other readers, so that its backward adds their gradient."""
-    if not program.permissions.runs_eagerly:
+    norms = [norm for norm in program.norms() if known(norm).requires_grad]
+    if not (norms and program.permissions.runs_eagerly):
         return
     ends = ends_of_gradients(program.graph)
-    for norm in program.norms():
+    for norm in norms:
         call = NormCall.of(norm)
         input, value = call.input, known(call.input)
         is_plain = call.roles_of(input) == ["input"] and not (call.add or call.residual)

@@ -39,6 +39,15 @@ def joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
     return reordered(result.movedim(-1, 1), order)
 
 
+def assign(target: Tensor, index: Any, source: Tensor) -> None:
+    """``target[index] = source``, for slices."""
+    view = target[index]
+    if view.shape == source.shape and launch.has_written(view, (source,)):
+        torch.autograd.graph.increment_version(target)
+    else:
+        view.copy_(source)
+
+
 def stacked(tensors: Sequence[Tensor], dim: int) -> Tensor:
     """``torch.stack`` along a spatial dimension. Channels stay innermost if they are."""
     if tensors[0].stride(1) != 1:

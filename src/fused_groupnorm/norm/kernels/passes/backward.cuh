@@ -156,11 +156,13 @@ class Backward : public Pass<V> {
       }
       affine.store_in_row(tensors.scratch, at, total);
     });
-    if constexpr (Base::kHasSlope) write_sums(modulation, [&](int c) { return Partial{0, slope_sums[c]}; });
+    if constexpr (Base::kHasSlope)
+      write_sums(modulation, [&](int c) { return Partial{0, slope_sums[c]}; });
   }
 
   FG_DEVICE void write_second_sweep_gradients() const {
-    if constexpr (Base::kAdds) write_sums(add_gradient<V>(parameters), [&](int c) { return Partial{dx_sums[c], 0}; });
+    if constexpr (Base::kAdds)
+      write_sums(add_gradient<V>(parameters), [&](int c) { return Partial{dx_sums[c], 0}; });
   }
 
  private:

@@ -191,8 +191,10 @@ class PositionBackward : public PositionPass<V> {
         products[V::position_of(step, i)] += dn[step][i] * n;
       }
       if constexpr (kPresent<typename V::FullShift>) {
-        if (tensors.grad_full_shift != nullptr && place.channel - coord.first_channel < g.columns * V::kChannels)
-          this->template store_vector<typename V::FullShift>(tensors.grad_full_shift, offset, of_shift);
+        if (tensors.grad_full_shift != nullptr &&
+            place.channel - coord.first_channel < g.columns * V::kChannels)
+          this->template store_vector<typename V::FullShift>(tensors.grad_full_shift, offset,
+                                                             of_shift);
       }
     });
   }
