@@ -4,6 +4,8 @@ On a GPU comfy-aimdo unmaps it. Elsewhere ComfyUI's own code runs over a stand-i
 memory, which leaves NaN in the weight's place.
 """
 
+import ctypes
+import functools
 import importlib
 from types import SimpleNamespace
 
@@ -31,7 +33,7 @@ class Memory:
 
     def fault(self, page, size):
         self._used.add(page)
-        return None if self._is_full else self._evictions.to_bytes(8, "little")
+        return None if self._is_full else (ctypes.c_uint32 * 2)(self._evictions)
 
     def unpin(self, page, size):
         pass
@@ -96,9 +98,12 @@ def _stand_in(comfy, monkeypatch):
         is_paged = not torch.compiler.is_compiling() and hasattr(layer, "_v")
         fetch(context, layer, input, device=_DEVICE if is_paged else None, **options)
 
+    @functools.cache
+    def moved(question):
+        return Fetch(question._function, question.options | {"device": _DEVICE}, question.results)
+
     def fetch_in_graph(question, layer, ask=Fetch.__call__):
-        moved = question._replace(options=question.options | {"device": _DEVICE})
-        return ask(moved if hasattr(layer, "_v") else question, layer)
+        return ask(moved(question) if "_v" in vars(layer) else question, layer)
 
     def page(allocation, device):
         return allocation[0].pages[allocation[1]]

@@ -7,15 +7,14 @@ business: it has one node for the question, and asks ComfyUI when it runs.
 
 import inspect
 import sys
-from collections.abc import Callable
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .. import compat
-from .comfy_residents import pinned
+from .comfy_residents import Fetched, Residents
 
 _FILE = "comfy.ops"
 # The two functions are what ComfyUI offers to the authors of layers.
@@ -24,33 +23,34 @@ _ALWAYS_FETCHES = "comfy_cast_weights"
 _CHECK_FOR_CANCELLING = "run_every_op"
 
 
-# The weight, the bias, and what hands them back unless they are the layer's own.
-Fetched = tuple[Tensor, Tensor | None, Callable[[], None] | None]
-
-
-class Fetch(NamedTuple):
+class Fetch:
     """One layer's question."""
 
-    function: Any
-    options: dict[str, Any]  # with ``dtype``, ``bias_dtype`` and ``device``
-    results: int  # how many the caller expects. The third is for handing back
+    def __init__(self, function: Any, options: dict[str, Any], results: int) -> None:
+        self.options = options  # with ``dtype``, ``bias_dtype`` and ``device``
+        self.results = results  # how many the caller expects. The third is for handing back
+        self._function, self._ops = function, function.__globals__
+        self._residents = Residents(self._ops, options)
 
     def __call__(self, layer: Any) -> Fetched:
-        ops, options = self.function.__globals__, self.options
-        if check := ops.get(_CHECK_FOR_CANCELLING):
-            check()
+        options = self.options
         if not (layer.weight_function or layer.bias_function):
             own: Any = compat.own_parameters(layer)
-            weight, bias = own["weight"], own.get("bias")
+            weight = own["weight"]
             if weight.device != options["device"]:
-                if resident := pinned(layer, ops, options):
+                if resident := self._residents.pinned(vars(layer)):
                     return resident
             elif weight.dtype == options["dtype"] and (
-                bias is None or (bias.device, bias.dtype) == (weight.device, options["bias_dtype"])
+                (bias := own.get("bias")) is None
+                or (bias.device == options["device"] and bias.dtype == options["bias_dtype"])
             ):
-                return weight, bias, None
-        answer = self.function(layer, **options)
-        return answer[0], answer[1], lambda: ops[_HAND_BACK](layer, *answer)
+                return weight, bias, None, None
+        answer = self._function(layer, **options)
+        return answer[0], answer[1], lambda: self._ops[_HAND_BACK](layer, *answer), None
+
+    def raise_if_cancelled(self) -> None:
+        if check := self._ops.get(_CHECK_FOR_CANCELLING):
+            check()
 
 
 def is_fetch(function: Any) -> bool:

@@ -18,6 +18,8 @@ from ...graph.analysis.calls import FETCH, HIDDEN, IS_FETCH, is_size_query, name
 from ...graph.analysis.memory import Memory, is_opaque
 from ...graph.analysis.values import known
 
+_LAYERS_BETWEEN_CHECKS = 8  # of whether the user has cancelled
+
 
 class _Held(threading.local):
     hand_back: Callable[[], None] | None = None
@@ -26,8 +28,8 @@ class _Held(threading.local):
 _held = _Held()
 
 
-def target_for(function: Any, args: Any, kwargs: Any) -> Callable[..., Any] | None:
-    """The function of the node that stands for this call. None to trace the call."""
+def target_for(function: Any, args: Any, kwargs: Any, number: int) -> Callable[..., Any] | None:
+    """The function of the node that stands for a graph's call of this number. None to trace it."""
     fetch = quirks.fetch_for(function, args, kwargs)
     if fetch is None:
         return None
@@ -37,6 +39,7 @@ def target_for(function: Any, args: Any, kwargs: Any) -> Callable[..., Any] | No
         layer.bias.shape,
         options["bias_dtype"] or layer.bias.dtype,
     )
+    may_cancel, node = number % _LAYERS_BETWEEN_CHECKS == 0, object()
 
     def fetched_weights(layer: nn.Module, copied: tuple[int, ...] = ()) -> tuple[Any, ...]:
         if layer is compat.OBJECT_EXAMPLE:
@@ -44,14 +47,21 @@ def target_for(function: Any, args: Any, kwargs: Any) -> Callable[..., Any] | No
             weight = torch.empty_strided(shape, strides, dtype=options["dtype"], device=device)
             bias = weight.new_empty(bias_form[0], dtype=bias_form[1]) if bias_form else None
             return weight, bias, *rest
-        weight, bias, _held.hand_back = fetch(layer)
+        if may_cancel:
+            fetch.raise_if_cancelled()
+        weight, bias, _held.hand_back, notes = fetch(layer)
+        if notes and (ready := notes.get((node, copied))):
+            return ready  # type: ignore[no-any-return]
         if weight.shape != shape or bias_form != (bias is not None and (bias.shape, bias.dtype)):
             raise RuntimeError(f"a patch has changed the shape of a {type(layer).__name__}")
+        given = weight
         if weight.stride() != strides:
             weight = weight.new_empty_strided(shape, strides).copy_(weight)
         if copied and _held.hand_back:
             weight = weight.clone() if 0 in copied else weight
             bias = bias.clone() if 1 in copied and bias is not None else bias
+        if notes is not None and (weight is given or len(shape) == 1):  # it keeps no large copy
+            notes[node, copied] = weight, bias, *rest
         return weight, bias, *rest
 
     setattr(fetched_weights, IS_FETCH, True)

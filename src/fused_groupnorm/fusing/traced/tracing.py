@@ -221,7 +221,7 @@ def _on_fetch(trace: _Trace, function: Function, args: Any, kwargs: Any) -> Func
     trace.fetches[args[0]] += 1
     if trace.fetches[args[0]] > _MOST_TURNS:
         trace.refuse("it loops over many chunks or strips")
-    return fetches.target_for(function, args, kwargs)
+    return fetches.target_for(function, args, kwargs, trace.fetches.total() - 1)
 
 
 def _breaks_at(trace: _Trace, module: nn.Module) -> bool:
