@@ -182,6 +182,12 @@ def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return check
 
 
+def matcher_of_modes() -> Callable[[], bool]:
+    """A test of whether gradients, autocast and the like are still set as they are now."""
+    check: Callable[[], bool] = _C._dynamo.guards.GlobalStateGuard().check
+    return check
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """``function.apply`` without the microseconds that it spends on ``torch.func``."""
     base: Any = super(torch.autograd.Function, function)

@@ -10,7 +10,8 @@ from ... import compat, quirks
 from ...graph.analysis.calls import IS_HIDDEN
 from ...graph.analysis.values import known, set_value
 from .hiding import CannotHideError, Path, Prediction
-from .running import current
+from .lookahead import Step, key_for
+from .running import Call, current
 
 
 class Hidden(NamedTuple):
@@ -69,14 +70,35 @@ def _run_with_options(hidden: Hidden, tokens: Tensor, args: Any, kwargs: Any) ->
     call = current()
     block, (options, written) = _module_at(call.module, hidden.paths[0]), kwargs[quirks.OPTIONS]
     if not (quirks.has_patches(options) or type(block) in call.site.stock_blocks):
-        shared = kwargs | {quirks.OPTIONS: quirks.at_any_position(options, written)}
         try:
-            return _run_blocks(hidden, tokens, args, shared)
+            if step := _step_ahead(call, hidden.paths[0], tokens, args, kwargs):
+                return _as_predicted(hidden, block, tokens, step(tokens))
+            return _run_blocks(hidden, tokens, args, _at_any_position(kwargs))
         except CannotHideError:  # its graph has changed nothing
             call.site.stock_blocks.add(type(block))
+    call.lookahead.forget()
     options.update(written)  # as Python would have by now
     result = block(tokens, *args, **kwargs | {quirks.OPTIONS: options})
     return _as_predicted(hidden, block, tokens, result)
+
+
+def _step_ahead(call: Call, path: Path, tokens: Tensor, args: Any, kwargs: Any) -> Step | None:
+    def ask(path: Path) -> Step | None:
+        try:
+            block = _module_at(call.module, path)
+        except KeyError:  # it has been removed
+            return None
+        return call.site.ready_block(call, path, (block, tokens, *args), _at_any_position(kwargs))
+
+    options, written = kwargs[quirks.OPTIONS]
+    others = *args, *(value for name, value in kwargs.items() if name != quirks.OPTIONS)
+    if (key := key_for(tokens, others)) is None:
+        return None
+    return call.lookahead.step_for(path, (key, *kwargs, id(options), *written), ask)
+
+
+def _at_any_position(kwargs: Any) -> Any:
+    return kwargs | {quirks.OPTIONS: quirks.at_any_position(*kwargs[quirks.OPTIONS])}
 
 
 def _run_blocks(hidden: Hidden, tokens: Tensor, args: Any, kwargs: Any) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple, Protocol
 
-from torch import Tensor, nn
+from torch import nn
 
 from ... import compat
 from ...graph.backend import Compiled
@@ -17,6 +17,7 @@ from . import rollback
 from .binding import Function
 from .hiding import CannotHideError, Path, Survey
 from .ledger import Reporter
+from .lookahead import Lookahead, Step
 from .patience import Patience
 from .versions import Shelf, Version, call_module
 from .weight_check import WeightCheck
@@ -24,9 +25,6 @@ from .weight_check import WeightCheck
 # CPython keeps frames in chunks, and maps and unmaps one in each call across a chunk's end. A
 # graph's large frame would leave the hidden modules at such an end. This one brings a large chunk.
 _with_room = FunctionType(call_module.__code__.replace(co_stacksize=2**15), {})
-
-
-Step = Callable[[Tensor], Tensor]  # a block's graph, with all but its tokens
 
 
 class StaleError(Exception):
@@ -66,6 +64,7 @@ class Call:
     version: Version
     cause: str  # of a trace, unless a guard is
     outer: "Call | None"  # whose graph hides this one, which is then a block
+    lookahead: Lookahead
     versions: dict[Shelf, Version] = field(default_factory=dict)  # of its blocks, once checked
     trace: Any = None  # the one in progress
     has_reordered_tokens: bool = False  # for the block that is running

@@ -17,8 +17,9 @@ from . import rollback, running, tracing
 from .binding import Function
 from .hiding import CannotHideError, Path, Survey
 from .ledger import Reporter
+from .lookahead import Lookahead, Rows, Step
 from .patience import Patience
-from .running import Call, StaleError, Step, WeightsChangedError
+from .running import Call, StaleError, WeightsChangedError
 from .versions import Shelf, call_module, shelf_for
 
 _MOST_PATCHINGS = 16  # a program that makes new patches for each step would trace forever
@@ -43,6 +44,7 @@ class Site:
         self._shown = frozenset[type]()  # the classes that could not be hidden
         self.stock_blocks: set[type] = set()  # hidden, but with no graph
         self._blocks: dict[Path, Site] = {}
+        self._rows: Rows = {}
         self._patience_of_blocks: dict[type, dict[CodeType, Patience]] = {}
         self._calls = self._patchings = 0
         self._failures = collections.Counter[object]()  # by the shapes of the inputs
@@ -127,9 +129,8 @@ class Site:
                     return self._run_too_often_patched(function, args, kwargs, attempts)
                 version = shelf.add(function, tracing.new_runner)
             number = outer.number if outer else self._calls
-            call = Call(
-                self, number, module, function, shapes, has_gradients, shelf, version, cause, outer
-            )
+            about = module, function, shapes, has_gradients, shelf, version, cause, outer
+            call = Call(self, number, *about, Lookahead(self._rows))
             attempts.append(call)
             try:
                 result = self._attempt(call, args, kwargs)
@@ -150,6 +151,7 @@ class Site:
                     outer.versions[shelf] = version
                 return result
             self._shelves.clear()
+            self._rows.clear()
             if outer is not None:
                 outer.versions.pop(shelf, None)
 
