@@ -22,7 +22,7 @@ from ...graph.analysis.values import MOST_ELEMENTS, value_of
 from ...graph.backend import Compiled, Watcher, for_python
 from ...graph.program import HAS_HANDLER
 from ...jit.errors import is_strict
-from . import fetches, hidden_calls, hiding, rollback, true_strides
+from . import fetches, hidden_calls, hiding, rollback, trimming, true_strides
 from .binding import Function, router_of
 from .calls_in_memory import Caller
 from .fidelity import why_unfaithful
@@ -344,7 +344,7 @@ def _compiled(trace: _Trace, module: GraphModule, inputs: Sequence[Any]) -> Grap
 
     plan = rollback.Plan(module, may_draw_later=hides) if needs_rerun else None
     edits = [trace.single_sample.after_rewriting, *([plan.prepare] if plan else [])]
-    edits += [fetches.schedule] * has_fetches
+    edits += [fetches.schedule] * has_fetches + [trimming.trim] * call.is_block
     watcher = None if call.is_block else Watcher(Caller, fetches.copy_all)
     forward, outcomes = for_python(module, permissions, edits, watcher)
     forward = fetches.guarded(forward) if has_fetches else forward
