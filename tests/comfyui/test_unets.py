@@ -145,3 +145,23 @@ def test_training_runs_stock_code(comfy, log):
     executor.side_effect = lambda: "_forward" in vars(stock.model.diffusion_model)
     assert wrapper(executor) is False
     assert log() == ["Fused GroupNorm: UNetModel runs unchanged while it is trained."]
+
+
+def test_change_to_one_block_shows_in_the_next_step(comfy):
+    stock, fused = stock_and_fused(comfy)
+    assert_same(sample, stock, fused)
+    block = stock.get_model_object("diffusion_model.output_blocks.3.1").transformer_blocks[0]
+
+    def run(model):
+        residuals = iter([True, True, False, True])
+
+        def step(apply_model, given):
+            block.is_res = next(residuals)
+            return apply_model(given["input"], given["timestep"], **given["c"])
+
+        model = model.clone()
+        model.set_model_unet_function_wrapper(step)
+        return sample(model, steps=4)
+
+    changed = assert_same(run, stock, fused)
+    assert error(changed, assert_same(lambda model: sample(model, steps=4), stock, fused)) > 3e-3
