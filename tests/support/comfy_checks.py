@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+from fused_groupnorm.comfyui import stopwatch
 from fused_groupnorm.fusing.traced.ledger import Reporter
 
 import comfy_models
@@ -26,6 +27,7 @@ EIGHTFOLD = {"width": 32, "levels": (1, 1, 1, 2), "blocks": 1}
 def comfy(monkeypatch):
     comfy = comfy_start.start()
     monkeypatch.setattr(comfy.model_management, "vae_dtype", lambda *_: torch.float32)
+    monkeypatch.setattr(stopwatch, "can_time", lambda _: False)  # or a test could lose on time
     with without_tf32():
         yield comfy
     comfy.model_management.unload_all_models()

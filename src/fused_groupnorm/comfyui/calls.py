@@ -1,21 +1,32 @@
 """Fuses a module for one call, steps aside where that does not pay, and tells ComfyUI's log."""
 
 import contextlib
+import functools
 import logging
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from .. import compat
+from ..fusing.traced.binding import Method
 from ..fusing.traced.entry import is_watched
 from ..fusing.traced.lending import Lent
 from ..quirks import norm_modules
+from .pacing import Pacer
 
 _MOST_SETUPS = 32  # of one module
 
+
+class Setup(NamedTuple):
+    lent: Lent
+    pacer: Pacer
+
+
 _log = logging.getLogger("fused_groupnorm")
-_lent = weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Lent]]()
+_setups = weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Setup]]()
 _said = weakref.WeakKeyDictionary[nn.Module, set[str]]()
 
 
@@ -28,24 +39,33 @@ def has_norms(module: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def fused(
-    module: nn.Module, name: str, setup: Hashable, most_breaks: int, is_used: bool = True
-) -> Iterator[Lent | None]:
-    """Each ``setup`` of a module is judged apart. Unless it ``is_used``, it may not be called."""
+    module: nn.Module,
+    name: str,
+    key: Hashable,
+    most_breaks: int,
+    is_used: bool = True,
+    choice: Callable[..., Any] | None = None,
+) -> Iterator[Setup | None]:
+    """Each ``key`` of a module is judged apart. Unless it ``is_used``, it may not be called.
+
+    The ``choice`` is one for ``Lent``, but gets the set-up's pacer first.
+    """
     # Backward would read weights that ComfyUI has taken back.
     if torch.is_grad_enabled() or is_watched():
         doing = "it is trained" if torch.is_grad_enabled() else "another tool traces or hooks it"
         _say(module, logging.WARNING, f"{name} runs unchanged while {doing}")
         yield None
         return
-    setups = _lent.setdefault(module, {})
-    if setup not in setups:
+    setups = _setups.setdefault(module, {})
+    if key not in setups:
         if len(setups) >= _MOST_SETUPS:
             del setups[next(iter(setups))]
-        setups[setup] = Lent(module, most_breaks)
-    lent = setups[setup]
-    is_news = not lent.why_aside and not lent.norms
-    with lent.for_one_call():
-        yield lent
+        lent = Lent(module, most_breaks)
+        setups[key] = Setup(lent, Pacer(lent.traces))
+    lent, pacer = setup = setups[key]
+    is_news, had_lost = not lent.why_aside and not lent.norms, bool(pacer.loss)
+    with lent.for_one_call(choice and functools.partial(choice, pacer)):
+        yield setup
     if not (lent.norms or lent.why_aside) and (is_used or lent.why_idle):
         lent.step_aside(lent.why_idle or "none of its norms has run")
     if lent.why_aside:
@@ -53,6 +73,22 @@ def fused(
     elif is_news and lent.norms:
         graphs = f"{lent.graphs} graph{'s' * (lent.graphs > 1)}"
         _say(module, logging.INFO, f"{name} has {lent.norms} norms fused, in {graphs}")
+    elif pacer.loss and not had_lost:
+        ours, stock = (f"{1e3 * seconds:.0f} ms" for seconds in pacer.loss)
+        times = f"a call took {ours} fused, and {stock} without"
+        _say(module, logging.WARNING, f"{name} runs unchanged at sizes that gain nothing: {times}")
+
+
+def is_judging() -> bool:
+    """Whether calls are still being timed, and may be made twice."""
+    return any(each.pacer.is_judging for setups in _setups.values() for each in setups.values())
+
+
+def has_foreign_code(module: nn.Module) -> bool:
+    """Whether another node has put hooks or methods on its layers, which may count their calls."""
+    forwards = (vars(part).get("forward") for part in module.modules())
+    is_patched = any(each is not None and not isinstance(each, Method) for each in forwards)
+    return is_patched or any(map(compat.forward_hooks, module.modules()))
 
 
 def _say(module: nn.Module, level: int, line: str) -> None:

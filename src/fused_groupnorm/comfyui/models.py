@@ -1,13 +1,15 @@
 """Fuses a MODEL's UNet and the ControlNets that guide it, through ComfyUI's wrappers."""
 
 import contextlib
+import functools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 from torch import nn
 
-from ..quirks import OPTIONS
-from .calls import fused
+from ..quirks import OPTIONS, has_patches
+from .calls import fused, has_foreign_code
+from .pacing import Function, Pacer, Sides
 
 _KEY = "fused_groupnorm"
 # A UNet mostly waits for the host, so calling many graphs would cost more than they save.
@@ -32,7 +34,8 @@ def _apply_model(executor: Any, /, *args: Any, **kwargs: Any) -> Any:
     options = kwargs.get(OPTIONS) or next(
         (each for each in args if isinstance(each, dict) and "wrappers" in each), {}
     )
-    with fused(unet, type(unet).__name__, _patches_of(model, options), _IN_ONE_GRAPH):
+    name, choice = type(unet).__name__, functools.partial(_choose, unet, options)
+    with fused(unet, name, _patches_of(model, options), _IN_ONE_GRAPH, choice=choice):
         return executor(*args, **kwargs)
 
 
@@ -40,11 +43,26 @@ def _apply_conditions(executor: Any, model: Any, conditions: Any, /, *args: Any,
     with contextlib.ExitStack() as stack:
         for net in dict.fromkeys(_control_nets(conditions)):
             if type(net) in _have_run:  # it may be for some of the steps only
-                name = type(net).__name__
-                stack.enter_context(fused(net, name, None, _IN_ONE_GRAPH, is_used=False))
+                name, choice = type(net).__name__, functools.partial(_choose, net, {})
+                stack.enter_context(fused(net, name, None, _IN_ONE_GRAPH, False, choice))
             else:
                 stack.enter_context(net.register_forward_hook(_note_run))
         return executor(model, conditions, *args, **kw)
+
+
+def _choose(
+    net: nn.Module,
+    options: dict[str, Any],
+    pacer: Pacer,
+    ours: Function,
+    stock: Function,
+    args: Any,
+    kwargs: Any,
+) -> Any:
+    def can_repeat() -> bool:
+        return not (has_patches(options) or has_foreign_code(net))
+
+    return pacer.call(Sides(ours, stock, can_repeat), args, kwargs)
 
 
 def _note_run(net: nn.Module, *_: object) -> None:
@@ -70,4 +88,4 @@ def _patches_of(model: Any, options: dict[str, Any]) -> Hashable:
     patcher = getattr(model, "current_patcher", None)
     wrappers = options.get("wrappers", {}).values()  # such as that of TorchCompileModel
     named = *wrappers, *(getattr(patcher, name, ()) for name in ("object_patches", "injections"))
-    return patches, *map(frozenset, named)
+    return patches, has_patches(options), *map(frozenset, named)

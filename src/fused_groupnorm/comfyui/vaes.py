@@ -4,7 +4,6 @@ A VAE has no wrappers. Other nodes copy it, and may give the copy a module anew,
 Device does. Only its class is sure to survive that.
 """
 
-import contextlib
 import copy
 import functools
 from typing import Any
@@ -12,8 +11,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..fusing.traced.binding import Method
+from ..fusing.traced.lending import Lent
 from . import memory_needs
-from .calls import fused
+from .calls import fused, has_foreign_code
+from .pacing import Sides
 
 _MODULE = "first_stage_model"
 _METHODS = "encode", "decode", "encode_tiled", "decode_tiled"
@@ -82,12 +83,25 @@ class _FusedMethod:
 
     def _call(self, module: nn.Module, patch: Any, /, *args: Any, **kwargs: Any) -> Any:
         name, needs = self._name, list[int]()
-        with fused(module, f"{type(module).__name__}.{name}", name, _MOST_BREAKS) as lent:
-            function = patch or vars(module).get(name)
+        with fused(module, f"{type(module).__name__}.{name}", name, _MOST_BREAKS) as setup:
+            function: Any = patch or vars(module).get(name)
             if not (patch or isinstance(function, Method)):
                 function = functools.partial(getattr(type(module), name), module)
-            with lent.estimating(needs) if lent else contextlib.nullcontext():
-                result = function(*args, **kwargs)  # type: ignore[misc]
+            if setup is None:
+                return function(*args, **kwargs)
+            with setup.lent.estimating(needs):
+                if patch or setup.lent.why_aside:  # a wrapper is timed where it calls ours
+                    result = function(*args, **kwargs)
+                else:
+                    result = setup.pacer.call(_sides(module, function, setup.lent), args, kwargs)
         if needs and args and isinstance(args[0], Tensor):
             memory_needs.learn(module, name, args[0], max(needs), result)
         return result
+
+
+def _sides(module: nn.Module, function: Any, lent: Lent) -> Sides:
+    def stock(*args: Any, **kwargs: Any) -> Any:
+        with lent.withdrawn():
+            return function(*args, **kwargs)
+
+    return Sides(function, stock, lambda: not has_foreign_code(module))

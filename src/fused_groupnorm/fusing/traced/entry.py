@@ -5,7 +5,7 @@ import functools
 import inspect
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import MethodType
 from typing import Any
@@ -22,6 +22,9 @@ from .binding import Function, Method, Router
 from .ledger import Reporter
 from .site import Rerun, Site
 
+# Makes a call, given our function and the stock one, and then the arguments and the keywords.
+Choice = Callable[[Function, Function, Any, Any], Any]
+
 _AS_IT_IS = contextlib.nullcontext()
 
 # Set while a call runs as stock code from top to bottom, so that the entries below stay out.
@@ -34,6 +37,7 @@ class Entry(Router):
     def __init__(self, module: nn.Module, reporter: Reporter, takes_calls: bool) -> None:
         super().__init__(module)
         self.reporter, self._takes_calls = reporter, takes_calls
+        self.choice: Choice | None = None
         self._sites: dict[object, Site] = {}
 
     def for_copy(self, twin: nn.Module) -> "Entry":
@@ -77,6 +81,13 @@ class Entry(Router):
             else:
                 self.reporter.note_stock("its first call makes the weights of a lazy module")
             return function(module, *args, **kwargs)
+        if not wrapped and self.choice:
+            return self.choice(
+                lambda *args, **kwargs: self._run_traced(function, (module, *args), kwargs, shapes),
+                lambda *args, **kwargs: _run_all_stock(function, (module, *args), kwargs),
+                args,
+                kwargs,
+            )
         if not wrapped:
             return self._run_traced(function, (module, *args), kwargs, shapes)
         args, kwargs = compat.map_tensors(lambda x: x.as_subclass(Tensor), (args, kwargs))

@@ -7,6 +7,7 @@ from torch import nn
 
 from .attach import entries_for
 from .binding import Binding, Method
+from .entry import Choice, Entry
 from .ledger import Ledger
 from .pieces import Pieces
 
@@ -24,16 +25,33 @@ class Lent:
             if most_breaks or module is root
             for binding in (entry, *(Method(module, name) for name in methods))
         ]
+        entries = (each for each in self._bindings if isinstance(each, Entry))
+        self._root = next((entry for entry in entries if entry.module() is root), None)
 
     @contextlib.contextmanager
-    def for_one_call(self) -> Iterator[None]:
+    def for_one_call(self, choice: Choice | None = None) -> Iterator[None]:
+        """The ``choice`` is asked in each call of the root's own code."""
         self._ledger.pieces.graphs.clear()
         with contextlib.ExitStack() as undo:
+            if choice and self._root is not None:
+                self._root.choice = choice
+                undo.callback(setattr, self._root, "choice", None)  # it may hold the model
             for binding in () if self.why_aside else self._bindings:
                 module = binding.module()
                 if module is not None and binding.attribute not in vars(module):
                     vars(module)[binding.attribute] = binding
                     undo.callback(vars(module).pop, binding.attribute, None)
+            yield
+
+    @contextlib.contextmanager
+    def withdrawn(self) -> Iterator[None]:
+        """Has stock code run for a part of such a call."""
+        with contextlib.ExitStack() as undo:
+            for binding in self._bindings:
+                module = binding.module()
+                if module is not None and vars(module).get(binding.attribute) is binding:
+                    del vars(module)[binding.attribute]
+                    undo.callback(vars(module).setdefault, binding.attribute, binding)
             yield
 
     @contextlib.contextmanager
@@ -49,6 +67,9 @@ class Lent:
 
     def step_aside(self, reason: str) -> None:
         self._ledger.pieces.step_aside(reason)
+
+    def traces(self) -> int:
+        return len(self._ledger.report.traces)
 
     @property
     def why_aside(self) -> str:

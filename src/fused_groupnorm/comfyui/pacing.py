@@ -1,0 +1,99 @@
+"""Times the first calls of each size, and has stock code run where our graphs are no quicker.
+
+A seed should always give the same image. So where a call can safely be made twice, a trial of the
+stock code comes before our own call, and its result is dropped. Otherwise the trial takes our
+call's place.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import stopwatch
+from .contest import Contest, Verdict
+
+_MOST_SIZES = 256
+
+Function = Callable[..., Any]
+
+
+class Sides(NamedTuple):
+    ours: Function
+    stock: Function
+    can_repeat: Callable[[], bool]  # whether a call changes nothing but its arguments
+
+
+class Pacer:
+    """Of one set-up of a module."""
+
+    def __init__(self, traces: Callable[[], int]) -> None:
+        """``traces`` counts them so far."""
+        self.loss: tuple[float, float] | None = None  # the first, in our seconds and stock's
+        self._traces = traces
+        self._contests: dict[Hashable, Contest] = {}
+        self._unread: list[tuple[Contest, stopwatch.Stopwatch, bool]] = []
+        self._has_won = False  # the host's work is much the same at all sizes, so once is enough
+
+    @property
+    def is_judging(self) -> bool:
+        return not self._has_won and any(c.verdict is Verdict.OPEN for c in self._contests.values())
+
+    def call(self, sides: Sides, args: Any, kwargs: Any) -> Any:
+        if self._has_won and self.loss is None:
+            return sides.ours(*args, **kwargs)
+        sizes = tuple((x.shape, x.device) for x in (*args, *kwargs.values()) if type(x) is Tensor)
+        if not (sizes and stopwatch.can_time(device := sizes[0][1])):
+            return sides.ours(*args, **kwargs)
+        self._read()
+        if (contest := self._contests.get(sizes)) is None:  # it compiles kernels and loads weights
+            if len(self._contests) < _MOST_SIZES:
+                self._contests[sizes] = Contest()
+            return sides.ours(*args, **kwargs)
+        if contest.verdict is Verdict.LOST:
+            return sides.stock(*args, **kwargs)
+        if contest.verdict is not Verdict.OPEN or self._has_won:
+            return sides.ours(*args, **kwargs)
+        if contest.wants_stock and not any(is_stock for *_, is_stock in self._unread):
+            if not sides.can_repeat():
+                return self._timed(contest, device, sides.stock, True, args, kwargs)
+            try:
+                with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                    self._timed(contest, device, sides.stock, True, *_copied((args, kwargs)))
+            except torch.OutOfMemoryError:  # we need less
+                contest.verdict = Verdict.WON
+        return self._timed(contest, device, sides.ours, False, args, kwargs)
+
+    def _timed(
+        self,
+        contest: Contest,
+        device: torch.device,
+        function: Function,
+        is_stock: bool,
+        args: Any,
+        kwargs: Any,
+    ) -> Any:
+        traces, watch = self._traces(), stopwatch.Stopwatch(device)
+        result = function(*args, **kwargs)
+        watch.stop()
+        if self._traces() == traces:
+            self._unread.append((contest, watch, is_stock))
+        return result
+
+    def _read(self) -> None:
+        while self._unread and (reading := self._unread[0][1].read()):
+            contest, _, is_stock = self._unread.pop(0)
+            contest.add(reading, is_stock)
+            self._has_won |= contest.verdict is Verdict.WON
+            if contest.verdict is Verdict.LOST:
+                self.loss = self.loss or contest.seconds
+
+
+def _copied(value: Any) -> Any:
+    """A UNet uses up the lists that a ControlNet gives it, and a VAE may overwrite its input."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    if type(value) is dict:
+        return {key: _copied(each) for key, each in value.items()}
+    return value.clone() if type(value) is Tensor else value

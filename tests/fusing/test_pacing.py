@@ -1,0 +1,122 @@
+"""When ComfyUI's nodes step aside on time. tests/comfyui has it with real models."""
+
+import pytest
+import torch
+
+from fused_groupnorm.comfyui import stopwatch
+from fused_groupnorm.comfyui.pacing import Pacer, Sides
+
+from fake_clock import Clock
+
+
+class Model:
+    """Writes a letter for each call: o for ours, s for stock."""
+
+    def __init__(self, can_repeat=True):
+        self.runs, self.traces = "", 0
+        self._pacer, self._can_repeat = Pacer(lambda: self.traces), can_repeat
+
+    def ours(self, x, skips):
+        self.runs += "o"
+        return "o", float(x.add_(1).sum() + skips.pop() + torch.rand(()))
+
+    def stock(self, x, skips):
+        self.runs += "s"
+        return "s", float(x.add_(1).sum() + skips.pop() + torch.rand(()))
+
+    def calls(self, count, size=4):
+        """Returns the sides whose results were used. They must not see that others have run."""
+        sides, used = Sides(self.ours, self.stock, lambda: self._can_repeat), ""
+        for _ in range(count):
+            torch.manual_seed(0)
+            expected = float(size + 1 + torch.rand(()))
+            torch.manual_seed(0)
+            side, result = self._pacer.call(sides, (torch.zeros(size),), {"skips": [1]})
+            assert result == expected
+            used += side
+        return used
+
+
+@pytest.mark.parametrize(("seconds", "gpu_over_host"), [(0.05, 2), (3, 1)])
+def test_stock_never_runs_where_the_gpu_sets_the_pace(monkeypatch, seconds, gpu_over_host):
+    clock, model = Clock(monkeypatch, seconds, 0.01, gpu_over_host), Model()
+    model.calls(20)
+    assert model.runs == "o" * 20
+    assert len(clock.sides) == 2
+
+
+def test_clear_gain_costs_two_trials_for_all_sizes_and_changes_no_result(monkeypatch):
+    Clock(monkeypatch, 0.05, 0.07)
+    model = Model()
+    assert model.calls(20) + model.calls(20, size=8) == "o" * 40
+    assert model.runs.count("s") == 2
+
+
+def test_loss_is_final_and_for_one_size(monkeypatch):
+    clock, model = Clock(monkeypatch, 0.06, [2, *[0.05] * 9]), Model()  # stock's first is slow
+    assert model.calls(12) == "o" * 9 + "s" * 3
+    clock.set(0.01, 0.05)
+    assert model.calls(12, size=8) == "o" * 12
+    assert model.calls(12) == "s" * 12
+
+
+@pytest.mark.parametrize(
+    ("ours", "stock"),
+    [([0.05, 0.2, 0.2], 0.052), (0.05, [0.04, 0.06, 0.06])],
+    ids=["ours loads weights", "stock is lucky"],
+)
+def test_unclear_times_keep_our_graphs(monkeypatch, ours, stock):
+    Clock(monkeypatch, ours, stock)
+    model = Model()
+    assert model.calls(30) == "o" * 30
+    assert model.runs.count("s") == 6
+
+
+def test_call_that_cannot_be_repeated_is_made_once(monkeypatch):
+    Clock(monkeypatch, 0.05, 0.07)
+    model = Model(can_repeat=False)
+    assert model.calls(10) == model.runs == "ooososoooo"
+
+
+def test_calls_that_trace_do_not_count(monkeypatch):
+    class Tracing(Model):
+        def ours(self, x, skips):
+            self.traces += len(self.runs) < 10
+            return super().ours(x, skips)
+
+    Clock(monkeypatch, 0.05, 0.07)
+    model = Tracing()
+    model.calls(15)
+    assert model.runs == "o" * 12 + "sosoo"
+
+
+def test_nothing_waits_for_the_gpu(monkeypatch):
+    clock, model = Clock(monkeypatch, 0.06, 0.05), Model()
+    clock.is_gpu_done = False
+    model.calls(10)
+    assert model.runs == "o" * 10
+    clock.is_gpu_done = True
+    assert model.calls(10)[-1] == "s"
+
+
+def test_trial_that_runs_out_of_memory_is_the_last(monkeypatch):
+    class Large(Model):
+        def stock(self, x, skips):
+            super().stock(x, skips)
+            raise torch.OutOfMemoryError
+
+    Clock(monkeypatch, 0.06, 0.05)
+    model = Large()
+    assert model.calls(20) == "o" * 20
+    assert model.runs.count("s") == 1
+
+
+@pytest.mark.gpu
+def test_stopwatch_is_read_once_the_gpu_is_done():
+    device = torch.device("cuda", 0)
+    assert stopwatch.can_time(device)
+    watch = stopwatch.Stopwatch(device)
+    torch.ones(8, device=device)
+    watch.stop()
+    torch.cuda.synchronize()
+    assert min(watch.read()) > 0
