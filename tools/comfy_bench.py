@@ -1,158 +1,133 @@
 """Times ComfyUI's models, stock and behind our nodes. Needs a GPU.
 
-    COMFYUI=path/to/ComfyUI python tools/comfy_bench.py --csv comfyui.csv
+    COMFYUI=path/to/ComfyUI python tools/comfy_bench.py --csv docs/data/comfyui.csv
     COMFYUI_FLAGS=--disable-dynamic-vram COMFYUI=... python tools/comfy_bench.py --workloads sd15
 
 Each workload has a process of its own, and an empty cache of kernels. All make their first call at
-once, and are then timed one at a time, the two sides in turns. It exits with 1 if one failed.
+once, and are then timed one at a time, the two sides in turns. The file is written anew whenever
+more is known. It exits with 1 if a workload failed.
 """
-
-import comfy_start  # isort: skip
 
 import argparse
 import csv
 import functools
-import logging
 import multiprocessing
 import os
-import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-
-import torch
-
-from fused_groupnorm.comfyui import FusedGroupNormModel, FusedGroupNormVAE
-from fused_groupnorm.profiling import gpu
-
-import comfy_models
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
+from importlib import import_module
+from pathlib import Path
 
 COLUMNS = (
     *("workload", "stock_ms", "node_ms", "first_call_s", "stock_kernels_ms", "node_kernels_ms"),
     *("stock_peak_mib", "node_peak_mib", "difference", "dynamic_vram", "device", "torch"),
 )
 MOST_DIFFERENCE = 0.05  # between two runs in half precision
-
-
-def decoding(make, *shape):
-    """All of VAE Decode, but that its result stays on the GPU."""
-
-    def build(comfy):
-        vae, latent = make(comfy), torch.randn(shape)
-        vae.output_device = vae.device
-        return vae, FusedGroupNormVAE(), lambda vae: torch.manual_seed(0) and vae.decode(latent)
-
-    return build
-
-
-def sampling(batch, has_control=False):
-    """Five guided steps of SD 1.5 at 512 px."""
-
-    def build(comfy):
-        model, noise = comfy_models.sd15(comfy, torch.float16), torch.randn(batch, 4, 64, 64)
-        control = None
-        if has_control:
-            control = comfy_models.control_net(comfy, torch.float16)
-            control.set_cond_hint(torch.rand(1, 3, 512, 512))
-        run = functools.partial(comfy_models.sample, noise=noise, control=control)
-        return model, FusedGroupNormModel(), run
-
-    return build
-
-
-WORKLOADS = {
-    "sd-vae": decoding(comfy_models.sd_vae, 1, 4, 128, 128),
-    "wan-vae": decoding(comfy_models.wan_vae, 1, 16, 3, 60, 104),
-    "cogvideox-vae": decoding(comfy_models.cogvideox_vae, 1, 16, 3, 60, 90),
-    "hunyuan-vae": decoding(comfy_models.hunyuan_vae, 1, 16, 11, 32, 32),
-    "ltx-vae": decoding(comfy_models.ltx_vae, 1, 128, 5, 16, 24),
-    "sd15": sampling(4),
-    "sd15-batch-1": sampling(1),
-    "sd15-controlnet": sampling(4, has_control=True),
+# In each round both sides make one call. SD 1.5's vary by 5%, and its gain is small.
+PUBLISHED = {
+    "sd-vae": 7,
+    "wan-vae": 5,
+    "cogvideox-vae": 3,
+    "ltx-vae": 7,
+    "sd15": 17,
+    "sd15-controlnet": 7,
 }
+ROUNDS = PUBLISHED | {"hunyuan-vae": 5, "sd15-batch-1": 17}
+STRAGGLERS = 2  # that may still be tracing, on a core each, when the timing starts
+
+_gpu_lock = None  # in a workload's process
 
 
-class Worker:
-    """One workload's process. The parent calls the methods in order."""
-
-    def __init__(self, name):
-        self.name, self._cache = name, tempfile.TemporaryDirectory()
-        os.environ["FUSED_GROUPNORM_CACHE_DIR"] = self._cache.name
-        logging.basicConfig(format=f"{name}: %(message)s")
-        logging.getLogger("fused_groupnorm").setLevel(logging.INFO)
-
-    def warm_up(self, options):
-        torch.manual_seed(0)
-        self._comfy = comfy_start.start()
-        stock, node, self._run = WORKLOADS[self.name](self._comfy)
-        self.sides = stock, *node.fuse(stock)
-        expected = self.call(stock)[1].float()
-        self._first_call, result = self.call(self.sides[1])
-        self._difference = float((result.float() - expected).norm() / expected.norm())
-
-    def call(self, side):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        with torch.inference_mode():
-            result = self._run(side)
-        torch.cuda.synchronize()
-        return time.perf_counter() - start, result
-
-    def take_turns(self, options):
-        self._times, self._peaks = ([], []), [0, 0]
-        for _ in range(options.rounds):
-            for place, side in enumerate(self.sides):
-                gpu.reset_peak()
-                self._times[place].append(self.call(side)[0])
-                self._peaks[place] = max(self._peaks[place], gpu.peak_bytes())
-
-    def start_profiler(self, options):
-        """Which takes a while the first time, and can slow later launches down."""
-        gpu.kernel_seconds(lambda: torch.ones(1, device="cuda"))
-
-    def finish(self, options):
-        kernels = [gpu.kernel_seconds(functools.partial(self.call, side)) for side in self.sides]
-        for kernel, seconds in list(kernels[1].items())[: options.kernels]:
-            print(f"{self.name} {1e3 * seconds:7.2f} ms {kernel[:160]}", flush=True)
-        return (
-            self.name,
-            *(f"{1e3 * statistics.median(times):.1f}" for times in self._times),
-            f"{self._first_call:.1f}",
-            *(f"{1e3 * sum(seconds.values()):.1f}" for seconds in kernels),
-            *(round(peak / 2**20) for peak in self._peaks),
-            f"{self._difference:.1e}",
-            self._comfy.memory_management.aimdo_enabled,
-            torch.cuda.get_device_name(),
-            torch.__version__,
-        )
+def _enter(cache, gpu_lock):
+    global _gpu_lock
+    os.environ |= {"FUSED_GROUPNORM_CACHE_DIR": cache, "FUSED_GROUPNORM_STRICT": "1"}
+    _gpu_lock = gpu_lock
 
 
-worker = functools.cache(Worker)
+@functools.cache
+def _worker(name):
+    return import_module("comfy_workloads").Worker(name)  # the parent is spared PyTorch's import
 
 
-def _call(name, method, options):
-    return getattr(worker(name), method)(options)
+def _call(name, method, *arguments):
+    lock = [_gpu_lock] * (method == "profile")
+    return getattr(_worker(name), method)(*lock, *arguments)
 
 
-def run(options):
-    """Returns the rows of the workloads that did not fail."""
-    context = multiprocessing.get_context("spawn")
-    pools = {name: ProcessPoolExecutor(1, context) for name in options.workloads}
+class Run:
+    def __init__(self, options, caches):
+        self._options, self._start = options, time.monotonic()
+        context = multiprocessing.get_context("spawn")
+        self._lock = context.Lock()
+        self._pools = {
+            name: ProcessPoolExecutor(1, context, _enter, (str(Path(caches, name)), self._lock))
+            for name in options.workloads
+        }
+        self._rows = {name: {"workload": name} for name in options.workloads}
+        self.failed = set()
 
-    def each(method, at_once=False):
-        calls = ((name, pools[name].submit(_call, name, method, options)) for name in list(pools))
-        for name, call in list(calls) if at_once else calls:
+    def measure(self):
+        warming, warm = self._submit(self._pools, "warm_up"), []
+        stragglers = min(STRAGGLERS, len(warming) // 3)
+        while warming or warm:
+            must_wait = len(warming) > stragglers or not warm
+            warm += self._collect(warming, must_wait)
+            if warm and len(warming) <= stragglers:
+                name = min(warm, key=list(self._rows).index)
+                warm.remove(name)
+                rounds = self._options.rounds or ROUNDS[name]
+                self._collect(self._submit([name], "take_turns", rounds))
+        # Last, since the profiler can slow later launches down.
+        living = [name for name in self._rows if name not in self.failed]
+        profiling = self._submit(living, "profile", self._options.kernels)
+        while profiling:
+            self._collect(profiling)
+        self.failed |= {
+            name for name in living if not float(self._rows[name]["difference"]) < MOST_DIFFERENCE
+        }
+
+    def write(self, file):
+        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(row for row in self._rows.values() if "node_ms" in row)
+
+    def _submit(self, names, method, *arguments):
+        calls = {}
+        for name in names:
+            try:
+                calls[self._pools[name].submit(_call, name, method, *arguments)] = name
+            except RuntimeError as error:  # its process has died
+                self._fail(name, error)
+        return calls
+
+    def _collect(self, calls, must_wait=True):
+        """Takes the finished calls out, and returns the workloads of those that succeeded."""
+        done = wait(calls, self._options.timeout if must_wait else 0, FIRST_COMPLETED).done
+        if must_wait and not done:
+            for call in list(calls):
+                self._fail(calls.pop(call), "no answer")
+        succeeded = []
+        for call in done:
+            name = calls.pop(call)
             if error := call.exception():
-                print(name, "failed:", error.__cause__ or error, flush=True)
-                pools.pop(name).shutdown()
-            else:
-                yield call.result()
+                self._fail(name, error.__cause__ or repr(error))
+                continue
+            self._say(name, *(f"{column}={value}" for column, value in call.result().items()))
+            self._rows[name] |= call.result()
+            succeeded.append(name)
+        if succeeded and self._options.csv:
+            with self._options.csv.open("w") as file:
+                self.write(file)
+        return succeeded
 
-    list(each("warm_up", at_once=True))
-    list(each("take_turns"))
-    list(each("start_profiler", at_once=True))
-    return list(each("finish"))
+    def _fail(self, name, reason):
+        self.failed.add(name)
+        self._say(name, "failed:", reason)
+
+    def _say(self, name, *words):
+        print(f"[{time.monotonic() - self._start:.0f} s] {name}:", *words, flush=True)
 
 
 def main():
@@ -160,17 +135,20 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME")
-    add("--csv", type=argparse.FileType("w"), default=sys.stdout, help="a file for the results")
-    add("--rounds", type=int, default=7, help="in which each side makes one call")
-    add("--kernels", type=int, default=0, help="list this many of the node's kernels")
-    options = parser.parse_args()
-    os.environ["FUSED_GROUPNORM_STRICT"] = "1"
-    writer = csv.writer(vars(options).pop("csv"), lineterminator="\n")
-    rows = run(options)
-    writer.writerows([COLUMNS, *rows])
-    right = [row for row in rows if float(row[COLUMNS.index("difference")]) < MOST_DIFFERENCE]
-    return int(len(right) < len(options.workloads))
+    add("--workloads", nargs="+", choices=ROUNDS, default=list(PUBLISHED), metavar="NAME")
+    add("--csv", type=Path, help="a file for the results")
+    add("--rounds", type=int, help="in which each side makes one call")
+    add("--kernels", type=int, default=0, help="list this many of each side's kernels")
+    add("--timeout", type=float, default=300, help="the most seconds to wait for an answer")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+        run = Run(parser.parse_args(), caches)
+        try:
+            run.measure()
+        finally:
+            for process in multiprocessing.active_children():  # one may hang, and all exit slowly
+                process.kill()
+    run.write(sys.stdout)
+    return int(bool(run.failed))
 
 
 if __name__ == "__main__":
