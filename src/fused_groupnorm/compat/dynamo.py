@@ -273,6 +273,10 @@ def guard_only_types(inputs: list[Node]) -> None:
     guards.guard_only_types(_output(), inputs)
 
 
+def drop_idle_hook_guards(has_gradients: bool) -> None:
+    guards.drop_idle_hook_guards(_output(), has_gradients)
+
+
 def guard_index_range(module: GraphModule, most_elements: int) -> None:
     """Keeps a graph to calls whose largest image or volume is on the same side of this size."""
     examples = (node.meta.get("example_value") for node in module.graph.nodes)

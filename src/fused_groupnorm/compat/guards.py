@@ -67,6 +67,19 @@ def guard_only_types(output: Any, inputs: Iterable[Node]) -> None:
             output.guards.add(guard.originating_source.make_guard(GuardBuilder.TYPE_MATCH))
 
 
+def drop_idle_hook_guards(output: Any, has_gradients: bool) -> None:
+    """Of the six dictionaries of hooks in each module, only two can change a call's result.
+
+    Two others only describe the hooks in those, and the last two are for backward.
+    """
+    idle = "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"
+    for_backward = () if has_gradients else ("_backward_hooks", "_backward_pre_hooks")
+    says_empty = getattr(GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", None)
+    for guard in [guard for guard in output.guards if guard.create_fn is says_empty]:
+        if getattr(guard.originating_source, "member", "") in (*idle, *for_backward):
+            output.guards.inner.discard(guard)
+
+
 def exempt_from_limit(result: Any, frame: Any) -> None:
     """Keeps a graph out of the count that ends the user's own ``torch.compile`` of a function.
 

@@ -338,6 +338,7 @@ def _compiled(trace: _Trace, module: GraphModule, inputs: Sequence[Any]) -> Grap
         raise _Refusal(_ONE_SAMPLE)
     hidden_calls.arrange_blocks(module)
     dynamo().guard_index_range(module, MOST_ELEMENTS)
+    dynamo().drop_idle_hook_guards(not is_first or _may_need_gradients(module))
     names = {n: dynamo().name_of_input(n) for n in module.graph.find_nodes(op="placeholder")}
     tokens = _tokens(trace, names) if call.is_block else None
     weights = _take_over_weights(trace, module, names, inputs)
@@ -380,6 +381,9 @@ def _take_over_weights(
 
 def _ignores_requires_grad(trace: _Trace, module: GraphModule) -> bool:
     """Whether the graph is the same for frozen weights, as they are once a LoRA is added."""
-    if current().has_gradients or trace.used.reads_requires_grad:
-        return False
-    return not any(map(compat.may_enable_gradients, (node.target for node in module.graph.nodes)))
+    return not (trace.used.reads_requires_grad or _may_need_gradients(module))
+
+
+def _may_need_gradients(module: GraphModule) -> bool:
+    targets = (node.target for node in module.graph.nodes)
+    return current().has_gradients or any(map(compat.may_enable_gradients, targets))
