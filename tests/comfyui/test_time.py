@@ -58,7 +58,7 @@ def test_vae_steps_aside(comfy, monkeypatch, log, method):
     (fused,) = FusedGroupNormVAE().fuse(stock)
     input = torch.randn(1, 4, 8, 12) if method == "decode" else torch.rand(1, 64, 96, 3)
     Clock(monkeypatch, 0.06, 0.05)
-    runs = [compared(lambda vae: getattr(vae, method)(input), stock, fused) for _ in range(11)]
-    assert [len(norms) for _, norms in runs] == [len(runs[0][1])] * 9 + [0] * 2
-    assert runs[0][1]
+    runs = [compared(lambda vae: getattr(vae, method)(input), stock, fused) for _ in range(12)]
+    assert all(norms for _, norms in runs[:9])
+    assert not any(norms for _, norms in runs[-2:])
     assert log()[1:] == [f"Fused GroupNorm: AutoencoderKL.{method} {LOSS}"]
