@@ -18,6 +18,7 @@ from fused_groupnorm.convolution import launch, planner
 from fused_groupnorm.quirks import comfy_layers
 
 import managed_layers
+from fake_clock import Clock
 from fusing import DEVICE, error, randn, without_tf32
 from graphs import any_kernel, fresh_dynamo, fused_calls  # noqa: F401
 
@@ -147,3 +148,18 @@ def test_state_that_is_kept_by_thread():
         assert error(2 * run(1), other.submit(run, 2).result()) < 1e-6
     assert report.fused
     assert not report.notes
+
+
+@pytest.mark.usefixtures("any_kernel")
+def test_trial_of_stock_code_draws_nothing_from_a_given_generator(ops, monkeypatch):
+    def decode(self, latent, generator):
+        return self.decoder(latent) + torch.rand((), generator=generator)
+
+    def run(vae):
+        generator = torch.Generator().manual_seed(0)
+        return torch.stack([vae.first_stage_model.decode(latent, generator) for _ in range(8)])
+
+    monkeypatch.setattr(Autoencoder, "decode", decode)
+    stock, latent, clock = VAE(ops, blocks=1), randn(2, 8, 6, 4), Clock(monkeypatch, 0.05, 0.07)
+    assert error(run(*FusedGroupNormVAE().fuse(stock)), run(stock)) < 1e-5
+    assert clock.sides.count("stock") == 2

@@ -8,6 +8,7 @@ import copy
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..fusing.traced.binding import Method
@@ -20,6 +21,8 @@ _MODULE = "first_stage_model"
 _METHODS = "encode", "decode", "encode_tiled", "decode_tiled"
 # A VAE keeps the GPU busy, so it still gains if its attention, say, breaks the graph.
 _MOST_BREAKS = 8
+# Other arguments, such as a generator or a cache of frames, would see a call that is made twice.
+_STATELESS = Tensor, int, float, str, torch.device, type(None)
 
 
 class _Fusing:
@@ -93,15 +96,20 @@ class _FusedMethod:
                 if patch or setup.lent.why_aside:  # a wrapper is timed where it calls ours
                     result = function(*args, **kwargs)
                 else:
-                    result = setup.pacer.call(_sides(module, function, setup.lent), args, kwargs)
+                    sides = _sides(module, function, setup.lent, [*args, *kwargs.values()])
+                    result = setup.pacer.call(sides, args, kwargs)
         if needs and args and isinstance(args[0], Tensor):
             memory_needs.learn(module, name, args[0], max(needs), result)
         return result
 
 
-def _sides(module: nn.Module, function: Any, lent: Lent) -> Sides:
+def _sides(module: nn.Module, function: Any, lent: Lent, arguments: list[Any]) -> Sides:
     def stock(*args: Any, **kwargs: Any) -> Any:
         with lent.withdrawn():
             return function(*args, **kwargs)
 
-    return Sides(function, stock, lambda: not has_foreign_code(module))
+    def can_repeat() -> bool:
+        is_plain = all(isinstance(each, _STATELESS) for each in arguments)
+        return is_plain and not has_foreign_code(module)
+
+    return Sides(function, stock, can_repeat)
