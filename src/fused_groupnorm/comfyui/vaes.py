@@ -4,21 +4,25 @@ A VAE has no wrappers. Other nodes copy it, and may give the copy a module anew,
 Device does. Only its class is sure to survive that.
 """
 
-import contextlib
 import copy
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..fusing.traced.binding import Method
+from ..fusing.traced.lending import Lent
 from . import memory_needs
-from .calls import fused
+from .calls import fused, has_foreign_code
+from .pacing import Sides
 
 _MODULE = "first_stage_model"
 _METHODS = "encode", "decode", "encode_tiled", "decode_tiled"
 # A VAE keeps the GPU busy, so it still gains if its attention, say, breaks the graph.
 _MOST_BREAKS = 8
+# Other arguments, such as a generator or a cache of frames, would see a call that is made twice.
+_STATELESS = Tensor, int, float, str, torch.device, type(None)
 
 
 class _Fusing:
@@ -82,12 +86,30 @@ class _FusedMethod:
 
     def _call(self, module: nn.Module, patch: Any, /, *args: Any, **kwargs: Any) -> Any:
         name, needs = self._name, list[int]()
-        with fused(module, f"{type(module).__name__}.{name}", name, _MOST_BREAKS) as lent:
-            function = patch or vars(module).get(name)
+        with fused(module, f"{type(module).__name__}.{name}", name, _MOST_BREAKS) as setup:
+            function: Any = patch or vars(module).get(name)
             if not (patch or isinstance(function, Method)):
                 function = functools.partial(getattr(type(module), name), module)
-            with lent.estimating(needs) if lent else contextlib.nullcontext():
-                result = function(*args, **kwargs)  # type: ignore[misc]
+            if setup is None:
+                return function(*args, **kwargs)
+            with setup.lent.estimating(needs):
+                if patch or setup.lent.why_aside:  # a wrapper is timed where it calls ours
+                    result = function(*args, **kwargs)
+                else:
+                    sides = _sides(module, function, setup.lent, [*args, *kwargs.values()])
+                    result = setup.pacer.call(sides, args, kwargs)
         if needs and args and isinstance(args[0], Tensor):
             memory_needs.learn(module, name, args[0], max(needs), result)
         return result
+
+
+def _sides(module: nn.Module, function: Any, lent: Lent, arguments: list[Any]) -> Sides:
+    def stock(*args: Any, **kwargs: Any) -> Any:
+        with lent.withdrawn():
+            return function(*args, **kwargs)
+
+    def can_repeat() -> bool:
+        is_plain = all(isinstance(each, _STATELESS) for each in arguments)
+        return is_plain and not has_foreign_code(module)
+
+    return Sides(function, stock, can_repeat)

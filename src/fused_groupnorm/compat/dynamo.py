@@ -51,6 +51,7 @@ _SETTINGS = {
     "suppress_errors": False,
     "allow_unspec_int_on_nn_module": True,  # or a counter would need a graph for each value
     "record_runtime_overhead": False,  # marks for a profiler, in each call
+    "run_gc_after_compile": False,  # the caller collects once, after all traces of a call
     "recompile_limit": sys.maxsize,  # the caller has limits of its own
     "accumulated_recompile_limit": sys.maxsize,
 }
@@ -270,6 +271,10 @@ def classes_met() -> set[type]:
 
 def guard_only_types(inputs: list[Node]) -> None:
     guards.guard_only_types(_output(), inputs)
+
+
+def drop_idle_hook_guards(has_gradients: bool) -> None:
+    guards.drop_idle_hook_guards(_output(), has_gradients)
 
 
 def guard_index_range(module: GraphModule, most_elements: int) -> None:

@@ -22,7 +22,7 @@ from ...graph.analysis.values import MOST_ELEMENTS, value_of
 from ...graph.backend import Compiled, Watcher, for_python
 from ...graph.program import HAS_HANDLER
 from ...jit.errors import is_strict
-from . import fetches, hidden_calls, hiding, rollback, true_strides
+from . import fetches, hidden_calls, hiding, rollback, trimming, true_strides
 from .binding import Function, router_of
 from .calls_in_memory import Caller
 from .fidelity import why_unfaithful
@@ -221,7 +221,7 @@ def _on_fetch(trace: _Trace, function: Function, args: Any, kwargs: Any) -> Func
     trace.fetches[args[0]] += 1
     if trace.fetches[args[0]] > _MOST_TURNS:
         trace.refuse("it loops over many chunks or strips")
-    return fetches.target_for(function, args, kwargs)
+    return fetches.target_for(function, args, kwargs, trace.fetches.total() - 1)
 
 
 def _breaks_at(trace: _Trace, module: nn.Module) -> bool:
@@ -338,13 +338,14 @@ def _compiled(trace: _Trace, module: GraphModule, inputs: Sequence[Any]) -> Grap
         raise _Refusal(_ONE_SAMPLE)
     hidden_calls.arrange_blocks(module)
     dynamo().guard_index_range(module, MOST_ELEMENTS)
+    dynamo().drop_idle_hook_guards(not is_first or _may_need_gradients(module))
     names = {n: dynamo().name_of_input(n) for n in module.graph.find_nodes(op="placeholder")}
     tokens = _tokens(trace, names) if call.is_block else None
     weights = _take_over_weights(trace, module, names, inputs)
 
     plan = rollback.Plan(module, may_draw_later=hides) if needs_rerun else None
     edits = [trace.single_sample.after_rewriting, *([plan.prepare] if plan else [])]
-    edits += [fetches.schedule] * has_fetches
+    edits += [fetches.schedule] * has_fetches + [trimming.trim] * call.is_block
     watcher = None if call.is_block else Watcher(Caller, fetches.copy_all)
     forward, outcomes = for_python(module, permissions, edits, watcher)
     forward = fetches.guarded(forward) if has_fetches else forward
@@ -380,6 +381,9 @@ def _take_over_weights(
 
 def _ignores_requires_grad(trace: _Trace, module: GraphModule) -> bool:
     """Whether the graph is the same for frozen weights, as they are once a LoRA is added."""
-    if current().has_gradients or trace.used.reads_requires_grad:
-        return False
-    return not any(map(compat.may_enable_gradients, (node.target for node in module.graph.nodes)))
+    return not (trace.used.reads_requires_grad or _may_need_gradients(module))
+
+
+def _may_need_gradients(module: GraphModule) -> bool:
+    targets = (node.target for node in module.graph.nodes)
+    return current().has_gradients or any(map(compat.may_enable_gradients, targets))
