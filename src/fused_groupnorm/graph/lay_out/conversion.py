@@ -56,7 +56,10 @@ class _Layouts:
                 continue
             # What is not dense cannot be restored, so its readers have to take it as it comes.
             if takes_any_layout(program, node) and (
-                known(node).order is not None or self._tolerant.issuperset(readers(node))
+                known(node).order is not None
+                or all(
+                    user in self._tolerant or self._assigns(user, node) for user in readers(node)
+                )
             ):
                 self._tolerant.add(node)
 
@@ -68,7 +71,7 @@ class _Layouts:
                 options = *arguments_of(node, "pad").values(), known(node).order
                 self._program.retarget(node, copies.padded, *options)
             changed = [input for input in node.all_input_nodes if input in self._changed]
-            if changed == [assigned_source(node)] and self._program.permissions.runs_eagerly:
+            if len(changed) == 1 and self._assigns(node, *changed):
                 self._program.retarget(node, copies.assign, *node.args)
             elif node not in self._tolerant:
                 for input in () if is_size_query(node) else changed:
@@ -83,6 +86,9 @@ class _Layouts:
                 self._changed.add(node)
             if node in self._changed and self._is_pinned(node):
                 self._pin(node)
+
+    def _assigns(self, node: Node, source: Node) -> bool:
+        return self._program.permissions.runs_eagerly and assigned_source(node) is source
 
     def _reads_other_layout(self, node: Node) -> bool:
         """Whether this is our norm, keeping an input's layout that PyTorch's would not."""

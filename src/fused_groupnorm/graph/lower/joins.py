@@ -50,6 +50,7 @@ def add_gradients_in_norms(program: Program) -> None:
             is_plain and value.requires_grad and norm in program.channels_last and _is_large(input)
         ):
             continue
+        ends = ends if input in ends else ends_of_gradients(program.graph)  # another norm's result
         if ends[input] != ends[norm] or not program.memory.is_private(input):
             continue
         if not program.move_norm(norm, readers(input)[0]):
