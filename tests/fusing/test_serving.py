@@ -475,3 +475,24 @@ def test_model_with_nothing_to_fuse_is_not_traced():
     assert twins.step(activations=0) == []
     assert twins.report.notes == ["Nothing is traced: the model has no norm to fuse."]
     assert Twins(nn.Sequential(Spelled(8, 8, 1))).step() == [""]
+
+
+class Helped(nn.Module):
+    def normalised(self, x):
+        return nn.functional.group_norm(x, 2)
+
+    def forward(self, x):
+        return x.relu()
+
+
+class Helping(Helped):
+    def forward(self, x):
+        return getattr(self, "normalised")(x)  # noqa: B009
+
+
+@pytest.mark.parametrize(("cls", "is_traced"), [(Helped, False), (Helping, True)])
+def test_a_norm_counts_only_where_a_call_can_reach_it(cls, is_traced):
+    model = cls()
+    report = fuse(model, graph=True)
+    model(randn(2, 4, 6))
+    assert bool(report.traces) == is_traced

@@ -77,6 +77,18 @@ def test_residual_after_an_rms_norm():
 
 @pytest.mark.usefixtures("any_kernel")
 @pytest.mark.parametrize(
+    ("activation", "trains", "is_taken"),
+    [(F.relu_, True, False), (F.relu_, False, True), (F.silu, True, True)],
+)
+def test_a_residual_that_backward_would_have_to_keep(activation, trains, is_taken):
+    result = compare(
+        lambda m, x: m.third(activation(m.norm(m.first(x)) + m.second(x))), trains=trains
+    )
+    assert ("shift" in result.terms[0]) == is_taken
+
+
+@pytest.mark.usefixtures("any_kernel")
+@pytest.mark.parametrize(
     ("after", "reason"),
     [
         (lambda m, h: F.elu(h, 0.5), "the kernel has no elu with these options"),

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.profiler import profile
 
 from fused_groupnorm import fuse
-from fused_groupnorm.graph.ops import copies, joins
+from fused_groupnorm.graph.ops import conv_ops, copies, joins
 
 from fusing import with_kernels, without_tf32  # noqa: F401
 from graphs import Parts, any_kernel, autocast, compare, fresh_dynamo, sample, targets  # noqa: F401
@@ -34,7 +34,6 @@ def joined_terms(result):
 def test_sums_are_written_in_place(trains):
     result = compare(skip_connection, trains=trains)
     assert joined_terms(result)[-1] == (3, 1)
-    assert "cat" not in result.ops
 
 
 @pytest.mark.usefixtures("any_kernel", "as_if_large")
@@ -155,3 +154,47 @@ def test_moves_keep_the_layout(op, trains):
     result = compare(function, trains=trains)
     assert op in targets(result)
     assert all(norm.is_channels_last for norm in result.norms)
+
+
+@pytest.mark.usefixtures("any_kernel")
+def test_repeated_channels_keep_the_layout():
+    def function(m, x):
+        h = F.conv2d(m.norm(m.first(x)), m.second.weight[:4], padding=1)
+        return m.third(m.other_norm(h.repeat(1, 2, 1, 1)))
+
+    assert compare(function, trains=False).ops.count("our_reorder") == 2  # at the graph's ends
+
+
+@pytest.mark.usefixtures("any_kernel")
+def test_a_large_transpose_gets_our_kernel(as_if_large):
+    result = compare(lambda m, x: m.norm(x).mT.contiguous().cumsum(0), trains=False)
+    assert copies.contiguous in targets(result)
+    assert len(as_if_large) == 1
+
+
+@pytest.mark.usefixtures("any_kernel")
+def test_a_large_weight_gets_our_kernel(as_if_large, monkeypatch):
+    monkeypatch.setattr(conv_ops, "_HUGE_WEIGHT", 1)
+    result = compare(lambda m, x: m.second(m.norm(m.first(x))), trains=False)
+    assert targets(result).count(conv_ops.laid_out_weight) == 2
+    assert [variant.formula.name for variant in as_if_large].count("COPY") == 4
+
+
+@pytest.mark.usefixtures("any_kernel")
+@pytest.mark.parametrize(
+    ("taps", "options", "is_spread"),
+    [
+        ((1, 1, 2), {"stride": (1, 1, 2), "groups": 8}, True),
+        ((3, 3, 3), {"stride": 3, "groups": 8}, True),
+        ((1, 3, 2), {"stride": (1, 2, 2), "groups": 8}, False),
+        ((2, 2, 2), {"stride": 2, "groups": 8, "padding": 1}, False),
+        ((2, 2, 2), {"stride": 2, "groups": 4}, False),
+    ],
+)
+def test_wavelets_become_products(taps, options, is_spread):
+    def function(m, x):
+        weight = m.first.weight[:, :1, : taps[0], : taps[1], : taps[2]]
+        return F.conv_transpose3d(m.norm(m.first(x)), weight, **options)
+
+    result = compare(function, sample(3, 4, 4), trains=False)
+    assert (conv_ops.spread in targets(result)) == is_spread

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from . import checks
 from .absorb import biases, casts, chunks, coarse_terms, epilogues, padding, residuals, upsampling
-from .clean import frames, in_place, no_ops, seen_tensors, sizes, transposes
+from .clean import frames, in_place, no_ops, repeats, seen_tensors, sizes, transposes
 from .find import group_norms, rms_norms
 from .lay_out import conversion, shuffles
 from .lower import (
@@ -45,6 +45,7 @@ CLEAN = Phase(
         no_ops.hoist_size_queries,
         frames.pad_for_joined_zeros,
         frames.pad_for_repeated_frames,
+        repeats.join_repeated_channels,
         seen_tensors.mark_seen_tensors,  # once each tensor has its final readers
         no_ops.drop_unused_slices,
         no_ops.split_into_slices,
@@ -81,6 +82,7 @@ ABSORB = Phase(
         padding.find_single_frames,
         upsampling.fold_upsampling,
         upsampling.fold_upsampling_of_frames,
+        upsampling.spread_by_products,
         padding.pad_in_norms,
         casts.write_what_autocast_reads,  # once convolutions read the norm directly
         biases.move_biases_past_views,
@@ -94,7 +96,7 @@ ABSORB = Phase(
 # after every rewrite that may change strides.
 LAY_OUT = Phase(
     "lay out",
-    [conversion.choose_layouts, shuffles.shuffle_in_one_copy],
+    [conversion.choose_layouts, shuffles.shuffle_in_one_copy, shuffles.speed_up_transposes],
     [checks.seen_tensors_are_marked, checks.only_tested_ops_see_other_layouts],
 )
 

@@ -1,5 +1,6 @@
 """Recognises the modules that are norms, before any of them has run."""
 
+import collections
 import functools
 import gc
 import inspect
@@ -16,6 +17,7 @@ from .. import compat
 _NORMS = nn.GroupNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
 _CONVOLUTIONS = nn.Conv2d, nn.Conv3d
 _NORM_OPS = {"group_norm", "instance_norm", "rms_norm", "normalize"}
+_ENTRANCES = "__call__", "forward", "encode", "decode"
 _ROOTS = {"sqrt", "rsqrt"}
 _RMS_NAME = re.compile("rms_?norm|pixel_?norm", re.IGNORECASE)
 
@@ -41,7 +43,9 @@ def may_normalise(modules: Iterable[nn.Module]) -> bool:
         for value in (type(module), *vars(module).values(), *compat.forward_hooks(module))
     ]
     seen: dict[int, Any] = {}
-    while pending:
+    # A method counts once some code names it. diffusers' methods for loading lead to all its norms.
+    named, methods = set(_ENTRANCES), collections.defaultdict[str, list[Any]](list)
+    while pending or (pending := [m for name in named & methods.keys() for m in methods.pop(name)]):
         value = pending.pop()
         if id(value) in seen:
             continue
@@ -50,10 +54,14 @@ def may_normalise(modules: Iterable[nn.Module]) -> bool:
             names = set(value.co_names)
             if names & _NORM_OPS or ("mean" in names and names & _ROOTS):
                 return True
+            named |= names | {text for text in value.co_consts if isinstance(text, str)}
         elif isinstance(value, types.FunctionType | types.BuiltinFunctionType) and (
             value.__name__ in _NORM_OPS
         ):
             return True
+        for cls in value.__mro__ if isinstance(value, type) else ():
+            for name, method in () if _is_library(cls) else vars(cls).items():
+                methods[name].append(method)
         pending += _code_behind(value)
     return False
 
@@ -69,9 +77,7 @@ def _code_behind(value: Any) -> list[Any]:
     if isinstance(value, types.MethodType | staticmethod | classmethod):
         return [value.__func__]
     if isinstance(value, type):
-        own = [cls for cls in value.__mro__ if not _is_library(cls)]
-        methods = [method for cls in own for method in vars(cls).values()]
-        return [*methods, getattr(getattr(value, "forward", None), "__code__", None)]
+        return [getattr(getattr(value, "forward", None), "__code__", None)]
     if not isinstance(value, types.FunctionType):
         return [type(value)]
     if _is_library(value):

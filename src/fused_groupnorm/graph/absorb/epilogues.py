@@ -8,7 +8,9 @@ from ...norm.spec.form import GROUP
 from ..analysis.calls import (
     ACTIVATIONS,
     CASTS,
+    CONVOLUTIONS,
     DROPOUTS,
+    NORM,
     RESHAPES,
     arguments_of,
     input_of,
@@ -24,6 +26,7 @@ from ..program import Program, only_reader, readers
 
 _ACTIVATION = "the activation"
 _IN_THE_KERNEL = "silu", "relu", "relu6", "leaky_relu", "elu", "gelu", "mish"
+_KEEP_ONLY_THEIR_RESULT = "relu", "relu6", "leaky_relu", "elu"  # for backward, if run in place
 _OTHER_ACTIVATIONS = {"prelu", "rrelu", "glu", "softsign", "log_sigmoid", "threshold"}
 _BETWEEN = RESHAPES | CASTS | DROPOUTS | {"add", "mul", "cat", "stack", "getitem", "narrow", "pad"}
 _MOST_STEPS_BETWEEN = 6
@@ -58,7 +61,7 @@ def absorb_slopes(program: Program) -> None:
             continue
         ones = (1,) * (known(norm).rank - 2)
         value = known(weight)._replace(shape=(known(weight).elements, *ones), order=None)
-        program.extend_norm(norm, slope=program.call(norm, value, "reshape", weight, -1, *ones))
+        program.extend_norm(norm, slope=program.call(norm, value, "view", weight, -1, *ones))
         _become(program, [norm], prelu)
 
 
@@ -90,7 +93,7 @@ def _absorb_modulation(program: Program, norm: Node) -> bool:
     what = "the scale" if "factor" in terms else "the shift"
     if not all(map(value_of, terms.values())):
         return False
-    if why := _why_no_kernel(norm, terms):
+    if why := _why_no_kernel(norm, terms) or _why_more_memory(norm, user, terms):
         program.note_left_out(norm, what, why)
         return False
     # The terms may be computed after the norm, which then has to wait for them.
@@ -127,6 +130,19 @@ def _why_no_kernel(norm: Node, terms: dict[str, Node]) -> str:
     if full and "shift" in values.keys() - full:
         return "it is per channel, after a scale of full size"
     return ""
+
+
+def _why_more_memory(norm: Node, total: Node, terms: dict[str, Node]) -> str:
+    """Backward needs a full-size shift, where stock may keep no tensor in its place."""
+    call, shift, result = NormCall.of(norm), terms.get("shift"), known(norm)
+    is_residual = len(terms) == 1 and shift and not known(shift).is_per_channel(result)
+    if not (shift and is_residual and known(total).requires_grad) or call.scale or call.factor:
+        return ""
+    is_kept = any(name_of(user) in (NORM, *CONVOLUTIONS) for user in shift.users)
+    activation = _activation_of(total)
+    keeps_sum = activation and activation.options["activation"] not in _KEEP_ONLY_THEIR_RESULT
+    keeps_wider_input = known(call.input).dtype.itemsize < result.dtype.itemsize
+    return "" if is_kept or keeps_sum or keeps_wider_input else "backward would have to keep it"
 
 
 def _absorb_activation(program: Program, norm: Node) -> bool:

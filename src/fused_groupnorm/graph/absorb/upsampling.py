@@ -27,6 +27,7 @@ from ..ops import conv_ops
 from ..ops.copies import nearest_factors
 from ..own_convolutions import own_convolution
 from ..program import Program
+from ..targets import is_target
 
 _FRAMES = 2  # the dimension
 
@@ -69,6 +70,27 @@ def fold_upsampling_of_frames(program: Program) -> None:
             _halve(program, source, margin)
         # A margin of one small pixel is two large ones, so the result is cropped by two more.
         _transpose(program, conv, source, (1, 2, 2), (2 - in_time, *[1 + 2 * margin] * 2))
+
+
+def spread_by_products(program: Program) -> None:
+    """An inverse wavelet transform's convolutions are mere products, which cuDNN is slow at."""
+    for conv in program.nodes("conv_transpose3d"):
+        given = arguments_of(conv, "conv_transpose3d")
+        input, weight, result = map(value_of, (given.get("input"), given.get("weight"), conv))
+        if not (input and weight and result and result.order and weight.is_static):
+            continue
+        stride = given["stride"] if isinstance(given["stride"], tuple | list) else [given["stride"]]
+        if (
+            (weight.shape[:2], input.rank) == ((result.shape[1], 1), 5)
+            and all(map(is_number, (*stride,) * 3, weight.shape[2:]))
+            and all(is_everywhere(given[name], 0) for name in ("padding", "output_padding"))
+            and is_everywhere(given["dilation"], 1)
+            and input.dtype == weight.dtype == result.dtype
+            and not (given["bias"] or result.requires_grad)
+            and is_target(result.device)
+        ):
+            program.retarget(conv, conv_ops.spread, given["input"], given["weight"])
+            program.restrided.add(conv)
 
 
 def _is_worth_folding(conv: Node) -> bool:

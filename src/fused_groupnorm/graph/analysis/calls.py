@@ -88,6 +88,8 @@ _OPERATORS: dict[Any, str] = {
     conv_ops.with_contiguous_weight_gradient: "our_hook",
     conv_ops.pointwise_convolution: "our_convolution",
     conv_ops.upsampling_convolution: "our_convolution",
+    conv_ops.spread: "our_convolution",
+    copies.contiguous: REORDER,
     conv_ops.frame_convolution: "our_convolution",
     norm_ops.summed: SUM,
     chained_ops.convolution: "our_convolution",

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from ...strided import launch
 from ..analysis.axes import permutation_of
 from ..analysis.calls import CONVOLUTIONS, arguments_of, input_of, name_of, set_argument
 from ..analysis.values import known, value_of
@@ -28,6 +29,15 @@ def shuffle_in_one_copy(program: Program) -> None:
         for view in chain:
             if name_of(view) == "contiguous":
                 program.bypass(view, input_of(view))
+
+
+def speed_up_transposes(program: Program) -> None:
+    """Gives our kernel the model's own large ``contiguous`` copies."""
+    for node in program.nodes("contiguous") if program.permissions.runs_eagerly else ():
+        value = value_of(node)
+        is_large = value and value.traced_elements >= launch.FEWEST_ELEMENTS
+        if is_large and not (node.kwargs or known(node).requires_grad) and len(node.args) == 1:
+            program.retarget(node, copies.contiguous, input_of(node))
 
 
 def _views_into_region(program: Program, permute: Node) -> list[Node]:

@@ -77,7 +77,9 @@ def lay_out_large_weights(program: Program) -> None:
             and value.dtype == known(conv).dtype
         ):
             set_argument(
-                conv, "weight", program.call(conv, value, conv_ops.laid_out_weight, weight)
+                conv,
+                "weight",
+                program.call(conv, value, conv_ops.laid_out_weight, weight, input_of(conv)),
             )
 
 

@@ -203,11 +203,11 @@ def by_pytorch(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geo
     if input.dim() == 4:
         if upsamples:
             return conv_ops.upsampling_convolution(input, weight, bias)
-        return torch.conv2d(input, conv_ops.laid_out_weight(weight), bias, 1, padding[1:])
+        return torch.conv2d(input, conv_ops.laid_out_weight(weight, input), bias, 1, padding[1:])
     if upsamples:
         crop = 2 - padding[0], 3 - 2 * padding[1], 3 - 2 * padding[2]
         folded = conv_ops.upsampling_weight(weight)
         return torch.conv_transpose3d(input, folded, bias, (1, 2, 2), crop)
     if time_taps == 1 and padding[0] == 0 and input.shape[2] == 1:
         return conv_ops.frame_convolution(input, weight, bias, padding=padding)
-    return torch.conv3d(input, conv_ops.laid_out_weight(weight), bias, 1, padding)
+    return torch.conv3d(input, conv_ops.laid_out_weight(weight, input), bias, 1, padding)

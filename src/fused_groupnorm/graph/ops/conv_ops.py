@@ -10,13 +10,15 @@ from torch import Tensor
 from ... import compat
 from ...context import is_plain_eager, needs_autograd
 from ...norm.spec.dtypes import real_dtype
-from ...strided import launch
 from .autograd_ops import reordered
 from .copies import upsampled
 from .orders import channels_last
 
 # Output positions. The weight is folded in each call, since LoRA merges change it unseen.
 FEWEST_TO_FOLD = 2**15
+# Our copy of a weight takes host time. A convolution with this many products hides that, and a
+# weight of this many elements repays it.
+_LONG_PRODUCTS, _HUGE_WEIGHT = 2**36, 2**24
 _NEAREST_2X = {"size": None, "scale_factor": 2.0, "mode": "nearest"}
 
 
@@ -96,11 +98,20 @@ def frame_convolution(input: Tensor, weight: Tensor, bias: Tensor | None, **opti
     return F.conv2d(input.squeeze(2), weight.squeeze(2), bias, **planar).unsqueeze(2)
 
 
-def laid_out_weight(weight: Tensor) -> Tensor:
-    """A large weight in channels-last, which the convolution's own copy would take longer to do."""
-    if weight.numel() < launch.FEWEST_ELEMENTS:
+def laid_out_weight(weight: Tensor, input: Tensor) -> Tensor:
+    """The weight in channels-last, where the convolution's own, slower copy of it would show."""
+    elements = weight.numel()
+    if elements < _HUGE_WEIGHT and elements * input.numel() < _LONG_PRODUCTS * input.shape[1]:
         return weight
     return reordered(weight, channels_last(weight.dim()))
+
+
+def spread(input: Tensor, weight: Tensor) -> Tensor:
+    """A depthwise transposed convolution whose stride is its size, so that no two taps meet."""
+    pairs = list(zip(input.shape[2:], weight.shape[2:], strict=True))
+    values = input.reshape(*input.shape[:2], *(n for size, _ in pairs for n in (size, 1)))
+    taps = weight.reshape(-1, *(n for _, count in pairs for n in (1, count)))
+    return (values * taps).reshape(*input.shape[:2], *(size * count for size, count in pairs))
 
 
 def convolved_term(term: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -120,7 +131,7 @@ def upsampling_convolution(input: Tensor, weight: Tensor, bias: Tensor | None) -
     """Nearest 2x upsampling of channels-last images and a 3x3 convolution, folded if that pays."""
     if 4 * input.numel() >= FEWEST_TO_FOLD * input.shape[1]:
         return torch.conv_transpose2d(input, upsampling_weight(weight), bias, 2, 1)
-    return F.conv2d(upsampled(input, **_NEAREST_2X), laid_out_weight(weight), bias, 1, 1)
+    return F.conv2d(upsampled(input, **_NEAREST_2X), laid_out_weight(weight, input), bias, 1, 1)
 
 
 def expanded_bias(bias: Tensor, like: Tensor) -> Tensor:

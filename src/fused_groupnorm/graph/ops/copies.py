@@ -23,6 +23,10 @@ def cloned(input: Tensor, order: Order) -> Tensor:
     return _dense(input.permute(order)).movedim(tuple(range(len(order))), order)
 
 
+def contiguous(input: Tensor) -> Tensor:
+    return input if input.is_contiguous() else _dense(input)
+
+
 def joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
     order = channels_last(tensors[0].dim())
     moved, place = [tensor.permute(order) for tensor in tensors], order.index(dim)
