@@ -65,7 +65,7 @@ def test_sdist_holds_all_that_the_wheel_and_the_tests_need(tmp_path):
         archive.extractall(tmp_path, filter="data")
     unpacked = Path(sdist.removesuffix(".tar.gz"))
     assert {path.name for path in unpacked.iterdir()} - {".gitignore", "PKG-INFO"} == {
-        *("LICENSE", "README.md", "pyproject.toml"),
+        *("CHANGELOG.md", "LICENSE", "README.md", "pyproject.toml"),
         *("docs", "examples", "src", "tests", "tools"),
     }
     assert not list(unpacked.rglob("__pycache__"))
