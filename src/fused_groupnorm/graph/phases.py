@@ -9,7 +9,17 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from . import checks
-from .absorb import biases, casts, chunks, coarse_terms, epilogues, padding, residuals, upsampling
+from .absorb import (
+    biases,
+    casts,
+    chunks,
+    coarse_terms,
+    epilogues,
+    missing_activations,
+    padding,
+    residuals,
+    upsampling,
+)
 from .clean import frames, in_place, no_ops, repeats, seen_tensors, sizes, transposes
 from .find import group_norms, rms_norms
 from .lay_out import conversion, shuffles
@@ -75,7 +85,7 @@ ABSORB = Phase(
         epilogues.absorb_epilogues,
         chunks.join_chunked_norms,
         epilogues.absorb_slopes,
-        epilogues.explain_missing_activations,
+        missing_activations.explain_missing_activations,
         coarse_terms.keep_terms_coarse,
         padding.pad_in_convolutions,  # which is free, so the norm gets only what is left
         padding.skip_zero_frames,

@@ -70,9 +70,8 @@ def _parts_of(node: Node) -> list[Node]:
     """The tensors that the node joins in time, or else the node itself."""
     given = arguments_of(node, "cat")
     is_in_time = given and known(node).rank == 5 and only_dimension(given["dim"], 5) == _FRAMES
-    return (
-        list(given["input"]) if is_in_time and isinstance(given["input"], tuple | list) else [node]
-    )
+    parts = given["input"] if is_in_time else None
+    return list(parts) if isinstance(parts, tuple | list) else [node]
 
 
 def _upsamplings_in(program: Program, node: Node) -> list[dict[str, Any]]:
@@ -106,10 +105,8 @@ def _small_form(program: Program, node: Node, smaller: dict[Node, Node]) -> Node
     """The node as it would be without upsampling its frames."""
     if node in smaller:
         return smaller[node]
-    value, parts = (
-        known(node),
-        [_small_form(program, p, smaller) for p in _parts_of(node) if p is not node],
-    )
+    value = known(node)
+    parts = [_small_form(program, part, smaller) for part in _parts_of(node) if part is not node]
     given = arguments_of(node, "interpolate")
     source: Node = parts[0] if parts else given["input"]
     if value.rank == 4:

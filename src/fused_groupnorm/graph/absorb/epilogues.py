@@ -6,10 +6,8 @@ from torch.fx import Node
 
 from ...norm.spec.form import GROUP
 from ..analysis.calls import (
-    ACTIVATIONS,
     CASTS,
     CONVOLUTIONS,
-    DROPOUTS,
     NORM,
     RESHAPES,
     arguments_of,
@@ -24,12 +22,8 @@ from ..analysis.norm_call import NormCall
 from ..analysis.values import known, value_of
 from ..program import Program, only_reader, readers
 
-_ACTIVATION = "the activation"
-_IN_THE_KERNEL = "silu", "relu", "relu6", "leaky_relu", "elu", "gelu", "mish"
+IN_THE_KERNEL = "silu", "relu", "relu6", "leaky_relu", "elu", "gelu", "mish"
 _KEEP_ONLY_THEIR_RESULT = "relu", "relu6", "leaky_relu", "elu"  # for backward, if run in place
-_OTHER_ACTIVATIONS = {"prelu", "rrelu", "glu", "softsign", "log_sigmoid", "threshold"}
-_BETWEEN = RESHAPES | CASTS | DROPOUTS | {"add", "mul", "cat", "stack", "getitem", "narrow", "pad"}
-_MOST_STEPS_BETWEEN = 6
 
 
 class _Activation(NamedTuple):
@@ -65,14 +59,8 @@ def absorb_slopes(program: Program) -> None:
         _become(program, [norm], prelu)
 
 
-def explain_missing_activations(program: Program) -> None:
-    for norm in program.norms():
-        if not (NormCall.of(norm).activation or NormCall.of(norm).slope):
-            _explain_activation(program, norm)
-
-
 def _absorb_cast(program: Program, norm: Node) -> bool:
-    chain = _reshapes_after(norm)
+    chain = reshapes_after(norm)
     cast = only_reader(chain[-1])
     if cast is None or name_of(cast) not in CASTS or input_of(cast) is not chain[-1]:
         return False
@@ -139,15 +127,15 @@ def _why_more_memory(norm: Node, total: Node, terms: dict[str, Node]) -> str:
     if not (shift and is_residual and known(total).requires_grad) or call.scale or call.factor:
         return ""
     is_kept = any(name_of(user) in (NORM, *CONVOLUTIONS) for user in shift.users)
-    activation = _activation_of(total)
+    activation = activation_of(total)
     keeps_sum = activation and activation.options["activation"] not in _KEEP_ONLY_THEIR_RESULT
     keeps_wider_input = known(call.input).dtype.itemsize < result.dtype.itemsize
     return "" if is_kept or keeps_sum or keeps_wider_input else "backward would have to keep it"
 
 
 def _absorb_activation(program: Program, norm: Node) -> bool:
-    chain = _reshapes_after(norm)
-    found = _activation_of(chain[-1]) if NormCall.of(norm).has_room_for("activation") else None
+    chain = reshapes_after(norm)
+    found = activation_of(chain[-1]) if NormCall.of(norm).has_room_for("activation") else None
     if found is None or not _may_become(program, norm, found.result):
         return False
     slope = found.options.get("negative_slope")
@@ -160,7 +148,7 @@ def _absorb_activation(program: Program, norm: Node) -> bool:
     return True
 
 
-def _reshapes_after(norm: Node) -> list[Node]:
+def reshapes_after(norm: Node) -> list[Node]:
     """The norm, then each reshape that is the only reader of the one before."""
     chain = [norm]
     while (user := only_reader(chain[-1])) and name_of(user) in (*RESHAPES, "getitem"):
@@ -211,12 +199,12 @@ def _less_one(program: Program, factor: Any, place: Node) -> Node | None:
     return None
 
 
-def _activation_of(z: Node) -> _Activation | None:
+def activation_of(z: Node) -> _Activation | None:
     """The activation that is all that reads ``z``."""
     users = readers(z)
     if len(users) == 2:
         return _gated_activation(z, *users)
-    given = arguments_of(users[0], *_IN_THE_KERNEL, "hardtanh") if users else {}
+    given = arguments_of(users[0], *IN_THE_KERNEL, "hardtanh") if users else {}
     if len(users) != 1 or given.get("input") is not z:
         return None
     options = {"activation": name_of(users[0])}
@@ -250,37 +238,3 @@ def _gated_activation(z: Node, first: Node, product: Node) -> _Activation | None
     ):
         return _Activation(product, {"activation": "mish"})
     return None
-
-
-def _explain_activation(program: Program, norm: Node) -> None:
-    end = _reshapes_after(norm)[-1]
-    users = readers(end)
-    activation = next(filter(_is_activation, users), None)
-    name = name_of(activation)
-    if _activation_of(end):
-        why = "the grad mode, autocast or other state may change between the two"
-    elif activation and (len(users) > 1 or name[:-1] in _IN_THE_KERNEL):
-        why = "the norm's result is also used elsewhere"
-    elif name in (*_IN_THE_KERNEL, "prelu"):
-        why = f"the kernel has no {name} with these options, or after this norm"
-    elif activation:
-        why = f"the kernel has no {name.removesuffix('_')}"
-    elif between := next(filter(_leads_to_activation, users), None):
-        why = f"{name_of(between).removesuffix('_')} comes between the two"
-    else:
-        if any(user.op == "output" for user in users):
-            program.note_left_out(norm, "any activation", "the graph ends after the norm")
-        return
-    program.note_left_out(norm, _ACTIVATION, why)
-
-
-def _is_activation(node: Node) -> bool:
-    return name_of(node).removesuffix("_") in ACTIVATIONS | _OTHER_ACTIVATIONS
-
-
-def _leads_to_activation(node: Node, steps: int = _MOST_STEPS_BETWEEN) -> bool:
-    return (
-        steps > 0
-        and name_of(node).removesuffix("_") in _BETWEEN
-        and any(_is_activation(u) or _leads_to_activation(u, steps - 1) for u in readers(node))
-    )
