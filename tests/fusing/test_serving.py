@@ -477,22 +477,33 @@ def test_model_with_nothing_to_fuse_is_not_traced():
     assert Twins(nn.Sequential(Spelled(8, 8, 1))).step() == [""]
 
 
-class Helped(nn.Module):
+class Mixin:
     def normalised(self, x):
-        return nn.functional.group_norm(x, 2)
+        return F.group_norm(x, 2)
+
+
+class Unhelped(Mixin, nn.ReLU):
+    pass
+
+
+class Helped(Mixin, nn.Module):
+    def forward(self, x):
+        return self.normalised(x)
+
+
+class Choosing(nn.Module):
+    kind = "group"
+
+    def by_group(self, x):
+        return F.group_norm(x, 2)
 
     def forward(self, x):
-        return x.relu()
+        return getattr(self, f"by_{self.kind}")(x)
 
 
-class Helping(Helped):
-    def forward(self, x):
-        return getattr(self, "normalised")(x)  # noqa: B009
-
-
-@pytest.mark.parametrize(("cls", "is_traced"), [(Helped, False), (Helping, True)])
-def test_a_norm_counts_only_where_a_call_can_reach_it(cls, is_traced):
+@pytest.mark.parametrize("cls", [Unhelped, Helped, Choosing])
+def test_a_norm_counts_only_where_a_call_can_reach_it(cls):
     model = cls()
     report = fuse(model, graph=True)
     model(randn(2, 4, 6))
-    assert bool(report.traces) == is_traced
+    assert bool(report.traces) == (cls is not Unhelped)

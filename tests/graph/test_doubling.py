@@ -12,7 +12,7 @@ from fused_groupnorm.graph.ops.doubling_ops import MODES, doubled
 
 from checks import in_layout, poisoned_memory
 from fusing import with_kernels  # noqa: F401
-from graphs import compare, fresh_dynamo, sample  # noqa: F401
+from graphs import any_kernel, compare, fresh_dynamo, sample  # noqa: F401
 from hardware import BY_ARCHITECTURE
 
 
@@ -61,6 +61,16 @@ def test_the_pass_takes_doubling(kernel, factor, calls):
 
     compare(function, sample(2, 3, 2))
     assert kernel.call_count == calls
+
+
+@pytest.mark.usefixtures("any_kernel")
+@pytest.mark.parametrize("mode", ["nearest", "trilinear"])
+def test_training_with_a_size_that_is_not_fixed(mode):
+    def function(m, x):
+        h = m.second(F.silu(m.norm(m.first(x))))
+        return m.third(F.interpolate(F.max_pool3d(h, 2), h.shape[2:], mode=mode) + h)
+
+    assert compare(function, sample(4, 6, 8), dynamic=True).activations == ["silu"]
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="a CPU build brings no NVRTC")

@@ -52,6 +52,18 @@ def test_chunks_that_are_not_one_norm(name):
     assert len(compare(lambda m, x: NOT_JOINED[name](m, m.first(x)), trains=False).norms) == 2
 
 
+@pytest.mark.usefixtures("any_kernel")
+@pytest.mark.parametrize("count", [1, 2])
+def test_chunks_that_are_made_without_gradients(count):
+    def function(m, x):
+        h = m.first(x)
+        with torch.no_grad():
+            parts = h.chunk(count)
+        return m.second(torch.cat([m.norm(part) for part in parts]))
+
+    assert len(compare(function).norms) == count
+
+
 @pytest.mark.usefixtures("with_kernels")
 @pytest.mark.parametrize("slopes", [1, 8])
 def test_prelu(slopes):

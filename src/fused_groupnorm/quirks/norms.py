@@ -60,7 +60,10 @@ def may_normalise(modules: Iterable[nn.Module]) -> bool:
         ):
             return True
         for cls in value.__mro__ if isinstance(value, type) else ():
-            for name, method in () if _is_library(cls) else vars(cls).items():
+            own = {} if _is_library(cls) else vars(cls)
+            if "getattr" in getattr(getattr(own.get("forward"), "__code__", None), "co_names", ()):
+                pending += own.values()  # any of which it may look up
+            for name, method in own.items():
                 methods[name].append(method)
         pending += _code_behind(value)
     return False

@@ -35,7 +35,9 @@ def join_chunked_norms(program: Program) -> None:
         ):
             continue
         reads = [source, *norms[0].all_input_nodes]
-        if not program.memory.can_move_read(reads, min(norms), cat):
+        # A view that is made without gradients still claims to need one.
+        is_cut_off = value.requires_grad and program.memory.has_barrier(source, cat)
+        if is_cut_off or not program.memory.can_move_read(reads, min(norms), cat):
             continue
         whole = program.add_norm(cat, value, dataclasses.replace(calls[0], input=source), norms[0])
         program.absorbed[whole] = [*program.absorbed[norms[0]], "its chunks"]

@@ -20,7 +20,7 @@ from .calls import (
     is_size_query,
     name_of,
 )
-from .memory import is_opaque
+from .memory import NUMBERS, is_opaque
 from .norm_call import NormCall
 from .values import Value, known, value_of
 
@@ -127,5 +127,7 @@ def _is_alike(one: Value, other: Value) -> bool:
 
 def _may_have_gradient(node: Node) -> bool:
     value = value_of(node) or node.meta.get("example_value")
+    if isinstance(value, NUMBERS):
+        return False
     is_tensor = value_of(node) is not None or isinstance(value, Tensor)
     return bool(getattr(value, "requires_grad", False)) if is_tensor else not is_size_query(node)

@@ -55,7 +55,7 @@ _UPDATES_STATE = {
     *("batch_norm", "native_batch_norm", "cudnn_batch_norm", "instance_norm"),
     *("embedding", "embedding_bag", "fused_moving_avg_obs_fake_quant"),
 }
-_NUMBERS = int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool
+NUMBERS = int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool
 
 
 class Memory:
@@ -228,7 +228,7 @@ def _is_number(node: Node) -> bool:
     example = node.meta.get("example_value")
     if is_size_query(node):
         return True
-    if not isinstance(example, _NUMBERS):
+    if not isinstance(example, NUMBERS):
         return False
     return bool(name_of(node)) or all(map(_has_number, node.all_input_nodes))
 
@@ -238,7 +238,7 @@ def _is_parameter(node: Node) -> bool:
 
 
 def _has_number(node: Node) -> bool:
-    return isinstance(node.meta.get("example_value"), _NUMBERS)
+    return isinstance(node.meta.get("example_value"), NUMBERS)
 
 
 def _converts(node: Node) -> bool:

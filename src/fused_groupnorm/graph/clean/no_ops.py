@@ -103,6 +103,7 @@ def drop_single_pieces(program: Program) -> None:
     for split in program.nodes(*SPLITS):
         source, pieces = input_of(split), list(split.users)
         is_whole = value_of(source) and len(split.meta.get("example_value", ())) == 1
+        is_whole = is_whole and not program.memory.has_barrier(source, split)
         if is_whole and all(value_of(piece) == known(source) for piece in pieces):
             for piece in filter(program.memory.is_private, pieces):
                 program.bypass(piece, source)
@@ -156,6 +157,8 @@ def skip_contiguous_frames(program: Program) -> None:
         value, source = value_of(node), input_of(node)
         is_folding = value and value.rank == 5 and permutation_of(source) == (0, 2, 1, 3, 4)
         if not is_folding or node.kwargs or not program.memory.is_private(node):
+            continue
+        if known(node).requires_grad != known(source).requires_grad:
             continue
         reader = only_reader(node)
         while reader and name_of(reader) in ("view", "reshape", "flatten", *ACTIVATIONS):
