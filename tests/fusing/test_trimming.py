@@ -1,5 +1,7 @@
 """What is taken out of the graphs of repeated blocks."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -54,3 +56,23 @@ def test_attention_gets_its_chosen_kernel_and_the_choice_is_undone():
     assert ops.count("aten::_scaled_dot_product_attention_math") == 4
     assert ops.count("aten::unsqueeze") <= stock_ops.count("aten::unsqueeze") - 4
     assert torch.backends.cuda.flash_sdp_enabled()
+
+
+@pytest.mark.parametrize("register", ["register_forward_pre_hook", "register_forward_hook"])
+@torch.no_grad()
+def test_hook_that_comes_to_take_keywords_gets_them(register):
+    def hook(module, args, *rest):
+        if register == "register_forward_hook":
+            return rest[-1] * (1 + len(rest))
+        return ((3 * args[0],), *rest) if rest else 2 * args[0]
+
+    stock, x = Model().to(DEVICE), randn(2, 6, 8)
+    model = copy.deepcopy(stock)
+    fuse(model, graph=True)
+    assert error(model(x), stock(x)) < 1e-4
+    for takes in (False, True):
+        with (
+            getattr(model.blocks[1].layers[2], register)(hook, with_kwargs=takes),
+            getattr(stock.blocks[1].layers[2], register)(hook, with_kwargs=takes),
+        ):
+            assert error(model(x), stock(x)) < 1e-4

@@ -68,15 +68,17 @@ def guard_only_types(output: Any, inputs: Iterable[Node]) -> None:
 
 
 def drop_idle_hook_guards(output: Any, has_gradients: bool) -> None:
-    """Of the six dictionaries of hooks in each module, only two can change a call's result.
+    """Of the six dictionaries of hooks in a module that has none, only two can change a result.
 
     Two others only describe the hooks in those, and the last two are for backward.
     """
-    idle = "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"
-    for_backward = () if has_gradients else ("_backward_hooks", "_backward_pre_hooks")
     says_empty = getattr(GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", None)
-    for guard in [guard for guard in output.guards if guard.create_fn is says_empty]:
-        if getattr(guard.originating_source, "member", "") in (*idle, *for_backward):
+    found = [guard for guard in output.guards if guard.create_fn is says_empty]
+    names = [text_of(guard.originating_source) for guard in found]
+    idle = {f"{name}_with_kwargs" for name in names}
+    for_backward = () if has_gradients else ("._backward_hooks", "._backward_pre_hooks")
+    for guard, name in zip(found, names, strict=True):
+        if name in idle or name.endswith(for_backward):
             output.guards.inner.discard(guard)
 
 
