@@ -62,3 +62,85 @@ def test_vae_steps_aside(comfy, monkeypatch, log, method):
     assert all(norms for _, norms in runs[:9])
     assert not any(norms for _, norms in runs[-2:])
     assert log()[1:] == [f"Fused GroupNorm: AutoencoderKL.{method} {LOSS}"]
+
+
+def counting(calls, function):
+    def counted(*args, **kwargs):
+        calls.append(None)
+        return function(*args, **kwargs)
+
+    return counted
+
+
+def patch_from_wrapper(comfy, monkeypatch, model, calls):
+    def wrapper(executor, x, timesteps, context, y, control, options, **kwargs):
+        patches = {"attn1_output_patch": [counting(calls, lambda tokens, _: tokens)]}
+        return executor(x, timesteps, context, y, control, options | {"patches": patches}, **kwargs)
+
+    model.add_wrapper("diffusion_model", wrapper)
+
+
+def patch_layer(comfy, monkeypatch, model, calls):
+    class Fading(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("gain", torch.ones(()))
+
+        def forward(self, x):
+            return torch.nn.functional.silu(x) * self.gain.mul_(0.9)
+
+    def reset(patcher):
+        fading.gain = torch.ones((), device=patcher.load_device)
+
+    fading = Fading()
+    model.add_object_patch("diffusion_model.out.1", fading)
+    model.add_callback("on_pre_run", reset)
+
+
+def patch_function(comfy, monkeypatch, model, calls):
+    def embedding(*args, **kwargs):
+        calls[0] += 1
+        return stock(*args, **kwargs)
+
+    file = comfy.ldm.modules.diffusionmodules.openaimodel
+    stock = file.timestep_embedding
+    monkeypatch.setattr(file, "timestep_embedding", embedding)
+
+
+def patch_block(comfy, monkeypatch, model, calls):
+    attention = comfy.ldm.modules.attention.CrossAttention
+    monkeypatch.setattr(attention, "forward", counting(calls, attention.forward))
+
+
+@pytest.mark.parametrize("patch", [patch_from_wrapper, patch_layer, patch_function, patch_block])
+def test_code_of_other_nodes_does_not_see_a_trial(comfy, monkeypatch, patch):
+    def run(model):
+        calls[:] = [torch.zeros(())]
+        result = sample(model, steps=8)
+        counts.append(len(calls) + int(calls[0]))
+        return result
+
+    stock, calls, counts = comfy_models.sd15(comfy, torch.float32, **SMALL), [], []
+    patch(comfy, monkeypatch, stock, calls)
+    clock = Clock(monkeypatch, 0.05, 0.07)
+    assert_same(run, stock, *FusedGroupNormModel().fuse(stock))
+    assert clock.sides.count("stock") == 2
+    assert counts[0] == counts[1]
+
+
+def test_vae_that_remembers_its_last_call_does_not_see_a_trial(comfy, monkeypatch):
+    class Streaming(comfy.sd.AutoencoderKL):
+        def decode(self, latent):
+            last, self.last = self.last, latent.clone()
+            return super().decode(latent + last)
+
+    def run(vae):
+        module.last = 0
+        return torch.cat([vae.decode(latent) for latent in latents])
+
+    stock, latents = comfy_models.sd_vae(comfy, **EIGHTFOLD), torch.randn(8, 1, 4, 8, 8)
+    module = stock.first_stage_model
+    module.__class__ = Streaming
+    clock = Clock(monkeypatch, 0.05, 0.07)
+    compared(run, stock, *FusedGroupNormVAE().fuse(stock))
+    assert clock.sides.count("stock") == 2

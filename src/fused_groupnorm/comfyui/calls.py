@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import logging
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -11,12 +12,13 @@ import torch
 from torch import nn
 
 from .. import compat
-from ..fusing.traced.binding import Method
+from ..fusing.traced.binding import Binding
 from ..fusing.traced.entry import is_watched
 from ..fusing.traced.lending import Lent
-from ..quirks import norm_modules
+from ..quirks import is_patch, norm_modules
 from .pacing import Pacer
 
+VAE_METHODS = "encode", "decode", "encode_tiled", "decode_tiled"
 _MOST_SETUPS = 32  # of one module
 
 
@@ -48,7 +50,7 @@ def fused(
 ) -> Iterator[Setup | None]:
     """Each ``key`` of a module is judged apart. Unless it ``is_used``, it may not be called.
 
-    The ``choice`` is one for ``Lent``, but gets the set-up's pacer first.
+    The ``choice`` is one for ``Lent``, but gets the set-up first.
     """
     # Backward would read weights that ComfyUI has taken back.
     if torch.is_grad_enabled() or is_watched():
@@ -64,7 +66,7 @@ def fused(
         setups[key] = Setup(lent, Pacer(lent.traces))
     lent, pacer = setup = setups[key]
     is_news, had_lost = not lent.why_aside and not lent.norms, bool(pacer.loss)
-    with lent.for_one_call(choice and functools.partial(choice, pacer)):
+    with lent.for_one_call(choice and functools.partial(choice, setup)):
         yield setup
     if not (lent.norms or lent.why_aside) and (is_used or lent.why_idle):
         lent.step_aside(lent.why_idle or "none of its norms has run")
@@ -84,11 +86,26 @@ def is_judging() -> bool:
     return any(each.pacer.is_judging for setups in _setups.values() for each in setups.values())
 
 
-def has_foreign_code(module: nn.Module) -> bool:
-    """Whether another node has put hooks or methods on its layers, which may count their calls."""
-    forwards = (vars(part).get("forward") for part in module.modules())
-    is_patched = any(each is not None and not isinstance(each, Method) for each in forwards)
-    return is_patched or any(map(compat.forward_hooks, module.modules()))
+def has_foreign_code(module: nn.Module, lent: Lent) -> bool:
+    """Whether another node's code runs in the module, and so may count or remember its calls.
+
+    Traces tell of any function that they meet. For code outside graphs there are only the layers.
+    """
+    parts = list(module.modules())
+    classes = {base for cls in set(map(type, parts)) for base in cls.__mro__} - {nn.Module}
+    functions = (each for cls in classes for each in vars(cls).values() if inspect.isfunction(each))
+    return (
+        lent.has_met_patch
+        or any(is_patch(function.__globals__) for function in functions)
+        or any(map(compat.forward_hooks, parts))
+        or any(map(_has_own_method, parts))
+    )
+
+
+def _has_own_method(module: nn.Module) -> bool:
+    own = (name for name, x in vars(module).items() if callable(x) and not isinstance(x, Binding))
+    # Such a wrapper around a VAE's method is outside the call that is timed.
+    return any(callable(getattr(type(module), x, None)) for x in own if x not in VAE_METHODS)
 
 
 def _say(module: nn.Module, level: int, line: str) -> None:

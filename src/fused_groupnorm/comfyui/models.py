@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from ..quirks import OPTIONS, has_patches
-from .calls import fused, has_foreign_code
-from .pacing import Function, Pacer, Sides
+from .calls import Setup, fused, has_foreign_code
+from .pacing import Function, Sides
 
 _KEY = "fused_groupnorm"
 # A UNet mostly waits for the host, so calling many graphs would cost more than they save.
@@ -34,7 +34,7 @@ def _apply_model(executor: Any, /, *args: Any, **kwargs: Any) -> Any:
     options = kwargs.get(OPTIONS) or next(
         (each for each in args if isinstance(each, dict) and "wrappers" in each), {}
     )
-    name, choice = type(unet).__name__, functools.partial(_choose, unet, options)
+    name, choice = type(unet).__name__, functools.partial(_choose, unet)
     with fused(unet, name, _patches_of(model, options), _IN_ONE_GRAPH, choice=choice):
         return executor(*args, **kwargs)
 
@@ -43,7 +43,7 @@ def _apply_conditions(executor: Any, model: Any, conditions: Any, /, *args: Any,
     with contextlib.ExitStack() as stack:
         for net in dict.fromkeys(_control_nets(conditions)):
             if type(net) in _have_run:  # it may be for some of the steps only
-                name, choice = type(net).__name__, functools.partial(_choose, net, {})
+                name, choice = type(net).__name__, functools.partial(_choose, net)
                 stack.enter_context(fused(net, name, None, _IN_ONE_GRAPH, False, choice))
             else:
                 stack.enter_context(net.register_forward_hook(_note_run))
@@ -51,18 +51,14 @@ def _apply_conditions(executor: Any, model: Any, conditions: Any, /, *args: Any,
 
 
 def _choose(
-    net: nn.Module,
-    options: dict[str, Any],
-    pacer: Pacer,
-    ours: Function,
-    stock: Function,
-    args: Any,
-    kwargs: Any,
+    net: nn.Module, setup: Setup, ours: Function, stock: Function, args: Any, kwargs: Any
 ) -> Any:
     def can_repeat() -> bool:
-        return not (has_patches(options) or has_foreign_code(net))
+        # A wrapper may have added patches to the options that the model was called with.
+        options = (each for each in (*args, *kwargs.values()) if isinstance(each, dict))
+        return not (any(map(has_patches, options)) or has_foreign_code(net, setup.lent))
 
-    return pacer.call(Sides(ours, stock, can_repeat), args, kwargs)
+    return setup.pacer.call(Sides(ours, stock, can_repeat), args, kwargs)
 
 
 def _note_run(net: nn.Module, *_: object) -> None:

@@ -14,11 +14,10 @@ from torch import Tensor, nn
 from ..fusing.traced.binding import Method
 from ..fusing.traced.lending import Lent
 from . import memory_needs
-from .calls import fused, has_foreign_code
+from .calls import VAE_METHODS, fused, has_foreign_code
 from .pacing import Sides
 
 _MODULE = "first_stage_model"
-_METHODS = "encode", "decode", "encode_tiled", "decode_tiled"
 # A VAE keeps the GPU busy, so it still gains if its attention, say, breaks the graph.
 _MOST_BREAKS = 8
 # Other arguments, such as a generator or a cache of frames, would see a call that is made twice.
@@ -62,7 +61,7 @@ def _fusing_class(cls: type) -> type:
 @functools.cache
 def _twin_class(cls: type) -> type:
     """A twin shares the module's attributes. Only its ``encode`` and ``decode`` are its own."""
-    own: dict[str, Any] = {name: _FusedMethod(name) for name in _METHODS if hasattr(cls, name)}
+    own: dict[str, Any] = {name: _FusedMethod(name) for name in VAE_METHODS if hasattr(cls, name)}
     own["__reduce_ex__"] = lambda twin, protocol: (copy.copy, (twin.fused_module,))
     return type(cls.__name__, (cls,), {"__slots__": ("fused_module",), **own})
 
@@ -110,6 +109,6 @@ def _sides(module: nn.Module, function: Any, lent: Lent, arguments: list[Any]) -
 
     def can_repeat() -> bool:
         is_plain = all(isinstance(each, _STATELESS) for each in arguments)
-        return is_plain and not has_foreign_code(module)
+        return is_plain and not has_foreign_code(module, lent)
 
     return Sides(function, stock, can_repeat)

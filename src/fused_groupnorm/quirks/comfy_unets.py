@@ -71,7 +71,7 @@ def has_patches(options: dict[str, Any]) -> bool:
 
 
 def is_patch(scope: dict[str, Any]) -> bool:
-    """Whether the code with these globals is another node's, if it runs inside a block."""
+    """Whether the code with these globals is another node's, if it runs inside a model."""
     return str(scope.get("__name__")).partition(".")[0] not in _PACKAGES
 
 

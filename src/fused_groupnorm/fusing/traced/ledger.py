@@ -28,6 +28,7 @@ class Ledger:
         self.own_versions: set[object] = set()  # those that would keep the model alive
         self.memory_limit: int | None = None
         self.needs: list[int] | None = None  # see ``backend.Caller``
+        self.has_met_patch = False  # code that ``quirks.is_patch``, in a trace or a graph
         self.warned: set[str] = set()
         self.restless: set[str] = set()  # see ``Patience``
         self._notes: dict[object, str] = {}

@@ -72,6 +72,11 @@ class Lent:
         return len(self._ledger.report.traces)
 
     @property
+    def has_met_patch(self) -> bool:
+        """Whether its calls are known to run another node's code."""
+        return self._ledger.has_met_patch
+
+    @property
     def why_aside(self) -> str:
         return self._ledger.pieces.why_aside
 

@@ -122,7 +122,7 @@ class Graph:
         hides_modules: bool,
         tokens: Tokens | None,  # if it is a block's
     ) -> None:
-        self.why_broken = ""
+        self.why_broken, self.holds_patch = "", False
         self._forward, self._outcomes, self._weights = forward, outcomes, weights
         self._hides_modules, self._tokens = hides_modules, tokens
 
@@ -134,6 +134,7 @@ class Graph:
             raise CannotHideError(type(call.module))
         if not call.reporter.has_run(self):
             call.reporter.record(self, self._outcomes, arguments)
+            call.reporter.ledger.has_met_patch |= self.holds_patch
             if self.why_broken:
                 call.reporter.note_stock(self.why_broken, "a part of ")
                 call.reporter.note_break(self.why_broken)

@@ -61,6 +61,7 @@ class _Trace:
     graphs: list[Graph] = field(default_factory=list)
     refusal: Exception | None = None
     fetches: Counter[nn.Module] = field(default_factory=Counter)  # by layer
+    has_met_patch: bool = False
     is_cut: bool = False  # on purpose, where frames are kept
 
     def refuse(self, reason: str) -> NoReturn:
@@ -112,7 +113,7 @@ def _on_frame(frame: Any, convert: Callable[[], Any]) -> Any:
     if pieces.why_aside and reason:
         return _run_as_stock(call, reason)
     for graph in trace.graphs:
-        graph.why_broken = reason
+        graph.why_broken, graph.holds_patch = reason, trace.has_met_patch
     call.has_broken_graph |= bool(reason)
     call.version.graphs.append(result.guarded_code.code)
     if call.is_block and len(trace.graphs) == 1:
@@ -209,8 +210,10 @@ def _trace(trace: _Trace, convert: Callable[[], Any]) -> tuple[Any, str]:
 
 def _on_code(trace: _Trace, code: CodeType, scope: dict[str, Any]) -> None:
     trace.used.add_code(code, scope)
-    if trace.call.is_block and quirks.takes_options(trace.call.module) and quirks.is_patch(scope):
-        trace.refuse("another node has patched it")
+    if quirks.is_patch(scope):
+        trace.has_met_patch = trace.call.reporter.ledger.has_met_patch = True
+        if trace.call.is_block and quirks.takes_options(trace.call.module):
+            trace.refuse("another node has patched it")
     if quirks.calls_fused_norm(code, scope):
         reason = "ComfyUI has fused its norms already"
         trace.call.reporter.ledger.pieces.step_aside(reason)
