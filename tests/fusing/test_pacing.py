@@ -1,5 +1,7 @@
 """When ComfyUI's nodes step aside on time. tests/comfyui has it with real models."""
 
+import collections
+
 import pytest
 import torch
 
@@ -99,16 +101,28 @@ def test_nothing_waits_for_the_gpu(monkeypatch):
     assert model.calls(10)[-1] == "s"
 
 
-def test_trial_that_runs_out_of_memory_is_the_last(monkeypatch):
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError])  # as cuDNN's or CUDA's is
+def test_trial_that_runs_out_of_memory_is_the_last(monkeypatch, error):
     class Large(Model):
         def stock(self, x, skips):
             super().stock(x, skips)
-            raise torch.OutOfMemoryError
+            raise error
 
     Clock(monkeypatch, 0.06, 0.05)
     model = Large()
     assert model.calls(20) == "o" * 20
     assert model.runs.count("s") == 1
+
+
+def test_trial_does_not_use_up_the_lists_in_any_kind_of_dictionary(monkeypatch):
+    def run(x, control):
+        return control["output"].pop()
+
+    clock, pacer = Clock(monkeypatch, 0.05, 0.07), Pacer(lambda: 0)
+    for _ in range(8):
+        control = collections.defaultdict(list, output=[1, 2])
+        assert pacer.call(Sides(run, run, lambda: True), (torch.zeros(4), control), {}) == 2
+    assert "stock" in clock.sides
 
 
 @pytest.mark.gpu

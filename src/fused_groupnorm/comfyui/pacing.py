@@ -5,6 +5,7 @@ stock code comes before our own call, and its result is dropped. Otherwise the t
 call's place.
 """
 
+import copy
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -61,7 +62,7 @@ class Pacer:
             try:
                 with torch.random.fork_rng([device] if device.type == "cuda" else []):
                     self._timed(contest, device, sides.stock, True, *_copied((args, kwargs)))
-            except torch.OutOfMemoryError:  # we need less
+            except RuntimeError:  # a lack of memory has many forms. Our call meets any other fault
                 contest.verdict = Verdict.WON
         return self._timed(contest, device, sides.ours, False, args, kwargs)
 
@@ -94,6 +95,8 @@ def _copied(value: Any) -> Any:
     """A UNet uses up the lists that a ControlNet gives it, and a VAE may overwrite its input."""
     if type(value) in (list, tuple):
         return type(value)(map(_copied, value))
-    if type(value) is dict:
-        return {key: _copied(each) for key, each in value.items()}
+    if isinstance(value, dict):
+        twin = copy.copy(value)
+        twin.update({key: _copied(each) for key, each in value.items()})
+        return twin
     return value.clone() if type(value) is Tensor else value
