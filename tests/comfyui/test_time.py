@@ -144,3 +144,18 @@ def test_vae_that_remembers_its_last_call_does_not_see_a_trial(comfy, monkeypatc
     clock = Clock(monkeypatch, 0.05, 0.07)
     compared(run, stock, *FusedGroupNormVAE().fuse(stock))
     assert clock.sides.count("stock") == 2
+
+
+def test_vae_that_has_stepped_aside_asks_for_the_memory_of_stock(comfy, monkeypatch):
+    def need(vae):
+        return vae.memory_used_decode(latent.shape, torch.float32)
+
+    stock, latent = comfy_models.sd_vae(comfy, **EIGHTFOLD), torch.randn(1, 4, 8, 12)
+    (fused,) = FusedGroupNormVAE().fuse(stock)
+    Clock(monkeypatch, 0.06, 0.05)
+    with torch.inference_mode():
+        fused.decode(latent)
+        assert need(fused) < need(stock)
+        for _ in range(11):
+            fused.decode(latent)
+    assert need(fused) == need(stock)

@@ -26,12 +26,18 @@ class _Sample(NamedTuple):
 
 
 _samples = weakref.WeakKeyDictionary[nn.Module, dict[str, list[_Sample]]]()
+_stock_shapes = weakref.WeakKeyDictionary[nn.Module, dict[str, set[torch.Size]]]()
 
 
 def learn(module: nn.Module, method: str, input: Tensor, graph_bytes: int, result: Any) -> None:
     need = _MARGIN * (graph_bytes + COPIES_OF_RESULT * bytes_in(result)) / len(input)
     known = _samples.setdefault(module, {}).setdefault(method, [])
     known.append(_Sample(input.shape, input.dtype, need))
+
+
+def note_stock(module: nn.Module, method: str, shapes: set[torch.Size]) -> None:
+    """Stock code runs for inputs of these shapes, and needs all that the formula says."""
+    _stock_shapes.setdefault(module, {})[method] = shapes
 
 
 class _AnotherNodes(functools.partial[float]):
@@ -52,18 +58,27 @@ class Need:
         samples = _samples.get(module, {}).get(self._method) if module is not None else None
         if not samples or isinstance(formula, _AnotherNodes):
             return formula
-        return functools.partial(_scaled, formula, samples)
+        stock_shapes = _stock_shapes.get(module, {}).get(self._method, set())
+        return functools.partial(_scaled, formula, samples, stock_shapes)
 
     def __set__(self, vae: Any, formula: Any) -> None:
         vars(vae)[self._attribute] = _AnotherNodes(formula)
 
 
-def _scaled(formula: Callable[..., float], samples: list[_Sample], shape: Any, dtype: Any) -> float:
+def _scaled(
+    formula: Callable[..., float],
+    samples: list[_Sample],
+    stock_shapes: set[torch.Size],
+    shape: Any,
+    dtype: Any,
+) -> float:
     def by_pixels(sample: _Sample) -> float:
         """The formulas' own rules for a clip's length are not ours."""
         alike = (*shape[:2], sample.shape[2], *shape[3:]) if len(shape) == _VIDEO else shape
         return sample.bytes * formula(alike, dtype) / formula(sample.shape, sample.dtype)
 
+    if any(each[1:] == tuple(shape[1:]) for each in stock_shapes):  # ComfyUI may split the batch
+        return formula(shape, dtype)
     known = [sample for sample in samples if len(sample.shape) == len(shape)]
     if not any(len(shape) != _VIDEO or shape[2] <= sample.shape[2] for sample in known):
         return formula(shape, dtype)

@@ -32,6 +32,7 @@ class Pacer:
     def __init__(self, traces: Callable[[], int]) -> None:
         """``traces`` counts them so far."""
         self.loss: tuple[float, float] | None = None  # the first, in our seconds and stock's
+        self.lost_shapes: set[torch.Size] = set()  # of the first tensor, where stock code runs
         self._traces = traces
         self._contests: dict[Hashable, Contest] = {}
         self._unread: list[tuple[Contest, stopwatch.Stopwatch, bool]] = []
@@ -53,6 +54,7 @@ class Pacer:
                 self._contests[sizes] = Contest()
             return sides.ours(*args, **kwargs)
         if contest.verdict is Verdict.LOST:
+            self.lost_shapes.add(sizes[0][0])
             return sides.stock(*args, **kwargs)
         if contest.verdict is not Verdict.OPEN or self._has_won:
             return sides.ours(*args, **kwargs)

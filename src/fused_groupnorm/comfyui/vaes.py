@@ -99,6 +99,8 @@ class _FusedMethod:
                     result = setup.pacer.call(sides, args, kwargs)
         if needs and args and isinstance(args[0], Tensor):
             memory_needs.learn(module, name, args[0], max(needs), result)
+        if setup.pacer.lost_shapes:
+            memory_needs.note_stock(module, name, setup.pacer.lost_shapes)
         return result
 
 
