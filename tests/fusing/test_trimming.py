@@ -76,3 +76,18 @@ def test_hook_that_comes_to_take_keywords_gets_them(register):
             getattr(stock.blocks[1].layers[2], register)(hook, with_kwargs=takes),
         ):
             assert error(model(x), stock(x)) < 1e-4
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_the_callers_choice_of_attention_outlasts_a_call(has_gradients):
+    model, x = Model().to(DEVICE), randn(2, 6, 8)
+    report = fuse(model, graph=True)
+    with torch.set_grad_enabled(has_gradients):
+        for _ in range(2):
+            model(x)
+            assert torch.backends.cuda.flash_sdp_enabled()
+            with sdpa_kernel(SDPBackend.MATH):
+                model(x)
+                assert not torch.backends.cuda.flash_sdp_enabled()
+    assert report.fused
+    assert report.notes == []

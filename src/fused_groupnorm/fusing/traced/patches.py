@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from ...compat.attention import attention_choice
+
 # A rewrite may call these where the model does not.
 CALLED_BY_REWRITES: dict[Any, str] = {
     torch: "cat stack add sub mul div addcmul sigmoid relu empty conv_transpose2d conv_transpose3d",
@@ -47,6 +49,7 @@ class Used:
     reads_environment: bool = False
     reads_requires_grad: bool = False
     reads_thread: bool = False
+    restores_attention: bool = False  # ``sdpa_kernel`` would put back the choice that was traced
 
     def add_op(self, target: object) -> None:
         name = getattr(target, "__name__", str(target))
@@ -74,10 +77,12 @@ class Watch:
         self._environment: dict[str, str] | None = None
         self._thread: int | None = None
         self._state = _State.of({})
+        self._attention = attention_choice()  # as the latest call found it
 
     def add(self, used: Used) -> None:
         self._used.classes |= {base for cls in used.classes for base in cls.__mro__}
         self._used.ops |= used.ops
+        self._used.restores_attention |= used.restores_attention
         for owner in CALLED_BY_REWRITES:
             self._used.ops |= {name for name in vars(owner).copy() if is_patched(owner, name)}
         if used.reads_environment:
@@ -87,7 +92,10 @@ class Watch:
         self._state = _State.of(self._functions())
 
     def holds(self) -> bool:
-        state = self._state
+        state, attention = self._state, attention_choice()
+        if self._used.restores_attention and attention != self._attention:
+            return False
+        self._attention = attention
         if self._environment is not None and self._environment != os.environ:
             return False
         if self._thread is not None and self._thread != threading.get_ident():

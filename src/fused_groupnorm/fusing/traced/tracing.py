@@ -17,10 +17,12 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from ... import compat, context, quirks
+from ...compat.attention import is_switch
 from ...graph.analysis.calls import HIDDEN, name_of
 from ...graph.analysis.values import MOST_ELEMENTS, value_of
 from ...graph.backend import Compiled, Watcher, for_python
 from ...graph.program import HAS_HANDLER
+from ...graph.repairs import graph_modules
 from ...jit.errors import is_strict
 from . import fetches, hidden_calls, hiding, rollback, trimming, true_strides
 from .binding import Function, router_of
@@ -339,6 +341,8 @@ def _compiled(trace: _Trace, module: GraphModule, inputs: Sequence[Any]) -> Grap
     in_any_layout = permissions.outputs_in_any_layout(module.graph)
     if not trace.single_sample.is_faithful(module, in_any_layout, trace.asked_for_strides):
         raise _Refusal(_ONE_SAMPLE)
+    nodes = (node for graph in graph_modules(module) for node in graph.graph.nodes)
+    trace.used.restores_attention |= any(map(is_switch, nodes))
     hidden_calls.arrange_blocks(module)
     dynamo().guard_index_range(module, MOST_ELEMENTS)
     dynamo().drop_idle_hook_guards(not is_first or _may_need_gradients(module))
