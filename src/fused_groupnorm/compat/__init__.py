@@ -394,8 +394,12 @@ def was_written(example: Tensor) -> bool:
 
 
 def unguarded_state(module: nn.Module) -> object:
-    """Changes when a submodule gets a method of its own, which older releases do not notice."""
-    return sum(map(len, map(vars, module.modules()))) if _IS_BEFORE_2_11 else None
+    """Changes with what older releases miss: a submodule's own method, or a hook's keywords."""
+    if not _IS_BEFORE_2_11:
+        return None
+    attributes = list(map(vars, module.modules()))
+    names = "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"
+    return sum(map(len, attributes)), *(sum(len(own[n]) for own in attributes) for n in names)
 
 
 def is_users_compile(module: nn.Module) -> bool:

@@ -20,7 +20,8 @@ struct Taps {
     first = kIsBackward ? 2 * int(place) - 1 : int(position_of(place));
 #pragma unroll
     for (int tap = 0; tap < kCount; ++tap) {
-      const int at = first + tap, large = kIsBackward ? at : place, small = kIsBackward ? place : at;
+      const int at = first + tap, large = kIsBackward ? at : place,
+                small = kIsBackward ? place : at;
       const float distance = position_of(large) - float(small);
       const float weight = 1 - (distance < 0 ? -distance : distance);
       weights[tap] = u32(at) < axis.source && weight > 0 ? weight : 0;
@@ -49,7 +50,8 @@ FG_DEVICE void doubling_kernel(const Parameters& parameters) {
     const i64 frame = i64(index) * parameters.depth.source + (deep.first + z);
 #pragma unroll
     for (int y = 0; y < down.kCount; ++y) {
-      const i64 row = (frame * parameters.height.source + (down.first + y)) * parameters.width.source;
+      const i64 row =
+          (frame * parameters.height.source + (down.first + y)) * parameters.width.source;
 #pragma unroll
       for (int x = 0; x < across.kCount; ++x) {
         const float weight = deep.weights[z] * down.weights[y] * across.weights[x];

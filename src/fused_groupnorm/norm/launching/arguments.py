@@ -17,8 +17,16 @@ from ..planner.plan import (
     thread_channels,
 )
 from ..planner.problem import Border, Problem, Stage, ceil_div
-from ..spec.operands import TERMS
-from .parameters import Geometry, Margins, Padding, Parameters, RowLayout, Task, Tensors
+from .parameters import (
+    PER_SAMPLE_TERMS,
+    Geometry,
+    Margins,
+    Padding,
+    Parameters,
+    RowLayout,
+    Task,
+    Tensors,
+)
 
 Packer = Callable[..., None]
 
@@ -101,7 +109,7 @@ def pack_geometry(plan: Plan, sample_strides: Mapping[str, int]) -> bytes:
         prefetch_distance=_distance(plan.prefetch_tasks, plan.group_sets),
         **{f"{family}_rows": _row_layout(rows) for family, rows in rows_by_family.items()},
         row_blocks=plan.row_blocks,
-        **{f"{term}_stride": sample_strides.get(term, 0) for term in TERMS},
+        **{f"{term}_stride": sample_strides.get(term, 0) for term in PER_SAMPLE_TERMS},
     )
 
 

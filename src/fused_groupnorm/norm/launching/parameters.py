@@ -12,6 +12,7 @@ from ..planner import constants
 from ..spec.operands import FAMILIES, SMALL_NAMES, TERMS
 
 STREAMS = "residual", "full_scale", "full_shift"
+PER_SAMPLE_TERMS = tuple(term for term in TERMS if term != "slope")
 
 # One group set of one sample, or the distance from one such task to another.
 Task = Struct("Task", sample=I64, group_set=U32)
@@ -77,7 +78,9 @@ Geometry = Struct(
     row_blocks=U32,  # of ``sum_rows``, for all families
     slot_words=U32,  # of scratch memory, for each block to clear
     **{f"{family}_rows": RowLayout for family in FAMILIES},
-    **{f"{term}_stride": I64 for term in TERMS},  # in elements, from one sample to the next
+    **{
+        f"{term}_stride": I64 for term in PER_SAMPLE_TERMS
+    },  # in elements, from one sample to the next
     samples=I64,
     prefetch_distance=Task,
     round_distance=Task,

@@ -41,7 +41,7 @@ class Pass {
         bias({tensors.bias, 0}, g, fragment, task),
         scale(kHasSlope ? Term{} : multiplier(), g, fragment, task),
         shift({kHasSlope ? nullptr : tensors.shift, g.shift_stride}, g, fragment, task),
-        slope({kHasSlope ? tensors.slope : nullptr, g.slope_stride}, g, fragment, task) {}
+        slope({kHasSlope ? tensors.slope : nullptr, 0}, g, fragment, task) {}
 
   // With a residual, replaces x by the rounded sum, which is what gets normalised.
   template <class Item>
