@@ -401,6 +401,10 @@ def test_really_running_out_of_memory():
     stock, input = prepared(Decoder(64)).bfloat16(), randn(1, 64, 1000, 500).bfloat16()
     wanted, report = stock(input), fuse(stock, graph=True)
     torch.cuda.empty_cache()
+    # The whole call could otherwise fit into the gaps of segments that are partly in use.
+    blocks = (block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"])
+    gaps = sorted(block["size"] for block in blocks if block["state"] == "inactive")
+    _plugs = [torch.empty(size, dtype=torch.uint8, device=DEVICE) for size in gaps if size > MIB]
     allowed = torch.cuda.memory_reserved() + 300 * MIB
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
     try:
