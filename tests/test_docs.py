@@ -122,8 +122,8 @@ def test_figures_leave_gaps_where_measurements_are_missing(tmp_path, monkeypatch
     names = "model_gains", "model_speed", "model_details", "survey"
     text = figures.with_tables("".join(f"<!-- table: {name} -->\n<!-- end -->" for name in names))
     assert "| Stable Diffusion VAE | Decode 1024x1024 | 2.5x | 50% |\n| DC-AE" in text
-    assert "| Stable Diffusion VAE | 10.0 | 2.50 |  |  |  |  |" in text
-    assert "| Stable Diffusion VAE | 75% | 100 |  |  |" in text
+    assert "| Stable Diffusion VAE | 10.0 | 2.50 |  |  |  |" in text
+    assert "| Stable Diffusion VAE | 75% | 100 |  |\n" in text
     assert "| first | 2.5x | 50% | third | 2.5x | 50% |\n| failed |  |  |  |  |  |" in text
     assert "Measured on an H200 with PyTorch 2.11.0." in text
     assert "FLUX" not in text

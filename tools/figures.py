@@ -135,12 +135,12 @@ def model_gains():
 
 def model_speed():
     yield hardware(read("models") + read("inductor"))
-    titles = "`graph=True`", "With channels-last", "Plain `fuse`", "Inductor", "Inductor backend"
+    titles = "`graph=True`", "Plain `fuse`", "Inductor", "Inductor backend"
     yield "Model", "Stock, ms", *titles
     inductor = sides("inductor")
     for name, rows in measured_models().items():
         ratios = (
-            *(speed_up(rows, side) for side in ("graph", "graph, channels-last", "fuse")),
+            *(speed_up(rows, side) for side in ("graph", "fuse")),
             *(speed_up(inductor.get(name, {}), s) for s in ("Inductor", "graph and Inductor")),
         )
         yield label(name), number(rows.get("stock", {}).get("ms"), 1), *map(number, ratios)
@@ -148,13 +148,12 @@ def model_speed():
 
 def model_details():
     yield hardware(read("models"))
-    yield "Model", "GPU busy", "Peak MiB", "Error", "Stock's error"
+    yield "Model", "GPU busy", "Peak MiB", "Difference from stock"
     for name, rows in measured_models().items():
         if ours := rows.get("graph"):
             kernels = [float(ours[f"{kind}_ms"] or 0) for kind in ("maths", "ours", "rest")]
             busy = percent(sum(kernels) / float(ours["ms"]) or None)
-            errors = (rows.get(side, {}).get("error") for side in ("graph", "stock"))
-            yield label(name), busy, ours["peak_mib"], *(number(error, 4) for error in errors)
+            yield label(name), busy, ours["peak_mib"], number(ours.get("difference"), 3)
 
 
 def survey():
