@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from ...norm.spec.form import GROUP
 from ...norm.spec.sizes import is_surely
-from ..analysis.axes import only_dimension
+from ..analysis.axes import joined_along
 from ..analysis.calls import arguments_of, has_geometry, name_of
 from ..analysis.norm_call import NormCall
 from ..analysis.values import known, value_of
@@ -68,10 +68,7 @@ def _is_pointwise_term(conv: Any, norm: Node) -> bool:
 
 def _parts_of(node: Node) -> list[Node]:
     """The tensors that the node joins in time, or else the node itself."""
-    given = arguments_of(node, "cat")
-    is_in_time = given and known(node).rank == 5 and only_dimension(given["dim"], 5) == _FRAMES
-    parts = given["input"] if is_in_time else None
-    return list(parts) if isinstance(parts, tuple | list) else [node]
+    return (known(node).rank == 5 and joined_along(node, _FRAMES)) or [node]
 
 
 def _upsamplings_in(program: Program, node: Node) -> list[dict[str, Any]]:

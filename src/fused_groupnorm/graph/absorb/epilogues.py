@@ -103,11 +103,14 @@ def _absorb_modulation(program: Program, norm: Node) -> bool:
     return True
 
 
+def _is_residual(norm: Node, terms: dict[str, Node]) -> bool:
+    return terms.keys() == {"shift"} and not known(terms["shift"]).is_per_channel(known(norm))
+
+
 def _why_no_kernel(norm: Node, terms: dict[str, Node]) -> str:
     call = NormCall.of(norm)
     result = known(norm)
-    is_residual = terms.keys() == {"shift"} and not known(terms["shift"]).is_per_channel(result)
-    if call.kind != GROUP and not is_residual:
+    if call.kind != GROUP and not _is_residual(norm, terms):
         return "the RMS kernel has only a weight, a bias and a shift of full size"
     given: dict[str, Any] = {"scale": call.scale, "factor": call.factor, **terms}
     values = {name: known(term) for name, term in given.items() if term}
@@ -122,11 +125,10 @@ def _why_no_kernel(norm: Node, terms: dict[str, Node]) -> str:
 
 def _why_more_memory(norm: Node, total: Node, terms: dict[str, Node]) -> str:
     """Backward needs a full-size shift, where stock may keep no tensor in its place."""
-    call, shift, result = NormCall.of(norm), terms.get("shift"), known(norm)
-    is_residual = len(terms) == 1 and shift and not known(shift).is_per_channel(result)
-    if not (shift and is_residual and known(total).requires_grad) or call.scale or call.factor:
+    call, result = NormCall.of(norm), known(norm)
+    if not (_is_residual(norm, terms) and known(total).requires_grad) or call.scale or call.factor:
         return ""
-    is_kept = any(name_of(user) in (NORM, *CONVOLUTIONS) for user in shift.users)
+    is_kept = any(name_of(user) in (NORM, *CONVOLUTIONS) for user in terms["shift"].users)
     activation = activation_of(total)
     keeps_sum = activation and activation.options["activation"] not in _KEEP_ONLY_THEIR_RESULT
     keeps_wider_input = known(call.input).dtype.itemsize < result.dtype.itemsize

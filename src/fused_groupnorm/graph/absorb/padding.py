@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from ...norm.spec.form import PAD_MODES
 from ...norm.spec.sizes import is_surely
-from ..analysis.axes import only_dimension
+from ..analysis.axes import joined_along
 from ..analysis.calls import arguments_of, input_of, is_everywhere, is_number, name_of, set_argument
 from ..analysis.memory import is_size
 from ..analysis.norm_call import NormCall
@@ -122,12 +122,9 @@ def _padding_of(node: Any) -> dict[str, Any]:
 
 
 def _joined_frames(node: Node) -> list[Node]:
-    given, value = arguments_of(node, "cat"), value_of(node)
-    if not (given and value) or only_dimension(given["dim"], value.rank) != _FRAMES:
-        return []
-    parts = list(given["input"]) if isinstance(given["input"], tuple | list) else []
-    values = [value_of(part) for part in parts]
-    fits = all(v and (v.dtype, v.rank) == (value.dtype, value.rank) for v in values)
+    parts = joined_along(node, _FRAMES)
+    values = map(value_of, parts)
+    fits = all(v and (v.dtype, v.rank) == (known(node).dtype, known(node).rank) for v in values)
     return parts if fits else []
 
 

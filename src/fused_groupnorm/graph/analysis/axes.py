@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from ...norm.spec.sizes import is_surely
 from ..ops.orders import Order
-from .calls import input_of, name_of
+from .calls import arguments_of, input_of, name_of
 from .values import value_of
 
 _PERMUTES = "permute", "transpose", "movedim", "moveaxis", "swapaxes"
@@ -36,6 +36,13 @@ def dimension_after(view: Node, dim: int) -> int | None:
     pairs = zip(before.shape[-kept:], after.shape[-kept:], strict=False)
     is_kept = after.dim() >= kept and all(is_surely(old == new) for old, new in pairs)
     return after.dim() - kept if is_kept else None
+
+
+def joined_along(node: Node, dim: int) -> list[Node]:
+    """The parts of a ``cat`` along this dimension. Empty for any other node."""
+    given, value = arguments_of(node, "cat"), value_of(node)
+    is_along = given and value and only_dimension(given["dim"], value.rank) == dim
+    return list(given["input"]) if is_along and isinstance(given["input"], tuple | list) else []
 
 
 def only_dimension(dims: object, rank: int) -> int | None:

@@ -238,6 +238,12 @@ def operands_of(node: object, name: str) -> tuple[Any, ...]:
     return given["input"], given["other"]
 
 
+def repeats_of(node: Node) -> list[Any]:
+    """The counts of ``x.repeat(...)``, which may come one by one or as a sequence."""
+    counts = node.args[1:]
+    return list(counts[0] if counts and isinstance(counts[0], tuple | list) else counts)
+
+
 def other_operand(node: object, name: str, one: Node) -> Any:
     """What the node adds to ``one``, or multiplies it by. None if it does something else."""
     operands = operands_of(node, name)

@@ -6,8 +6,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch.fx import Node
 
-from ..analysis.axes import only_dimension
-from ..analysis.calls import arguments_of, input_of, is_number, name_of
+from ..analysis.axes import joined_along
+from ..analysis.calls import input_of, is_number, name_of, repeats_of
 from ..analysis.values import known, set_value, value_of
 from ..program import Program
 
@@ -17,12 +17,11 @@ _FRAMES = 2  # the dimension
 def pad_for_joined_zeros(program: Program) -> None:
     """``cat([zeros, x], 2)`` is padding."""
     for cat in program.nodes("cat"):
-        given, value = arguments_of(cat, "cat"), value_of(cat)
-        if not (given and value and value.order and isinstance(given["input"], tuple | list)):
+        parts, value = joined_along(cat, _FRAMES), value_of(cat)
+        if not (parts and value and value.order and value.rank == 5):
             continue
-        zeros, *rest = given["input"]
-        is_ahead = value.rank == 5 and only_dimension(given["dim"], 5) == _FRAMES
-        if not (is_ahead and rest and (count := _zero_frames(program, zeros, cat))):
+        zeros, *rest = parts
+        if not (rest and (count := _zero_frames(program, zeros, cat))):
             continue
         if not all(v and (v.dtype, v.rank) == (value.dtype, 5) for v in map(value_of, rest)):
             continue
@@ -39,11 +38,8 @@ def pad_for_joined_zeros(program: Program) -> None:
 def pad_for_repeated_frames(program: Program) -> None:
     """``cat([x[:, :, :1], x[:, :, :1], x], 2)``, and likewise behind, is replicate padding."""
     for cat in program.nodes("cat"):
-        given, value = arguments_of(cat, "cat"), value_of(cat)
-        parts: Any = given.get("input")
-        if not (value and value.order and value.is_float and isinstance(parts, tuple | list)):
-            continue
-        if not (3 <= value.rank <= 5 and only_dimension(given["dim"], value.rank) == _FRAMES):
+        parts, value = joined_along(cat, _FRAMES), value_of(cat)
+        if not (value and value.order and value.is_float and value.rank <= 5):
             continue
         for place, source in enumerate(parts):
             before = [_copies_of_frame(part, source, slice(1)) for part in parts[:place]]
@@ -54,7 +50,9 @@ def pad_for_repeated_frames(program: Program) -> None:
             if not program.memory.can_move_read(parts, source, cat):
                 break
             amounts = *(0, 0) * (value.rank - 3), sum(counts[:place]), sum(counts[place:])
-            inner = source if source in program.joined_frames and _only_feeds(source, cat) else None
+            inner: Any = (
+                source if source in program.joined_frames and _only_feeds(source, cat) else None
+            )
             if inner and program.memory.can_move_read([input_of(inner)], inner, cat):
                 source, amounts = input_of(inner), tuple(map(operator.add, amounts, inner.args[1]))
             pad = program.call(cat, value, F.pad, source, amounts, "replicate")
@@ -103,8 +101,7 @@ def _copies_of_frame(part: Any, source: Any, frame: slice) -> int | None:
     """How many copies of this frame of the source the part is. None if it is anything else."""
     count: Any = 1
     if name_of(part) == "repeat" and not part.kwargs and value_of(source):
-        part, *repeats = part.args
-        repeats = list(repeats[0]) if isinstance(repeats[0], tuple | list) else repeats
+        part, repeats = input_of(part), repeats_of(part)
         count = repeats.pop(_FRAMES) if len(repeats) == known(source).rank else None
         if type(count) is not int or not all(is_number(other, 1) for other in repeats):
             return None

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..analysis.calls import is_number
+from ..analysis.calls import input_of, is_number, repeats_of
 from ..analysis.values import value_of
 from ..program import Program
 
@@ -11,8 +11,7 @@ _MOST_REPEATS = 8
 
 def join_repeated_channels(program: Program) -> None:
     for node in program.nodes("repeat"):
-        source, *counts = node.args
-        counts = list(counts[0]) if counts and isinstance(counts[0], tuple | list) else counts
+        source, counts = input_of(node), repeats_of(node)
         before, after = value_of(source), value_of(node)
         if not (before and after and before.rank == len(counts) > 3) or after.requires_grad:
             continue

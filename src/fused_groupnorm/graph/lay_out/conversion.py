@@ -120,7 +120,10 @@ class _Layouts:
                 is_as_wanted = is_channels_last_in_stock(input) and input not in self._changed
                 if input not in self._turned and not is_as_wanted:
                     node.replace_input_with(input, self._enter(input, node, order))
-            if name in (*POOLS, "interpolate"):
+            if self._program.permissions.runs_eagerly and _is_large_doubling(node):
+                options = bool(arguments_of(node, name)["align_corners"]), known(node).dtype
+                self._program.retarget(node, doubling_ops.doubled, input_of(node), *options)
+            elif name in (*POOLS, "interpolate"):
                 self._resample(node)
 
     def _join_frames(self, node: Node) -> bool:
@@ -135,18 +138,14 @@ class _Layouts:
         return True
 
     def _resample(self, node: Node) -> None:
-        source, value, given = input_of(node), known(node), arguments_of(node, "interpolate")
-        if self._program.permissions.runs_eagerly and _is_large_doubling(node):
-            options = bool(given["align_corners"]), value.dtype
-            self._program.retarget(node, doubling_ops.doubled, source, *options)
-            return
+        source, value = input_of(node), known(node)
         if not value.is_static:
             growth = -(-value.elements // known(source).elements)
             limit = MOST_ELEMENTS // (growth + 1)
             safe = self._program.call(node, known(source), copies.contiguous_above, source, limit)
             self._changed.add(safe)
             node.replace_input_with(source, safe)
-            given = arguments_of(node, "interpolate")
+        given = arguments_of(node, "interpolate")
         if given and (value.rank == 5 or not value.requires_grad):
             self._program.retarget(node, copies.upsampled, given.pop("input"), **given)
 
