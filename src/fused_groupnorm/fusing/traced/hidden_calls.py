@@ -1,6 +1,7 @@
 """The nodes that stand for hidden modules in a graph, and what they do in each call."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from ... import compat, quirks
 from ...graph.analysis.calls import IS_HIDDEN
 from ...graph.analysis.values import known, set_value
 from .hiding import CannotHideError, Path, Prediction
-from .lookahead import Step, key_for
+from .lookahead import Row, Steps, key_for
 from .running import Call, current
 
 
@@ -70,10 +71,9 @@ def _run_with_options(hidden: Hidden, tokens: Tensor, args: Any, kwargs: Any) ->
     call = current()
     block, (options, written) = _module_at(call.module, hidden.paths[0]), kwargs[quirks.OPTIONS]
     if not (quirks.has_patches(options) or type(block) in call.site.stock_blocks):
+        given = kwargs | {quirks.OPTIONS: quirks.at_any_position(options, written)}
         try:
-            if step := _step_ahead(call, hidden.paths[0], tokens, args, kwargs):
-                return _as_predicted(hidden, block, tokens, step(tokens))
-            return _run_blocks(hidden, tokens, args, _at_any_position(kwargs))
+            return _run_blocks(hidden, tokens, args, given, (id(options), *written))
         except CannotHideError:  # its graph has changed nothing
             call.site.stock_blocks.add(type(block))
     call.lookahead.forget()
@@ -82,45 +82,44 @@ def _run_with_options(hidden: Hidden, tokens: Tensor, args: Any, kwargs: Any) ->
     return _as_predicted(hidden, block, tokens, result)
 
 
-def _step_ahead(call: Call, path: Path, tokens: Tensor, args: Any, kwargs: Any) -> Step | None:
-    def ask(path: Path) -> Step | None:
-        try:
-            block = _module_at(call.module, path)
-        except KeyError:  # it has been removed
-            return None
-        return call.site.ready_block(call, path, (block, tokens, *args), _at_any_position(kwargs))
-
-    options, written = kwargs[quirks.OPTIONS]
-    others = *args, *(value for name, value in kwargs.items() if name != quirks.OPTIONS)
-    if (key := key_for(tokens, others)) is None:
-        return None
-    return call.lookahead.step_for(path, (key, *kwargs, id(options), *written), ask)
-
-
-def _at_any_position(kwargs: Any) -> Any:
-    return kwargs | {quirks.OPTIONS: quirks.at_any_position(*kwargs[quirks.OPTIONS])}
-
-
-def _run_blocks(hidden: Hidden, tokens: Tensor, args: Any, kwargs: Any) -> Tensor:
+def _run_blocks(
+    hidden: Hidden, tokens: Tensor, args: Any, kwargs: Any, key_of_options: Hashable = None
+) -> Tensor:
     call = current()
-    blocks = [_module_at(call.module, path) for path in hidden.paths]
-    # All their guards are checked first, on the first block's tokens, which the others' will be
-    # like. Between the blocks' ops they would take five times as long, from a cold cache.
-    others = [*args, *(value for name, value in kwargs.items() if name != quirks.OPTIONS)]
-    is_given_twice = any(tensor is tokens for tensor in compat.tensors_in(others))
-    call.has_reordered_tokens, steps = hidden.is_transposed, []
-    for path, block in zip(hidden.paths, blocks, strict=True):
-        given = block, tokens, *args
-        steps.append(None if is_given_twice else call.site.ready_block(call, path, given, kwargs))
-        call.has_reordered_tokens = False
+    steps = _checked_steps(call, hidden, tokens, args, kwargs, key_of_options)
     call.has_reordered_tokens = hidden.is_transposed
-    for path, block, step in zip(hidden.paths, blocks, steps, strict=True):
+    for path, step in itertools.zip_longest(hidden.paths, steps):
+        block = _module_at(call.module, path)
         if step is None:
             result = call.site.run_block(call, path, (block, tokens, *args), kwargs)
         else:
             result = step(tokens)
         tokens, call.has_reordered_tokens = _as_predicted(hidden, block, tokens, result), False
     return tokens
+
+
+def _checked_steps(
+    call: Call, hidden: Hidden, tokens: Tensor, args: Any, kwargs: Any, key_of_options: Hashable
+) -> Steps:
+    """Checks all the blocks on the first one's tokens, which the others' will be like."""
+
+    def check(row: Row) -> Steps:
+        try:
+            blocks = [_module_at(call.module, path) for path in row.paths]
+        except KeyError:  # a row of the last call, which has lost a block
+            return []
+        call.has_reordered_tokens, steps = row.is_transposed, []
+        for path, block in zip(row.paths, blocks, strict=True):
+            steps.append(call.site.ready_block(call, path, (block, tokens, *args), kwargs))
+            call.has_reordered_tokens = False
+        return steps
+
+    row = Row(hidden.paths, hidden.is_transposed)
+    others = [*args, *(value for name, value in kwargs.items() if name != quirks.OPTIONS)]
+    if key := key_for(tokens, others):
+        return call.lookahead.steps_for(row, (key, *kwargs, key_of_options), check)
+    is_given_twice = any(tensor is tokens for tensor in compat.tensors_in(others))
+    return [] if is_given_twice else check(row)
 
 
 def _module_at(module: nn.Module, path: Path) -> nn.Module:

@@ -15,12 +15,24 @@ from ... import compat
 from .hiding import Path
 
 Step = Callable[[Tensor], Tensor]  # a block's graph, with all but its tokens
-Rows = dict[Path, list[Path]]  # the blocks that have got the same arguments, by the first of them
+Steps = list[Step | None]  # None, or a short list, for blocks that need a ``Call`` of their own
+
+_CONSTANTS = type(None), bool, int, str
 
 
-class _Row(NamedTuple):
-    paths: list[Path]
-    steps: dict[Path, Step | None]
+class Row(NamedTuple):
+    """Blocks of which each gets the result of the one before."""
+
+    paths: tuple[Path, ...]
+    is_transposed: bool
+
+
+Rows = dict[Row, list[Row]]  # those that have got the same arguments, by the first of them
+
+
+class _Alike(NamedTuple):
+    rows: list[Row]  # that have run so far
+    checked: dict[Row, Steps]  # and have yet to run
     has_same_modes: Callable[[], bool]
 
 
@@ -29,30 +41,31 @@ class Lookahead:
 
     def __init__(self, rows: Rows) -> None:
         """It reads and renews ``rows``, which are only a guess."""
-        self._earlier, self._rows = rows, dict[Hashable, _Row]()
+        self._earlier, self._by_key = rows, dict[Hashable, _Alike]()
 
-    def step_for(
-        self, path: Path, key: Hashable, ask: Callable[[Path], Step | None]
-    ) -> Step | None:
-        """``ask`` checks any block against the present arguments, which ``key`` stands for."""
-        row = self._rows.get(key)
-        if row is None or not row.has_same_modes():
-            steps = {each: ask(each) for each in self._earlier.get(path, ())}
-            row = self._rows[key] = _Row([], steps, compat.matcher_of_modes())
-            self._earlier[path] = row.paths
-        row.paths.append(path)
-        return row.steps.pop(path, None)
+    def steps_for(self, row: Row, key: Hashable, check: Callable[[Row], Steps]) -> Steps:
+        """``check`` tries any row on the present arguments, which ``key`` stands for."""
+        alike = self._by_key.get(key)
+        if alike is None or not alike.has_same_modes():
+            checked = {each: check(each) for each in self._earlier.get(row, ())}
+            alike = self._by_key[key] = _Alike([], checked, compat.matcher_of_modes())
+            self._earlier[row] = alike.rows
+        alike.rows.append(row)
+        return alike.checked.pop(row) if row in alike.checked else check(row)
 
     def forget(self) -> None:
         """For when Python code runs that may change anything."""
-        self._rows.clear()
+        self._by_key.clear()
 
 
 def key_for(tokens: Tensor, others: Iterable[Any]) -> Hashable | None:
     """Equal only where a step for one block's arguments would serve another's. None if unknown."""
-    key: list[Hashable] = [type(tokens), tokens.shape, tokens.stride(), tokens.dtype, tokens.device]
+    key: list[object] = [type(tokens), tokens.shape, tokens.stride(), tokens.dtype, tokens.device]
     for other in others:
-        if other is tokens or not (other is None or isinstance(other, Tensor)):
+        if type(other) in _CONSTANTS:
+            key += type(other), other
+        elif isinstance(other, Tensor) and other is not tokens:
+            key += weakref.ref(other), other.shape, other.stride()
+        else:
             return None
-        key.append(None if other is None else weakref.ref(other))
     return tuple(key)
