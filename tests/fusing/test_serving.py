@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fused_groupnorm import fuse
-from fused_groupnorm.fusing.traced import versions
+from fused_groupnorm.fusing.traced import running, site, versions
 
 import tiny_diffusers as tiny
 from fusing import DEVICE, error, prepared, randn, sandwich, without_tf32
@@ -276,6 +276,49 @@ def test_later_hook_and_patch_inside_a_block_apply(monkeypatch):
     assert error(kept[twins.model], kept[twins.stock]) < 1e-4
 
 
+class Attends(Block):
+    def forward(self, x, context, factor):
+        return super().forward(x) * factor + context.sum(-1, keepdim=True)
+
+
+class Spaced(Net):
+    """Other ops run between its blocks, as in SD 1.5."""
+
+    def forward(self, x, factors=(2, 2, 2, 2)):
+        tokens = F.silu(self.norm(self.first(x))).flatten(2).mT.contiguous()
+        context = tokens.cos()
+        for block, factor in zip(self.blocks, factors, strict=False):
+            tokens = block(tokens, context, factor).tanh()
+        return tokens
+
+
+def test_blocks_that_get_the_same_arguments_are_checked_together(monkeypatch):
+    twins, events = Twins(Spaced(Attends)), []
+    twins.step()
+    ready_block = site.Site.ready_block
+
+    def checking(self, call, path, *given):
+        step = ready_block(self, call, path, *given)
+        events.append("check")
+        return lambda tokens: events.append("run") or step(tokens)
+
+    monkeypatch.setattr(site.Site, "ready_block", checking)
+    twins.step()
+    assert events == ["check"] * 4 + ["run"] * 4
+
+
+def test_block_that_is_checked_early_sees_each_change():
+    twins = Twins(Spaced(Attends))
+    for factors in (2, 2, 2, 2), (2, 2, 3, 2), (1, 1, True, 1), (2, 2, 2, 2):
+        twins.step(factors=factors)
+    twins.change(lambda model: model.blocks[2].to_v.register_forward_hook(lambda *c: c[2] * 2))
+    twins.step()
+    twins.change(lambda m: setattr(m.blocks[3].out, "bias", nn.Parameter(randn(8))))
+    twins.step()
+    twins.change(lambda model: model.blocks.pop(3))
+    twins.step()
+
+
 def test_checkpoints_share_graphs_and_are_freed():
     first = Twins(Net())
     first.step()
@@ -474,7 +517,28 @@ def test_model_with_nothing_to_fuse_is_not_traced():
     twins = Twins(nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.SiLU()))
     assert twins.step(activations=0) == []
     assert twins.report.notes == ["Nothing is traced: the model has no norm to fuse."]
-    assert Twins(nn.Sequential(Spelled(8, 8, 1))).step() == [""]
+
+
+class OnlyNamesANorm(nn.Conv2d):
+    def forward(self, x):
+        return F.conv2d(x, F.normalize(self.weight, dim=0))
+
+
+def test_model_whose_graph_has_no_norm_runs_as_stock_from_then_on():
+    twins = Twins(OnlyNamesANorm(8, 8, 1))
+    assert twins.step(activations=0) == [""]
+    with mock.patch.object(running, "run", wraps=running.run) as run:
+        twins.step(activations=0)
+        assert not run.called
+        assert twins.report.notes == ["Stock code runs in the model: its graphs have no norm."]
+        fuse(twins.model, graph=True, memory_limit=2**30)
+        twins.step(activations=0)
+        assert run.called
+
+
+def test_norm_that_is_only_spelled_out_stays_fused():
+    twins = Twins(nn.Sequential(Spelled(8, 8, 1)))
+    assert [twins.step() for _ in range(3)] == [[""], [], []]
 
 
 class Mixin:

@@ -47,11 +47,15 @@ class Site:
         self._rows: Rows = {}
         self._patience_of_blocks: dict[type, dict[CodeType, Patience]] = {}
         self._calls = self._patchings = 0
+        self._has_run_graphs = False
         self._failures = collections.Counter[object]()  # by the shapes of the inputs
 
     def run(self, function: Function, args: Any, kwargs: dict[str, Any], shapes: object) -> Any:
         """The function's result, or a ``Rerun``. The first of ``args`` is the module."""
         if self._failures.get(shapes, 0) >= _MOST_FAILURES:
+            return function(*args, **kwargs)
+        if self._has_run_graphs and self.reporter.ledger.has_no_use_for_graphs():
+            self.reporter.note_stock("its graphs have no norm")  # their guards would only cost time
             return function(*args, **kwargs)
         self._calls += 1
         outer, attempts = running.current(None), list[Call]()
@@ -67,6 +71,7 @@ class Site:
             self._failures.pop(shapes, None)
             for reason in attempts[-1].losses if attempts else ():
                 self.reporter.note_loss(reason)
+            self._has_run_graphs |= bool(attempts and attempts[-1].version.graphs)
             return result
         return Rerun(functools.partial(self._note_failure, attempts[-1].undone, shapes))
 
