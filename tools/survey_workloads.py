@@ -3,6 +3,7 @@
 A class has its default configuration where that is a published checkpoint's.
 """
 
+import functools
 from typing import Any
 
 from workloads import WORKLOADS, Workload, maker, mixed_training
@@ -44,6 +45,20 @@ def _monai(name: str, *arguments: Any, **options: Any) -> Any:
 
 def _given(workload: Workload, **keywords: Any) -> Workload:
     return workload._replace(keywords=keywords)
+
+
+def _damped(workload: Workload, last_layer: str) -> Workload:
+    """Weakens the residual branches. Random ones would amplify stock's own rounding to over 50%."""
+
+    @functools.wraps(workload.make)
+    def make() -> Any:
+        model = workload.make()
+        for name, parameter in model.named_parameters():
+            if last_layer in name:
+                parameter.detach().mul_(0.1)
+        return model
+
+    return workload._replace(make=make)
 
 
 def _inference(make: Any, *inputs: Any, method: str = "__call__") -> Workload:
@@ -173,8 +188,9 @@ _UNETS = {
         "I2VGenXLUNet",
         *((1, 4, 16, 32, 56), [500], [16], (1, 4, 16, 32, 56), (1, 1, 1024), (1, 77, 1024)),
     ),
-    "kandinsky3": _diffusers(
-        "Kandinsky3UNet", (2, 4, 128, 128), [500] * 2, (2, 128, 4096), [[1] * 128] * 2
+    "kandinsky3": _damped(
+        _diffusers("Kandinsky3UNet", (2, 4, 128, 128), [500] * 2, (2, 128, 4096), [[1] * 128] * 2),
+        "resnet_blocks.3.projection",
     ),
     "modelscope-t2v": _diffusers(
         "UNet3DConditionModel", (2, 4, 16, 32, 32), [500] * 2, (2, 77, 1024)
