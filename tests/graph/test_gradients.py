@@ -182,6 +182,21 @@ def test_tensors_made_under_inference_mode():
     assert_same(program, made_for_inference)
 
 
+def leaves_inference_mode(m, x):
+    with torch.inference_mode():
+        gain = x.mean()
+        with torch.inference_mode(False):
+            return F.silu(m.norm(m.first(x))) * gain.clone()
+
+
+def test_norm_outside_inference_mode():
+    def program(model):
+        loss_of(model(sample())).backward()
+        return grads(model)
+
+    assert_same(program, leaves_inference_mode)
+
+
 def with_sum_for_two_heads(m, x):
     total = x + m.scale.expand_as(x)
     return F.silu(m.norm(total)), total * 2

@@ -72,11 +72,14 @@ class Memory:
         self._exposed: set[Node] = set()  # roots that code outside the graph can reach
         self._returned: set[Node] = set()
         self._barriers: list[Node] = []  # might write to anything exposed, or switch a mode
-        inference_modes = 0
+        inference_modes = [False]
         for node in graph.nodes:
             self._add(node)
-            inference_modes += compat.inference_mode_change(node.target)
-            if inference_modes:  # its tensors cannot be saved or changed later, but copies can
+            if (change := compat.inference_mode_change(node.target)) > 0:
+                inference_modes.append(all(node.args))  # ``inference_mode(False)`` leaves it
+            elif change and len(inference_modes) > 1:
+                inference_modes.pop()
+            if inference_modes[-1]:  # its tensors cannot be saved or changed later, but copies can
                 self._exposed.add(node)
 
     def roots(self, node: Node) -> frozenset[Node]:
