@@ -76,6 +76,14 @@ def test_what_the_kernels_leave_to_pytorch(device, layout, pad, mode):
     )
 
 
+@pytest.mark.parametrize("mode", ["replicate", "reflect"])
+@pytest.mark.parametrize("pad", [(-12, 3, 1, 1), (1, 1, 2, -9)], ids=str)
+def test_edges_may_be_all_that_a_crop_leaves(device, layout, pad, mode):
+    check_neighbours(
+        2, "silu", pad=pad, pad_mode=mode, **operands(device, layout, shape=(2, 8, 9, 12))
+    )
+
+
 @pytest.mark.parametrize(
     ("keywords", "error", "message"),
     [
@@ -87,6 +95,7 @@ def test_what_the_kernels_leave_to_pytorch(device, layout, pad, mode):
         ({"pad": (1,) * 10}, RuntimeError, "at most 4 dimensions"),
         ({"pad": (5, 0), "pad_mode": "reflect"}, RuntimeError, "less than the size of dimension 3"),
         ({"pad": (-3, -3)}, RuntimeError, "leave something of dimension 3"),
+        ({"pad": (-6, 1), "pad_mode": "replicate"}, RuntimeError, "leave something of dimension 3"),
     ],
 )
 def test_bad_padding_raises_before_any_launch(device, launches, keywords, error, message):

@@ -62,7 +62,8 @@ def check_padding(form: Form, shape: list[int]) -> None:
         size = shape[dim]
         if before == 0 and after == 0:
             continue
-        if size + min(before, 0) + min(after, 0) < (0 if is_constant else 1):
+        cropped, padded = size + min(before, 0) + min(after, 0), size + before + after
+        if cropped < 0 if is_constant else size < 1 or padded < 1:
             raise RuntimeError(f"Expected pad to leave something of dimension {dim}, {given}")
         if form.pad_mode == "reflect" and max(before, after) >= size:
             raise RuntimeError(f"Expected pad to be less than the size of dimension {dim}, {given}")
