@@ -114,6 +114,18 @@ def test_trial_that_runs_out_of_memory_is_the_last(monkeypatch, error):
     assert model.runs.count("s") == 1
 
 
+def test_trial_in_place_of_our_call_fails_only_once(monkeypatch):
+    class Large(Model):
+        def stock(self, x, skips):
+            raise torch.OutOfMemoryError
+
+    Clock(monkeypatch, 0.06, 0.05)
+    model = Large(can_repeat=False)
+    with pytest.raises(torch.OutOfMemoryError):
+        model.calls(5)
+    assert model.calls(20) == "o" * 20
+
+
 def test_trial_does_not_use_up_the_lists_in_any_kind_of_dictionary(monkeypatch):
     def run(x, control):
         return control["output"].pop()

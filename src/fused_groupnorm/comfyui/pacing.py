@@ -59,13 +59,16 @@ class Pacer:
         if contest.verdict is not Verdict.OPEN or self._has_won:
             return sides.ours(*args, **kwargs)
         if contest.wants_stock and not any(is_stock for *_, is_stock in self._unread):
-            if not sides.can_repeat():
-                return self._timed(contest, device, sides.stock, True, args, kwargs)
+            takes_our_place = not sides.can_repeat()
             try:
+                if takes_our_place:
+                    return self._timed(contest, device, sides.stock, True, args, kwargs)
                 with torch.random.fork_rng([device] if device.type == "cuda" else []):
                     self._timed(contest, device, sides.stock, True, *_copied((args, kwargs)))
             except RuntimeError:  # a lack of memory has many forms. Our call meets any other fault
                 contest.verdict = Verdict.WON
+                if takes_our_place:  # and may have used its arguments up
+                    raise
         return self._timed(contest, device, sides.ours, False, args, kwargs)
 
     def _timed(
