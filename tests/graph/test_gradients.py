@@ -197,6 +197,41 @@ def test_norm_outside_inference_mode():
     assert_same(program, leaves_inference_mode)
 
 
+def saved_bytes(model, input):
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    model(input)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        output = model(input)
+    assert output.requires_grad
+    return sum(size for size in storages.values() if size >= input.nbytes)
+
+
+@pytest.mark.parametrize("activation", [F.leaky_relu, F.elu])
+@pytest.mark.parametrize(
+    "before",
+    [lambda m, h: m.norm(h).add_(m.other_norm(m.second(h))), lambda m, h: m.second(m.norm(h))],
+    ids=["two norms", "convolution"],
+)
+def test_activation_in_place_keeps_no_more_than_stock(activation, before):
+    def function(m, x):
+        return m.shortcut(activation(before(m, m.first(x)), inplace=True))
+
+    def program(model):
+        loss_of(model(sample())).backward()
+        return grads(model)
+
+    assert_same(program, function)
+    stock, input = Parts(function), sample().repeat(1, 1, 8, 8)
+    with fused_calls() as norms:
+        assert saved_bytes(fused_copy(stock, graph=True), input) <= saved_bytes(stock, input)
+    assert norms
+
+
 def with_sum_for_two_heads(m, x):
     total = x + m.scale.expand_as(x)
     return F.silu(m.norm(total)), total * 2

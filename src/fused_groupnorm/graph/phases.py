@@ -138,6 +138,7 @@ PROTECT = Phase(
     [
         gradients.copy_what_may_change,
         seen_tensors.unmark_seen_tensors,
+        gradients.activate_in_place_again,
         gradients.mend_weight_gradients,
         gradients.separate_gradients,
         gradients.batch_parameter_ops,

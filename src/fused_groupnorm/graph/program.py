@@ -44,6 +44,7 @@ class Program:
         self.in_other_layout: set[Node] = set()  # those that the layout phase has left so
         self.outputs_in_any_layout: set[Node] = set()
         self.saved_in_stock: set[Node] = set()  # for backward, by the ops that our norms replace
+        self.were_in_place: set[Node] = set()  # in stock
         self.narrowed: set[Node] = set()  # norms that have taken a cast which rounds
         self.channels_last: set[Node] = set()
         self.mends_weight_gradient: set[Node] = set()  # convolutions, once they are lowered

@@ -38,6 +38,7 @@ def make_out_of_place(program: Program) -> None:
             user.replace_input_with(target, node)
         function = _OUT_OF_PLACE[name_of(node)]
         result = program.call(node, value._replace(dtype=dtype), function, target, **arguments)
+        program.were_in_place.add(result)
         if dtype != value.dtype:
             program.restrided.add(result)
             result = program.call(node, value, "to", result, value.dtype)

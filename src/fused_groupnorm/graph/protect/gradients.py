@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from ..analysis.calls import REORDER, SEEN, input_of, name_of
+from ..analysis.calls import CONVOLUTIONS, REORDER, SEEN, input_of, name_of
 from ..analysis.gradient_flow import ends_of_gradients, shared_gradients
 from ..analysis.norm_call import NormCall
 from ..analysis.values import known, value_of
@@ -14,6 +14,7 @@ from ..program import Program, readers
 
 # A batch's gradients are ready only together, and DDP, or an optimizer in a hook, waits for them.
 _MOST_IN_BATCH = 16
+_DO_NOT_SAVE_THEIR_RESULT = CONVOLUTIONS | {"add", "sub", "mul", "batch_norm", "linear"}
 
 
 def copy_what_may_change(program: Program) -> None:
@@ -62,6 +63,15 @@ def _is_safe(program: Program, operand: Any) -> bool:
     return (is_entry and not known(source).is_dense_in(operand.args[1])) or _is_safe(
         program, source
     )
+
+
+def activate_in_place_again(program: Program) -> None:
+    """Backward would keep the input of these activations, where stock's keeps only their result."""
+    for node in filter(program.were_in_place.__contains__, program.nodes("leaky_relu", "elu")):
+        source = input_of(node)
+        is_spare = name_of(source) in _DO_NOT_SAVE_THEIR_RESULT and readers(source) == [node]
+        if is_spare and known(node).requires_grad:
+            node.update_kwarg("inplace", True)
 
 
 def mend_weight_gradients(program: Program) -> None:
