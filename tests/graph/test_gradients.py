@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fused_groupnorm import fuse
 from fused_groupnorm.graph.ops import conv_ops
 
 import tiny_diffusers as tiny
@@ -195,6 +196,21 @@ def test_norm_outside_inference_mode():
         return grads(model)
 
     assert_same(program, leaves_inference_mode)
+
+
+def copies_to_leave_inference_mode(m, x):
+    h = F.silu(m.norm(m.first(x)))
+    with torch.inference_mode(False):
+        return m.second(h.clone())
+
+
+def test_copy_that_leaves_the_callers_inference_mode_stays():
+    model = Parts(copies_to_leave_inference_mode)
+    report = fuse(model, graph=True)
+    with torch.inference_mode():
+        assert model(sample()).requires_grad
+    assert len(report.fused) == 1
+    assert not any("Stock code" in note for note in report.notes)
 
 
 def saved_bytes(model, input):

@@ -72,14 +72,13 @@ class Memory:
         self._exposed: set[Node] = set()  # roots that code outside the graph can reach
         self._returned: set[Node] = set()
         self._barriers: list[Node] = []  # might write to anything exposed, or switch a mode
-        inference_modes = [False]
+        inference_modes = 0
         for node in graph.nodes:
             self._add(node)
-            if (change := compat.inference_mode_change(node.target)) > 0:
-                inference_modes.append(all(node.args))  # ``inference_mode(False)`` leaves it
-            elif change and len(inference_modes) > 1:
-                inference_modes.pop()
-            if inference_modes[-1]:  # its tensors cannot be saved or changed later, but copies can
+            inference_modes += compat.inference_mode_change(node.target)
+            # Its tensors cannot be saved or changed later, but copies can. Where the mode is
+            # switched off, those from before still need the model's own copies.
+            if inference_modes and name_of(node) != SNAPSHOT:
                 self._exposed.add(node)
 
     def roots(self, node: Node) -> frozenset[Node]:
