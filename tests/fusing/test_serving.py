@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fused_groupnorm import fuse
 from fused_groupnorm.fusing.traced import running, site, versions
@@ -319,6 +320,55 @@ def test_block_that_is_checked_early_sees_each_change():
     twins.step()
 
 
+class Positioned(Buffered):
+    def forward(self, x):
+        return Block.forward(self, x) * (3 if x.requires_grad else 1) + self.gain
+
+
+class Queries(Net):
+    """Its first block to run gets a tensor that all blocks hold, or one that needs a gradient."""
+
+    def __init__(self):
+        super().__init__(Positioned)
+        self.learnt = nn.Parameter(torch.randn(2, 12, 8))
+        self.blocks[0].gain = torch.randn(2, 12, 8)
+
+    def forward(self, x, start=0, learns=False):
+        tokens = self.blocks[0].gain
+        for block in self.blocks[start:]:
+            tokens = block(self.learnt if learns and block is self.blocks[2] else tokens).tanh()
+        return tokens + F.silu(self.norm(x)).mean()
+
+
+@pytest.mark.parametrize("options", [{"start": 1}, {"learns": True}], ids=str)
+def test_block_is_not_checked_early_on_tokens_that_are_special(options):
+    twins = Twins(Queries())
+    twins.change(lambda m: [setattr(block, "gain", m.blocks[0].gain) for block in m.blocks])
+    for given in options, {}, {}, options, options:
+        twins.step(**given)
+
+
+class Refining(Spaced):
+    def __init__(self):
+        super().__init__(Attends)
+        self.refiner = nn.ModuleList([Attends()])
+
+    def forward(self, x, refines):
+        tokens = F.silu(self.norm(x)).flatten(2).mT.contiguous()
+        context = tokens.cos()
+        for block in [*self.blocks, *(self.refiner if refines else ())]:
+            tokens = block(tokens, context, 2).tanh()
+        return tokens
+
+
+def test_blocks_of_the_last_call_may_be_gone():
+    twins = Twins(Refining())
+    for refines in False, True:
+        twins.step(refines=refines)
+    twins.change(lambda model: setattr(model, "refiner", None))
+    twins.step(refines=False)
+
+
 def test_checkpoints_share_graphs_and_are_freed():
     first = Twins(Net())
     first.step()
@@ -534,6 +584,35 @@ def test_model_whose_graph_has_no_norm_runs_as_stock_from_then_on():
         fuse(twins.model, graph=True, memory_limit=2**30)
         twins.step(activations=0)
         assert run.called
+
+
+class NormsOnRequest(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = (MayNormalise(8, 8, 1) for _ in range(2))
+
+    def encode(self, x, normalises):
+        return self.encoder(x, normalises)
+
+    def decode(self, x):
+        return self.decoder(x, True)
+
+
+class MayNormalise(nn.Conv2d):
+    def forward(self, x, normalises):
+        x = super().forward(x)
+        return F.silu(F.group_norm(x, 2)) if normalises else x
+
+
+def test_norm_that_shows_elsewhere_does_not_change_a_checkpoints_second_run():
+    twins, input = Twins(NormsOnRequest()), randn(2, 8, 4, 3)
+    for model in twins.stock, twins.model:
+        model.encode(input, False)
+        with without_tf32():
+            latent = checkpoint(model.encode, input, True, use_reentrant=False)
+            model.decode(latent).square().sum().backward()
+    assert twins.report.fused
+    assert error(twins.model.encoder.weight.grad, twins.stock.encoder.weight.grad) < 1e-3
 
 
 def test_norm_that_is_only_spelled_out_stays_fused():

@@ -269,6 +269,10 @@ def classes_met() -> set[type]:
     return set(map(type, _output().side_effects.keepalive))
 
 
+def has_alias(name: str) -> bool:
+    return guards.has_alias(_output(), name)
+
+
 def guard_only_types(inputs: list[Node]) -> None:
     guards.guard_only_types(_output(), inputs)
 

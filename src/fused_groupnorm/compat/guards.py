@@ -57,6 +57,15 @@ def _in_one_spelling(text: str) -> str:
     return re.sub(r"\.__dict__\['(\w+)'\]", r".\1", text)
 
 
+def has_alias(output: Any, name: str) -> bool:
+    """Whether the traced code has also reached this input in another way."""
+    return any(
+        name in map(text_of, (guard.originating_source, *guard.create_fn.keywords.values()))
+        for guard in output.guards
+        if getattr(guard.create_fn, "func", None) is GuardBuilder.DUPLICATE_INPUT
+    )
+
+
 def guard_only_types(output: Any, inputs: Iterable[Node]) -> None:
     """Leaves all else about these tensors for the graph itself to check."""
     sources = {node._dynamo_source for node in inputs}  # type: ignore[attr-defined]

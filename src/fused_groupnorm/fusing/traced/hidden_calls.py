@@ -114,6 +114,8 @@ def _checked_steps(
             call.has_reordered_tokens = False
         return steps
 
+    if tokens.requires_grad:  # which no block's result does
+        return []
     row = Row(hidden.paths, hidden.is_transposed)
     others = [*args, *(value for name, value in kwargs.items() if name != quirks.OPTIONS)]
     if key := key_for(tokens, others):
@@ -124,7 +126,8 @@ def _checked_steps(
 
 def _module_at(module: nn.Module, path: Path) -> nn.Module:
     for name in path:
-        module = compat.own_children(module)[name]
+        if (module := compat.own_children(module)[name]) is None:
+            raise KeyError(name)
     return module
 
 

@@ -42,12 +42,9 @@ class Ledger:
     def is_for(self, named: dict[str, nn.Module]) -> bool:
         return dict(self._named) == named
 
-    def has_no_use_for_graphs(self) -> bool:
-        """Whether no norm has shown, as a module or in a graph, and there is no limit to keep."""
-        report = self.report
-        return not (
-            self._norms or report.fused or report.norm_only or report.skipped or self.memory_limit
-        )
+    def has_met_norm(self) -> bool:
+        """As a module, or in a graph."""
+        return bool(self._norms or any(getattr(self.report, section) for section in _SECTIONS))
 
     def note_stock(self, name: str, reason: str, scope: str = "") -> None:
         """Says that a module's own code, or a part of it, runs outside graphs."""

@@ -27,7 +27,8 @@ class Row(NamedTuple):
     is_transposed: bool
 
 
-Rows = dict[Row, list[Row]]  # those that have got the same arguments, by the first of them
+# Those that have got the same arguments, by the first of them and how many such sets came before.
+Rows = dict[tuple[Row, int], list[Row]]
 
 
 class _Alike(NamedTuple):
@@ -47,9 +48,10 @@ class Lookahead:
         """``check`` tries any row on the present arguments, which ``key`` stands for."""
         alike = self._by_key.get(key)
         if alike is None or not alike.has_same_modes():
-            checked = {each: check(each) for each in self._earlier.get(row, ())}
+            first = row, len(self._by_key)
+            checked = {each: check(each) for each in self._earlier.get(first, ())}
             alike = self._by_key[key] = _Alike([], checked, compat.matcher_of_modes())
-            self._earlier[row] = alike.rows
+            self._earlier[first] = alike.rows
         alike.rows.append(row)
         return alike.checked.pop(row) if row in alike.checked else check(row)
 

@@ -47,14 +47,14 @@ class Site:
         self._rows: Rows = {}
         self._patience_of_blocks: dict[type, dict[CodeType, Patience]] = {}
         self._calls = self._patchings = 0
-        self._has_run_graphs = False
+        self._is_idle = False  # for good, so that a checkpoint's second run is like its first
         self._failures = collections.Counter[object]()  # by the shapes of the inputs
 
     def run(self, function: Function, args: Any, kwargs: dict[str, Any], shapes: object) -> Any:
         """The function's result, or a ``Rerun``. The first of ``args`` is the module."""
         if self._failures.get(shapes, 0) >= _MOST_FAILURES:
             return function(*args, **kwargs)
-        if self._has_run_graphs and self.reporter.ledger.has_no_use_for_graphs():
+        if self._is_idle and self.reporter.ledger.memory_limit is None:
             self.reporter.note_stock("its graphs have no norm")  # their guards would only cost time
             return function(*args, **kwargs)
         self._calls += 1
@@ -71,7 +71,8 @@ class Site:
             self._failures.pop(shapes, None)
             for reason in attempts[-1].losses if attempts else ():
                 self.reporter.note_loss(reason)
-            self._has_run_graphs |= bool(attempts and attempts[-1].version.graphs)
+            if attempts and attempts[-1].version.graphs:
+                self._is_idle = not self.reporter.ledger.has_met_norm()
             return result
         return Rerun(functools.partial(self._note_failure, attempts[-1].undone, shapes))
 

@@ -361,7 +361,7 @@ def _compiled(trace: _Trace, module: GraphModule, inputs: Sequence[Any]) -> Grap
 
 def _tokens(trace: _Trace, names: dict[Node, str]) -> Tokens | None:
     for place, (node, name) in enumerate(names.items()):
-        if name == FIRST_ARGUMENT:
+        if name == FIRST_ARGUMENT and not dynamo().has_alias(name):  # or it stands for both
             return Tokens(place, hiding.ignores_layout(node) and not trace.asked_for_strides)
     return None
 
