@@ -113,6 +113,7 @@ def test_figures_leave_gaps_where_measurements_are_missing(tmp_path, monkeypatch
     files = {
         "models": both.format("dc-ae") + both.format("sd-vae") + stock.format("wan-vae"),
         "inductor": stock.format("sd-vae"),
+        "backend": stock.format("dc-ae"),
         "survey": both.format("first") + stock.format("failed") + both.format("third"),
     }
     for name, rows in files.items():

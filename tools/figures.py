@@ -134,14 +134,14 @@ def model_gains():
 
 
 def model_speed():
-    yield hardware(read("models") + read("inductor"))
+    yield hardware(read("models") + read("inductor") + read("backend"))
     titles = "`graph=True`", "Plain `fuse`", "Inductor", "Inductor backend"
     yield "Model", "Stock, ms", *titles
-    inductor = sides("inductor")
+    compiled = {"Inductor": sides("inductor"), "graph and Inductor": sides("backend")}
     for name, rows in measured_models().items():
         ratios = (
             *(speed_up(rows, side) for side in ("graph", "fuse")),
-            *(speed_up(inductor.get(name, {}), s) for s in ("Inductor", "graph and Inductor")),
+            *(speed_up(found.get(name, {}), side) for side, found in compiled.items()),
         )
         yield label(name), number(rows.get("stock", {}).get("ms"), 1), *map(number, ratios)
 
@@ -158,8 +158,8 @@ def model_details():
 
 def survey():
     """In two halves, side by side."""
-    found = sides("survey") if (DATA / "survey.csv").exists() else {}
-    yield hardware(read("survey")) if found else ""
+    found = sides("survey")
+    yield hardware(read("survey"))
     yield ("Model", "Speed-up", "Peak memory") * 2
     cells = [(name, *gains(rows)) for name, rows in found.items()]
     half = math.ceil(len(cells) / 2)

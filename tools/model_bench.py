@@ -1,7 +1,7 @@
 """Compares the ways to fuse real architectures, as `profile` does. Needs a GPU.
 
     python tools/model_bench.py --csv models.csv      # stock, and each way to fuse
-    python tools/model_bench.py --inductor            # stock, and Inductor without us and with
+    python tools/model_bench.py --sides Inductor "graph and Inductor"
     python tools/model_bench.py --workloads sd-vae --kernels 20
     python tools/model_bench.py --all --sides graph --no-errors --seconds 0.3 --rounds 3
 
@@ -65,10 +65,10 @@ def compiled(name, backend):
 
 
 OUR_SIDES = {side.name: side for side in SIDES if side.line}
-INDUCTOR_SIDES = [
-    compiled("Inductor", "inductor"),
-    compiled("graph and Inductor", "fused_groupnorm_inductor"),
-]
+OUR_BACKEND = compiled("graph and Inductor", "fused_groupnorm_inductor")
+ALL_SIDES = OUR_SIDES | {
+    side.name: side for side in (compiled("Inductor", "inductor"), OUR_BACKEND)
+}
 
 
 def workload_of(name):
@@ -76,10 +76,9 @@ def workload_of(name):
 
 
 def sides_of(name, options):
-    if not options.inductor:
-        return [OUR_SIDES[side] for side in options.sides]
+    sides = [ALL_SIDES[side] for side in options.sides]
     # Where a graph breaks, Dynamo gives whole functions up, and then for every backend.
-    return INDUCTOR_SIDES[: 1 if workload_of(name).breaks_graph else 2]
+    return [side for side in sides if not (side is OUR_BACKEND and workload_of(name).breaks_graph)]
 
 
 class Worker:
@@ -268,7 +267,8 @@ def size_up(names, context):
 
 def start(options):
     """Returns how to start processes, the GPU's free memory, and each workload's size."""
-    if not options.inductor and "forkserver" in multiprocessing.get_all_start_methods():
+    has_inductor = not OUR_SIDES.keys() >= set(options.sides)
+    if not has_inductor and "forkserver" in multiprocessing.get_all_start_methods():
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(_PRELOADED)
         try:
@@ -374,8 +374,7 @@ def main(arguments=None):
     add("--workloads", nargs="+", choices=WORKLOADS | SURVEY, default=[], metavar="NAME")
     add("--survey", action="store_true", help="run those of survey_workloads.py")
     add("--all", action="store_true", help="run the usual workloads and the survey's")
-    add("--sides", nargs="+", choices=OUR_SIDES, default=list(OUR_SIDES), metavar="SIDE")
-    add("--inductor", action="store_true", help="compare Inductor instead")
+    add("--sides", nargs="+", choices=ALL_SIDES, default=list(OUR_SIDES), metavar="SIDE")
     add("--csv", default=os.devnull, help="a new file for the results")
     add("--seconds", type=float, default=1.0, help="of timing, for each side")
     add("--rounds", type=int, default=4, help="in which the sides take turns")

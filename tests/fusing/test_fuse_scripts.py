@@ -5,6 +5,7 @@ import importlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -54,6 +55,12 @@ def test_bench_saves_each_side_and_overwrites_nothing(bench, tmp_path):
     with pytest.raises(SystemExit):
         bench("--csv", str(results))
     assert results.read_text() == saved
+
+
+def test_bench_leaves_our_backend_out_where_a_graph_breaks():
+    options = SimpleNamespace(sides=["Inductor", "graph and Inductor"])
+    names = [[s.name for s in model_bench.sides_of(n, options)] for n in ("sd-vae", "wan-vae")]
+    assert names == [options.sides, ["Inductor"]]
 
 
 def test_bench_notices_a_wrong_result(bench, capsys, monkeypatch):
