@@ -322,30 +322,44 @@ def test_block_that_is_checked_early_sees_each_change():
 
 class Positioned(Buffered):
     def forward(self, x):
-        return Block.forward(self, x) * (3 if x.requires_grad else 1) + self.gain
+        return Block.forward(self, x) + self.gain
 
 
 class Queries(Net):
-    """Its first block to run gets a tensor that all blocks hold, or one that needs a gradient."""
+    """Its first block to run gets a tensor that all blocks hold."""
 
     def __init__(self):
         super().__init__(Positioned)
-        self.learnt = nn.Parameter(torch.randn(2, 12, 8))
         self.blocks[0].gain = torch.randn(2, 12, 8)
 
-    def forward(self, x, start=0, learns=False):
+    def forward(self, x, start):
         tokens = self.blocks[0].gain
         for block in self.blocks[start:]:
-            tokens = block(self.learnt if learns and block is self.blocks[2] else tokens).tanh()
+            tokens = block(tokens).tanh()
         return tokens + F.silu(self.norm(x)).mean()
 
 
-@pytest.mark.parametrize("options", [{"start": 1}, {"learns": True}], ids=str)
-def test_block_is_not_checked_early_on_tokens_that_are_special(options):
+def test_block_is_not_checked_early_on_tokens_that_it_holds():
     twins = Twins(Queries())
     twins.change(lambda m: [setattr(block, "gain", m.blocks[0].gain) for block in m.blocks])
-    for given in options, {}, {}, options, options:
-        twins.step(**given)
+    for start in 1, 0, 0, 1, 1:
+        twins.step(start=start)
+
+
+class AsksForGradient(Block):
+    def forward(self, x):
+        return super().forward(x, 3 if x.requires_grad else 1)
+
+
+class TwoStreams(Net):
+    def forward(self, x, first, second):
+        return F.silu(self.norm(x)).mean() + self.blocks[0](first) + self.blocks[1](second)
+
+
+def test_block_is_not_checked_early_for_tokens_that_need_a_gradient():
+    twins = Twins(TwoStreams(AsksForGradient))
+    for needs in False, True, True:
+        twins.step(randn(2, 8, 4, 3), randn(2, 12, 8), randn(2, 12, 8).requires_grad_(needs))
 
 
 class Refining(Spaced):
@@ -589,7 +603,7 @@ def test_model_whose_graph_has_no_norm_runs_as_stock_from_then_on():
 class NormsOnRequest(nn.Module):
     def __init__(self):
         super().__init__()
-        self.encoder, self.decoder = (MayNormalise(8, 8, 1) for _ in range(2))
+        self.encoder, self.decoder = (MayNormalise() for _ in range(2))
 
     def encode(self, x, normalises):
         return self.encoder(x, normalises)
@@ -598,21 +612,26 @@ class NormsOnRequest(nn.Module):
         return self.decoder(x, True)
 
 
-class MayNormalise(nn.Conv2d):
+class MayNormalise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = (nn.Conv2d(8, 8, 3, padding=1) for _ in range(2))
+
     def forward(self, x, normalises):
-        x = super().forward(x)
-        return F.silu(F.group_norm(x, 2)) if normalises else x
+        x = self.first(x)
+        return self.last(F.silu(F.group_norm(x, 2)) if normalises else x)
 
 
 def test_norm_that_shows_elsewhere_does_not_change_a_checkpoints_second_run():
     twins, input = Twins(NormsOnRequest()), randn(2, 8, 4, 3)
     for model in twins.stock, twins.model:
-        model.encode(input, False)
+        with torch.no_grad():
+            model.encode(input, False)
         with without_tf32():
             latent = checkpoint(model.encode, input, True, use_reentrant=False)
             model.decode(latent).square().sum().backward()
     assert twins.report.fused
-    assert error(twins.model.encoder.weight.grad, twins.stock.encoder.weight.grad) < 1e-3
+    assert error(*(m.encoder.first.weight.grad for m in (twins.model, twins.stock))) < 1e-3
 
 
 def test_norm_that_is_only_spelled_out_stays_fused():
