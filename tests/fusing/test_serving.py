@@ -598,6 +598,7 @@ def test_model_whose_graph_has_no_norm_runs_as_stock_from_then_on():
         fuse(twins.model, graph=True, memory_limit=2**30)
         twins.step(activations=0)
         assert run.called
+        assert not twins.report.notes
 
 
 class NormsOnRequest(nn.Module):

@@ -57,7 +57,7 @@ def only_tested_ops_see_other_layouts(program: Program) -> None:
     free = program.outputs_in_any_layout
     for node in filter(program.in_other_layout.__contains__, program.graph.nodes):
         for user in node.users:
-            is_known = is_tested(user) or is_size_query(user) or user in program.were_in_place
+            is_known = is_tested(user) or is_size_query(user) or user in program.in_place_again
             if not (is_known or (user.op == "output" and node in free)):
                 raise CheckError(f"{user} is not tested in the layout of {node}")
 

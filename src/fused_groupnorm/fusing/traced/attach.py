@@ -20,7 +20,7 @@ from ...quirks import (
 from ...report import Report
 from . import binding
 from .entry import Entry, Loops
-from .ledger import Ledger, Reporter
+from .ledger import NO_NORM, Ledger, Reporter
 
 
 def attach(
@@ -49,6 +49,8 @@ def attach(
 
 def _set_limit(ledger: Ledger, named: dict[str, nn.Module], memory_limit: int | None) -> None:
     ledger.memory_limit = memory_limit
+    if memory_limit:  # which only graphs can keep
+        ledger.withdraw_stock(NO_NORM)
     for name, module in named.items() if memory_limit else ():
         if (methods := looping_methods(module)) and binding.router_of(module) is None:
             binding.bind(module, Loops(module, Reporter([(ledger, name)]), False), methods)

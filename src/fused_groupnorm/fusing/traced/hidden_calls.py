@@ -16,10 +16,9 @@ from .running import Call, current
 
 
 class Hidden(NamedTuple):
-    paths: tuple[Path, ...]  # below the call's own module. Each gets the result of the one before
+    row: Row  # an adapter is alone in its row
     prediction: Prediction
     is_adapter: bool
-    is_transposed: bool  # whether stock's first block gets such tokens. Ours are contiguous
 
 
 def target_for(hidden: Hidden) -> Callable[..., Tensor]:
@@ -41,7 +40,7 @@ def arrange_blocks(module: GraphModule) -> None:
     """Gives them contiguous tokens, which are free in a channels-last region, and joins a row."""
     for node in list(module.graph.nodes):
         hidden, source = _blocks_of(node), next(iter(node.args), None)
-        if hidden and hidden.is_transposed:
+        if hidden and hidden.row.is_transposed:
             with module.graph.inserting_before(node):
                 ordered = module.graph.call_method("contiguous", (source,))
             set_value(ordered, known(source)._replace(order=tuple(range(known(source).rank))))
@@ -49,7 +48,8 @@ def arrange_blocks(module: GraphModule) -> None:
         elif hidden and isinstance(source, Node) and (before := _blocks_of(source)):
             has_same_options = (node.args[1:], node.kwargs) == (source.args[1:], source.kwargs)
             if has_same_options and source.next is node and len(source.users) == 1:
-                node.target = target_for(before._replace(paths=before.paths + hidden.paths))
+                row = before.row._replace(paths=before.row.paths + hidden.row.paths)
+                node.target = target_for(before._replace(row=row))
                 node.args = source.args
                 module.graph.erase_node(source)
 
@@ -61,7 +61,7 @@ def _blocks_of(node: Node) -> Hidden | None:
 
 
 def _run_adapter(hidden: Hidden, input: Tensor, args: Any, kwargs: Any) -> Tensor:
-    adapter = _module_at(current().module, hidden.paths[0])
+    adapter = _module_at(current().module, hidden.row.paths[0])
     result = adapter(input, *args, **kwargs) if quirks.only_computes(adapter) else None
     return _as_predicted(hidden, adapter, input, result)
 
@@ -69,7 +69,7 @@ def _run_adapter(hidden: Hidden, input: Tensor, args: Any, kwargs: Any) -> Tenso
 def _run_with_options(hidden: Hidden, tokens: Tensor, args: Any, kwargs: Any) -> Tensor:
     """A block of ComfyUI's, which runs its own Python wherever a graph would not do."""
     call = current()
-    block, (options, written) = _module_at(call.module, hidden.paths[0]), kwargs[quirks.OPTIONS]
+    block, (options, written) = _module_at(call.module, hidden.row.paths[0]), kwargs[quirks.OPTIONS]
     if not (quirks.has_patches(options) or type(block) in call.site.stock_blocks):
         given = kwargs | {quirks.OPTIONS: quirks.at_any_position(options, written)}
         try:
@@ -87,8 +87,8 @@ def _run_blocks(
 ) -> Tensor:
     call = current()
     steps = _checked_steps(call, hidden, tokens, args, kwargs, key_of_options)
-    call.has_reordered_tokens = hidden.is_transposed
-    for path, step in itertools.zip_longest(hidden.paths, steps):
+    call.has_reordered_tokens = hidden.row.is_transposed
+    for path, step in itertools.zip_longest(hidden.row.paths, steps):
         block = _module_at(call.module, path)
         if step is None:
             result = call.site.run_block(call, path, (block, tokens, *args), kwargs)
@@ -116,12 +116,11 @@ def _checked_steps(
 
     if tokens.requires_grad:  # which no block's result does
         return []
-    row = Row(hidden.paths, hidden.is_transposed)
     others = [*args, *(value for name, value in kwargs.items() if name != quirks.OPTIONS)]
     if key := key_for(tokens, others):
-        return call.lookahead.steps_for(row, (key, *kwargs, key_of_options), check)
+        return call.lookahead.steps_for(hidden.row, (key, *kwargs, key_of_options), check)
     is_given_twice = any(tensor is tokens for tensor in compat.tensors_in(others))
-    return [] if is_given_twice else check(row)
+    return [] if is_given_twice else check(hidden.row)
 
 
 def _module_at(module: nn.Module, path: Path) -> nn.Module:

@@ -13,6 +13,8 @@ from ...quirks import norm_modules
 from ...report import Report, Trace
 from .pieces import Pieces
 
+NO_NORM = "its graphs have no norm"
+
 _SECTIONS = "fused", "norm_only", "skipped"
 _MOST_SIZES = 256  # remembered for each graph
 _MOST_REPORTS = 8  # of the pipelines that share a module, the latest
@@ -54,6 +56,11 @@ class Ledger:
             names.add(where)
             more = f" and {len(names) - 1} more" * (len(names) > 1)
             self._write_note((scope, reason), f"Stock code runs in {scope}{first}{more}: {reason}.")
+
+    def withdraw_stock(self, reason: str) -> None:
+        for subject in [subject for subject in self._stock if subject[1] == reason]:
+            del self._stock[subject]
+            self._write_note(subject, None)
 
     def reasons_for_stock(self) -> list[str]:
         return [reason for _, reason in self._stock]

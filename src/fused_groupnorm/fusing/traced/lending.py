@@ -8,7 +8,7 @@ from torch import nn
 from .attach import entries_for
 from .binding import Binding, Method
 from .entry import Choice, Entry
-from .ledger import Ledger
+from .ledger import NO_NORM, Ledger
 from .pieces import Pieces
 
 
@@ -85,7 +85,7 @@ class Lent:
         """What has kept norms out of graphs so far, if anything has."""
         ledger = self._ledger
         reasons = *ledger.reasons_for_stock(), *ledger.report.skipped.values()
-        return next(iter(reasons), "its graphs have no norm" if ledger.report.traces else "")
+        return next(iter(reasons), NO_NORM if ledger.report.traces else "")
 
     @property
     def norms(self) -> int:

@@ -23,8 +23,8 @@ _CONSTANTS = type(None), bool, int, str
 class Row(NamedTuple):
     """Blocks of which each gets the result of the one before."""
 
-    paths: tuple[Path, ...]
-    is_transposed: bool
+    paths: tuple[Path, ...]  # below the call's own module
+    is_transposed: bool  # whether stock's first block gets such tokens. Ours are contiguous
 
 
 # Those that have got the same arguments, by the first of them and how many such sets came before.

@@ -16,7 +16,7 @@ from ...jit.errors import is_strict
 from . import rollback, running, tracing
 from .binding import Function
 from .hiding import CannotHideError, Path, Survey
-from .ledger import Reporter
+from .ledger import NO_NORM, Reporter
 from .lookahead import Lookahead, Rows, Step
 from .patience import Patience
 from .running import Call, StaleError, WeightsChangedError
@@ -55,7 +55,7 @@ class Site:
         if self._failures.get(shapes, 0) >= _MOST_FAILURES:
             return function(*args, **kwargs)
         if self._is_idle and self.reporter.ledger.memory_limit is None:
-            self.reporter.note_stock("its graphs have no norm")  # their guards would only cost time
+            self.reporter.note_stock(NO_NORM)  # their guards would only cost time
             return function(*args, **kwargs)
         self._calls += 1
         outer, attempts = running.current(None), list[Call]()

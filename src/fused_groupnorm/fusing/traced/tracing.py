@@ -30,6 +30,7 @@ from .calls_in_memory import Caller
 from .fidelity import why_unfaithful
 from .hidden_calls import Hidden
 from .hiding import CannotHideError, Survey
+from .lookahead import Row
 from .patches import Used
 from .patience import Miss
 from .quick_examples import Repeats, quick_example
@@ -305,7 +306,7 @@ def _on_module(trace: _Trace, module: nn.Module, source: str, input: Tensor) -> 
         return None
     trace.hidden.add(module)
     is_transposed = not (is_adapter or takes_options) and hiding.is_transposed(input)
-    return hidden_calls.target_for(Hidden((path,), prediction, is_adapter, is_transposed))
+    return hidden_calls.target_for(Hidden(Row((path,), is_transposed), prediction, is_adapter))
 
 
 def _backend(module: GraphModule, inputs: Sequence[object]) -> Compiled:
