@@ -6,6 +6,8 @@ A class has its default configuration where that is a published checkpoint's.
 import functools
 from typing import Any
 
+from torch import nn
+
 from workloads import WORKLOADS, Workload, maker, mixed_training
 
 LEFT_OUT = {
@@ -56,6 +58,20 @@ def _damped(workload: Workload, last_layer: str) -> Workload:
         for name, parameter in model.named_parameters():
             if last_layer in name:
                 parameter.detach().mul_(0.1)
+        return model
+
+    return workload._replace(make=make)
+
+
+def _without_zeros(workload: Workload) -> Workload:
+    """Gives random weights to the layers that start at zero, which would hide any difference."""
+
+    @functools.wraps(workload.make)
+    def make() -> Any:
+        model = workload.make()
+        for module in model.modules():
+            if isinstance(module, nn.Conv3d) and not (module.weight.is_meta or module.weight.any()):
+                module.reset_parameters()
         return model
 
     return workload._replace(make=make)
@@ -242,7 +258,9 @@ _MONAI = {
         _monai("SwinUNETR", 1, 14, feature_size=48), ((1, *_PATCH[1:]),)
     ),
     "monai-vae": _inference(_LATENT_VAE, (1, 8, 36, 44, 28), method="decode"),
-    "monai-diffusion-train": mixed_training(_LATENT_UNET, ((1, 8, 36, 44, 28), [500])),
+    "monai-diffusion-train": _without_zeros(
+        mixed_training(_LATENT_UNET, ((1, 8, 36, 44, 28), [500]))
+    ),
 }
 
 SURVEY = (
