@@ -65,11 +65,17 @@ def test_frames_alone(device, launches, layout, mode, frames):
 
 @pytest.mark.parametrize(
     ("pad", "mode"),
-    [((1, -2), "constant"), ((0, 0, 0, 0, 1, 2), "constant"), ((40, 40, 9, 9), "replicate")],
-    ids=["cropping", "channels", "wide"],
+    [
+        ((1, -2), "constant"),
+        ((0, 0, 0, 0, 1, 2), "constant"),
+        ((40, 40, 9, 9), "replicate"),
+        ((1, -2, -1, 2), "reflect"),
+        ((17, 17, 16, 16), "reflect"),
+    ],
+    ids=["cropping", "channels", "wide", "cropped reflection", "overlapping reflections"],
 )
 def test_what_the_kernels_leave_to_pytorch(device, layout, pad, mode):
-    tensors = operands(device, layout, shape=(2, 8, 9, 12))
+    tensors = operands(device, layout, shape=(2, 8, 17, 18))
     check_neighbours(2, "silu", pad=pad, pad_mode=mode, **tensors)
     assert "PyTorch's ops apply pad" in str(
         explain(num_groups=2, pad=pad, pad_mode=mode, **tensors)

@@ -101,7 +101,8 @@ def _in_steps(
         adds_up = trains and form.pad_mode in ("replicate", "reflect")
         dtype = torch.promote_types(out_dtype, torch.float32) if adds_up else out_dtype
         output, total = run_form(run, operands, *options[:-1], dtype, form.without_padding())
-        padded = reference.padded(output, list(form.pad), form.pad_mode).to(out_dtype)
+        pad = _reflected_by_dimension if trains and form.pad_mode == "reflect" else reference.padded
+        padded = pad(output, list(form.pad), form.pad_mode).to(out_dtype)
         return reference.in_format(padded, output_format(operands.input)), total
     if operands.residual is not None:
         dtype = sum_dtype(operands.input, operands.residual)
@@ -110,3 +111,11 @@ def _in_steps(
     if form.norm == GROUP:
         return run(operands, *options), None
     return reference.positions.forward(operands, form.norm, eps, activation, out_dtype), None
+
+
+def _reflected_by_dimension(tensor: Tensor, pad: list[int], mode: str) -> Tensor:
+    """PyTorch's deterministic backward on CUDA is wrong for crops, and where corners overlap."""
+    for dim in range(len(pad) // 2):
+        margins = [max(amount, 0) if i // 2 == dim else 0 for i, amount in enumerate(pad)]
+        tensor = reference.padded(tensor, margins, mode)
+    return reference.padded(tensor, [min(amount, 0) for amount in pad], "constant")
