@@ -17,7 +17,7 @@ from torch import nn
 from fused_groupnorm import fuse, unfuse
 from fused_groupnorm.convolution import launch, planner
 from fused_groupnorm.graph.ops import norm_ops
-from fused_groupnorm.graph.strips import cutter, host_memory, sweeps
+from fused_groupnorm.graph.strips import cutter, host_memory, planning, sweeps
 
 from fusing import DEVICE, error, prepared, randn, without_tf32
 from graphs import any_kernel  # noqa: F401
@@ -234,6 +234,48 @@ def test_a_call_that_runs_out_of_memory_finishes_and_the_next_does_not_fail(deco
     assert error(model(input), wanted) < 1e-5
     assert len(little_memory) == 1
     assert "cut into strips" in memory_notes(report)[0]
+
+
+@pytest.fixture
+def fragments(monkeypatch):
+    """Has strips fail if they are planned for over `room` bytes. `limits` lists the attempts."""
+    found, plan, run = mock.Mock(limits=[]), planning.Planner.plan, sweeps.Run.run
+
+    def planning_for(planner, arguments, limit, *rest):
+        found.limits.append(limit)
+        return plan(planner, arguments, limit, *rest)
+
+    def failing(*arguments):
+        if found.limits[-1] > found.room:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return run(*arguments)
+
+    monkeypatch.setattr(planning.Planner, "plan", planning_for)
+    monkeypatch.setattr(sweeps.Run, "run", failing)
+    return found
+
+
+@stand_in
+def test_strips_that_run_out_of_memory_start_again_with_less(decoder, little_memory, fragments):
+    model, input, wanted = decoder
+    fragments.room = 3 * MIB // 8
+    fuse(model, graph=True)
+    for _ in range(2):
+        assert error(model(input), wanted) < 1e-5
+    assert [limit > fragments.room for limit in fragments.limits] == [True, False, False]
+
+
+@stand_in
+def test_strips_that_keep_running_out_of_memory_give_up_for_one_call(
+    decoder, little_memory, fragments
+):
+    model, input, wanted = decoder
+    fragments.room, report = 0, fuse(model, graph=True)
+    with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
+        model(input)
+    assert "they ran out of memory too" in memory_notes(report)[0]
+    fragments.room = MIB
+    assert error(model(input), wanted) < 1e-5
 
 
 @stand_in

@@ -24,6 +24,10 @@ from .planning import MemoryLimitError, Planner, in_mib, remembered, signature
 from .sweeps import Run
 
 _SHARE_OF_FREE_MEMORY = 0.85  # the rest is lost between the allocator's blocks
+# A strip's freed blocks get split, so more may be lost. A graph that cannot start again allows for
+# that at once, where it can.
+_SHARES_TO_TRY = _SHARE_OF_FREE_MEMORY, 0.72, 0.6, 0.4
+_SHARES_FOR_ONE_TRY = 0.6, 0.72, _SHARE_OF_FREE_MEMORY
 _TENSORS_AT_ONCE = 8  # more than a VAE holds, for a first guess
 _SECONDS_BEFORE_PROGRESS = 2
 _BAR: Any = {"desc": "Strips", "bar_format": "{l_bar}{bar}| {elapsed}<{remaining}", "leave": False}
@@ -60,7 +64,8 @@ class Cutter:
         self._device = self._largest.device
         self._frees_inputs = any(is_bookkeeping(node) and node.all_input_nodes for node in nodes)
         self._wholes: dict[object, _Whole] = {}
-        self._too_large: dict[object, bool] = {}  # the sizes that have run out of memory
+        # The sizes that have run out of memory, with the shares to try for each, in order.
+        self._too_large: dict[object, list[float]] = {}
 
     def run(self, forward: Callable[..., Any], arguments: Sequence[Any], caller: Caller) -> Any:
         if self._needs_gradients:
@@ -78,9 +83,8 @@ class Cutter:
         try:
             return forward(*arguments)
         except torch.OutOfMemoryError as error:
-            remembered(self._too_large, self._shapes.free_sizes(arguments), lambda: True)
-            is_spent = any(isinstance(x, Tensor) and not x.numel() for x in arguments)
-            if is_spent or self._planner.why_whole or self._planner.draws_random_numbers(arguments):
+            remembered(self._too_large, self._shapes.free_sizes(arguments), self._first_shares)
+            if not self._can_start_again(arguments):
                 raise
             message = str(error)  # the error itself holds the graph's tensors
         return self._in_free_memory(arguments, caller, functools.partial(_run_out, message))
@@ -114,14 +118,32 @@ class Cutter:
     def _in_free_memory(
         self, arguments: Sequence[Any], caller: Caller, otherwise: Callable[..., Any]
     ) -> Any:
-        torch.cuda.empty_cache()  # its blocks are of the wrong sizes
-        limit = min(int(_SHARE_OF_FREE_MEMORY * self._room(caller)), caller.limit or math.inf)
-        unit = 1 << max(int(limit).bit_length() - 4, 0)  # so that most calls get the same strips
-        try:
-            return self._in_strips(arguments, caller, max(int(limit) // unit * unit, 1), 0)
-        except MemoryLimitError as error:
-            caller.note(f"not cut into strips, because {error}")
+        sizes, reasons = self._shapes.free_sizes(arguments), {}
+        shares = self._too_large.get(sizes) or self._first_shares()
+        for share in list(shares):
+            torch.cuda.empty_cache()  # its blocks are of the wrong sizes
+            limit = int(min(share * self._room(caller), caller.limit or math.inf))
+            unit = 1 << max(limit.bit_length() - 4, 0)  # so that most calls get the same strips
+            try:
+                return self._in_strips(arguments, caller, max(limit // unit * unit, 1), 0)
+            except MemoryLimitError as error:
+                reasons[share] = str(error)
+            except torch.OutOfMemoryError:
+                shares.remove(share)
+                remembered(self._too_large, sizes, lambda: shares).append(share)
+                if not self._can_start_again(arguments):
+                    raise
+                reasons[share] = "they ran out of memory too"
+        caller.note(f"not cut into strips, because {reasons[max(reasons)]}")
         return otherwise(*arguments)
+
+    def _first_shares(self) -> list[float]:
+        return list(_SHARES_FOR_ONE_TRY if self._frees_inputs else _SHARES_TO_TRY)
+
+    def _can_start_again(self, arguments: Sequence[Any]) -> bool:
+        is_spent = any(isinstance(x, Tensor) and not x.numel() for x in arguments)
+        planner = self._planner
+        return not (is_spent or planner.why_whole or planner.draws_random_numbers(arguments))
 
     def _in_strips(self, arguments: Sequence[Any], caller: Caller, limit: int, held: int) -> Any:
         whole = self._whole(arguments)
