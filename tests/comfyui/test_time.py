@@ -1,12 +1,14 @@
 """The nodes where they gain no time, by a fake clock."""
 
+import importlib
+
 import pytest
 import torch
 
 from fused_groupnorm.comfyui import FusedGroupNormModel, FusedGroupNormVAE
 
 import comfy_models
-from comfy_checks import EIGHTFOLD, MARKS, SMALL, assert_same, compared, sample
+from comfy_checks import EIGHTFOLD, MARKS, SMALL, assert_same, compared, sample, traces
 from comfy_checks import comfy as comfy
 from comfy_checks import log as log
 from fake_clock import Clock
@@ -159,3 +161,27 @@ def test_vae_that_has_stepped_aside_asks_for_the_memory_of_stock(comfy, monkeypa
         for _ in range(11):
             fused.decode(latent)
     assert need(fused) == need(stock)
+
+
+def test_control_lora_is_judged_once_though_each_run_builds_it_anew(comfy, monkeypatch, log):
+    stock = comfy_models.sd15(comfy, torch.float32, **SMALL)
+    (fused,) = FusedGroupNormModel().fuse(stock)
+    net = comfy_models.control_net(comfy, torch.float32, **SMALL).control_model
+    weights = {name: weight.detach() for name, weight in net.named_parameters()}
+    layer = "input_blocks.1.0.in_layers.2"
+    weights |= {f"{layer}.up": torch.randn(64, 2, 1, 1), f"{layer}.down": torch.randn(2, 64, 3, 3)}
+    control = importlib.import_module("comfy.controlnet").ControlLora(weights)
+    control.set_cond_hint(torch.rand(1, 3, 64, 64))
+
+    def run(model):
+        return sample(model, steps=8, control=control.copy())
+
+    clock = Clock(monkeypatch, 0.05, 0.07)
+    assert_same(run, stock, fused)
+    assert clock.sides.count("stock") == 2 * 2
+    log()
+    with traces() as causes:
+        assert len(compared(run, stock, fused)[1]) == 8 * (21 + 10)
+    assert not causes
+    assert clock.sides.count("stock") == 2 * 2
+    assert not log()

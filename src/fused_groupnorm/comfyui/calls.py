@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import compat
 from ..fusing.traced.binding import Binding
@@ -30,6 +31,22 @@ class Setup(NamedTuple):
 _log = logging.getLogger("fused_groupnorm")
 _setups = weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Setup]]()
 _said = weakref.WeakKeyDictionary[nn.Module, set[str]]()
+_rebuilt = WeakIdKeyDictionary()  # the latest set-ups and lines, by what a module is built from
+
+
+def carry_over(source: object, module: nn.Module) -> None:
+    """Gives a module that each run builds anew from ``source`` the verdicts on the last one."""
+    if module not in _setups:
+        setups, _said[module] = _rebuilt.get(source, ({}, set()))
+        _setups[module] = {key: _taken_over(setup, module) for key, setup in setups.items()}
+        _rebuilt[source] = _setups[module], _said[module]
+
+
+def _taken_over(setup: Setup, module: nn.Module) -> Setup:
+    lent = Lent(module, setup.lent.most_breaks)
+    lent.step_aside(setup.lent.why_aside)
+    setup.pacer.traces = lent.traces
+    return Setup(lent, setup.pacer)
 
 
 def has_norms(module: nn.Module) -> bool:

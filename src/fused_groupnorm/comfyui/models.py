@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..quirks import OPTIONS, has_patches
-from .calls import Setup, fused, has_foreign_code
+from .calls import Setup, carry_over, fused, has_foreign_code
 from .pacing import Function, Sides
 
 _KEY = "fused_groupnorm"
@@ -71,6 +71,8 @@ def _control_nets(conditions: Any) -> Iterator[nn.Module]:
         if (control := pending.pop()) is not None:
             pending.append(getattr(control, "previous_controlnet", None))
             if isinstance(net := getattr(control, "control_model", None), nn.Module):
+                if weights := getattr(control, "control_weights", None):  # of a control LoRA
+                    carry_over(next(iter(weights.values())), net)
                 yield net
 
 

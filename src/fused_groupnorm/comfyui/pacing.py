@@ -33,7 +33,7 @@ class Pacer:
         """``traces`` counts them so far."""
         self.loss: tuple[float, float] | None = None  # the first, in our seconds and stock's
         self.lost_shapes: set[torch.Size] = set()  # of the first tensor, where stock code runs
-        self._traces = traces
+        self.traces = traces
         self._contests: dict[Hashable, Contest] = {}
         self._unread: list[tuple[Contest, stopwatch.Stopwatch, bool]] = []
         self._has_won = False  # the host's work is much the same at all sizes, so once is enough
@@ -80,10 +80,10 @@ class Pacer:
         args: Any,
         kwargs: Any,
     ) -> Any:
-        traces, watch = self._traces(), stopwatch.Stopwatch(device)
+        traces, watch = self.traces(), stopwatch.Stopwatch(device)
         result = function(*args, **kwargs)
         watch.stop()
-        if self._traces() == traces:
+        if self.traces() == traces:
             self._unread.append((contest, watch, is_stock))
         return result
 

@@ -17,7 +17,7 @@ class Lent:
 
     def __init__(self, root: nn.Module, most_breaks: int) -> None:
         """Where no graph may break, only the root needs an entry."""
-        named = dict(root.named_modules())
+        self.most_breaks, named = most_breaks, dict(root.named_modules())
         self._ledger = Ledger(named, Pieces(most_breaks))
         self._bindings: list[Binding] = [
             binding
