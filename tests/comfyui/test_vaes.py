@@ -11,7 +11,7 @@ from strips import cut_into, pinned  # noqa: F401
 
 from fused_groupnorm import functional
 from fused_groupnorm.comfyui import FusedGroupNormVAE
-from fused_groupnorm.graph.strips import cutter, sweeps
+from fused_groupnorm.graph.strips import cutter, free_memory, sweeps
 
 import comfy_models
 from comfy_checks import EIGHTFOLD, MARKS, assert_same, compared, traces
@@ -87,7 +87,7 @@ def test_strips_come_before_comfyuis_tiles(comfy, monkeypatch):
         return norm(operands, *options)
 
     monkeypatch.setattr(functional, "run", running_out)
-    monkeypatch.setattr(cutter, "free_bytes", lambda _: 2**21)
+    monkeypatch.setattr(free_memory, "free_bytes", lambda _: 2**21)
     monkeypatch.setattr(type(stock), "decode_tiled_", None)
     with mock.patch.object(sweeps.Run, "run", autospec=True, side_effect=sweeps.Run.run) as strips:
         compared(lambda vae: vae.decode(latent), stock, fused)
@@ -97,8 +97,9 @@ def test_strips_come_before_comfyuis_tiles(comfy, monkeypatch):
 def test_cogvideox_can_be_cut(comfy, monkeypatch):
     stock = comfy_models.cogvideox_vae(comfy, (32, 32, 32, 64), 1)
     (fused,), latent = FusedGroupNormVAE().fuse(stock), torch.randn(1, 16, 3, 3, 2)
-    monkeypatch.setattr(cutter.Cutter, "_would_run_out", lambda *_: True)
-    monkeypatch.setattr(cutter, "free_bytes", lambda _: 2**34)
+    for question in "_looks_ahead", "_would_run_out":
+        monkeypatch.setattr(cutter.Cutter, question, lambda *_: True)
+    monkeypatch.setattr(free_memory, "free_bytes", lambda _: 2**34)
     with cut_into(5) as schedules:
         compared(lambda vae: vae.decode(latent), stock, fused)
     assert schedules

@@ -17,7 +17,7 @@ from torch import nn
 from fused_groupnorm import fuse, unfuse
 from fused_groupnorm.convolution import launch, planner
 from fused_groupnorm.graph.ops import norm_ops
-from fused_groupnorm.graph.strips import cutter, host_memory, planning, sweeps
+from fused_groupnorm.graph.strips import cutter, free_memory, host_memory, planning, sweeps
 
 from fusing import DEVICE, error, prepared, randn, without_tf32
 from graphs import any_kernel  # noqa: F401
@@ -51,6 +51,11 @@ def decoder():
     """A model, an input whose tensors take 256 KiB each, and its result."""
     model, input = prepared(Decoder()), randn(1, 8, 128, 16)
     return model, input, model(input)
+
+
+def small_wan():
+    options = {"dim_mult": [1, 2], "num_res_blocks": 1, "temperal_downsample": [True]}
+    return prepared(pytest.importorskip("diffusers").AutoencoderKLWan(base_dim=4, **options))
 
 
 def memory_notes(report):
@@ -222,7 +227,7 @@ def little_memory(monkeypatch):
         return run_form(operands, *options)
 
     monkeypatch.setattr(norm_ops.functional, "run", failing)
-    monkeypatch.setattr(cutter, "free_bytes", lambda _: MIB // 2)
+    monkeypatch.setattr(free_memory, "free_bytes", lambda _: MIB // 2)
     return failures
 
 
@@ -279,9 +284,55 @@ def test_strips_that_keep_running_out_of_memory_give_up_for_one_call(
 
 
 @stand_in
+def test_with_more_room_the_largest_share_is_tried_again(
+    decoder, little_memory, fragments, monkeypatch
+):
+    model, input, _ = decoder
+    fragments.room = 3 * MIB // 8
+    fuse(model, graph=True)
+    model(input)
+    fragments.room = MIB
+    monkeypatch.setattr(free_memory, "free_bytes", lambda _: 5 * MIB // 8)
+    model(input)
+    assert fragments.limits[2:] == [MIB // 2]
+
+
+@stand_in
+def test_a_call_that_seemed_to_fit_does_not_fail_twice(decoder, little_memory, monkeypatch):
+    model, input, wanted = decoder
+    monkeypatch.setattr(free_memory, "free_bytes", lambda _: 3 * MIB // 2)
+    fuse(model, graph=True)
+    for _ in range(2):
+        assert error(model(input), wanted) < 1e-5
+    assert len(little_memory) == 1
+
+
+@stand_in
+def test_a_limit_above_the_free_memory(decoder, little_memory, fragments):
+    model, input, wanted = decoder
+    fragments.room = MIB // 2
+    fuse(model, graph=True, memory_limit=3 * MIB // 4)
+    for _ in range(2):
+        assert error(model(input), wanted) < 1e-5
+    assert [limit > fragments.room for limit in fragments.limits] == [True, False, False]
+
+
+@stand_in
+@pytest.mark.parametrize("limit", [None, MIB // 3])
+def test_a_failure_to_pin_is_not_put_down_to_the_gpu(decoder, little_memory, monkeypatch, limit):
+    model, input, _ = decoder
+    pin = mock.Mock(side_effect=host_memory.PinningError("could not be pinned"))
+    monkeypatch.setattr(host_memory, "_pin", pin)
+    fuse(model, graph=True, memory_limit=limit)
+    with pytest.raises(torch.OutOfMemoryError, match="pinned"):
+        model(input)
+    assert pin.call_count == 1
+
+
+@stand_in
 def test_where_strips_do_not_help_the_error_is_pytorchs(decoder, little_memory, monkeypatch):
     model, input, _ = decoder
-    monkeypatch.setattr(cutter, "free_bytes", lambda _: 1000)
+    monkeypatch.setattr(free_memory, "free_bytes", lambda _: 1000)
     report = fuse(model, graph=True)
     with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
         model(input)
@@ -291,7 +342,7 @@ def test_where_strips_do_not_help_the_error_is_pytorchs(decoder, little_memory, 
 @stand_in
 def test_running_out_of_memory_does_not_hold_the_input(decoder, little_memory, monkeypatch):
     model, input, _ = decoder
-    monkeypatch.setattr(cutter, "free_bytes", lambda _: 1000)
+    monkeypatch.setattr(free_memory, "free_bytes", lambda _: 1000)
     fuse(model, graph=True)
     model(randn(1, 8, 16, 16))
     own = input.clone()
@@ -319,7 +370,7 @@ def test_running_out_of_memory_does_not_hold_the_input(decoder, little_memory, m
     ids=["alpha_dropout", "attention", "poisson", "running statistics"],
 )
 def test_a_graph_with_effects_does_not_run_twice(middle, little_memory, monkeypatch):
-    monkeypatch.setattr(cutter, "free_bytes", lambda _: 2**30)
+    monkeypatch.setattr(free_memory, "free_bytes", lambda _: 2**30)
     model = prepared(Decoder(middle=middle)).train()
     fuse(model, graph=True)
     with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
@@ -340,7 +391,7 @@ def test_a_graph_with_effects_does_not_run_twice(middle, little_memory, monkeypa
     ids=["attention", "and", "interpolate", "reshape", "pad", "its own weight"],
 )
 def test_a_graph_that_only_computes_runs_again(middle, little_memory, monkeypatch):
-    monkeypatch.setattr(cutter, "free_bytes", lambda _: 2**30)
+    monkeypatch.setattr(free_memory, "free_bytes", lambda _: 2**30)
     model, input = prepared(Decoder(middle=middle)), randn(1, 8, 128, 16)
     wanted = model(input)
     fuse(model, graph=True)
@@ -351,7 +402,7 @@ def test_a_graph_that_only_computes_runs_again(middle, little_memory, monkeypatc
 @stand_in
 def test_weights_that_comfyui_would_evict_count_as_free(decoder, little_memory, monkeypatch):
     model, input, wanted = decoder
-    monkeypatch.setattr(cutter, "free_bytes", lambda _: 1000)
+    monkeypatch.setattr(free_memory, "free_bytes", lambda _: 1000)
     monkeypatch.setitem(sys.modules, "comfy.memory_management", mock.Mock(aimdo_enabled=True))
     vbars = mock.Mock(vbars_analyze=lambda index: MIB // 2)
     monkeypatch.setitem(sys.modules, "comfy_aimdo.model_vbar", vbars)
@@ -382,9 +433,8 @@ def test_where_there_is_room_a_block_overwrites_its_residual(hopper, monkeypatch
 
 @stand_in
 @pytest.mark.models
-def test_a_video_keeps_one_set_of_frame_caches(monkeypatch):
-    options = {"dim_mult": [1, 2], "num_res_blocks": 1, "temperal_downsample": [True]}
-    vae = prepared(pytest.importorskip("diffusers").AutoencoderKLWan(base_dim=4, **options))
+def test_a_video_keeps_one_set_of_caches_and_none_if_interrupted(monkeypatch, pinned):  # noqa: F811
+    vae = small_wan()
     fuse(vae, graph=True, memory_limit=2**34)
     alive, most, empty = weakref.WeakSet(), [], host_memory._Block.__init__
 
@@ -399,12 +449,27 @@ def test_a_video_keeps_one_set_of_frame_caches(monkeypatch):
     caches = sum(isinstance(m, nn.Conv3d) and m.kernel_size[0] > 1 for m in vae.decoder.modules())
     assert caches / 2 < max(most) <= caches + 4
 
+    def interrupted(*arguments):  # in the second chunk
+        if len(ran) > 1:
+            assert pinned
+            raise KeyboardInterrupt
+        return run(*arguments)
+
+    run = sweeps.Run.run
+    with (
+        mock.patch.object(sweeps.Run, "run", interrupted),
+        cut_into(100) as ran,
+        pytest.raises(KeyboardInterrupt),
+    ):
+        vae.decode(randn(1, 16, 4, 3, 4))
+    gc.collect()
+    assert not pinned
+
 
 @stand_in
 @pytest.mark.models
 def test_the_limits_that_a_video_is_told_of_rise_until_one_works():
-    options = {"dim_mult": [1, 2], "num_res_blocks": 1, "temperal_downsample": [True]}
-    vae = prepared(pytest.importorskip("diffusers").AutoencoderKLWan(base_dim=4, **options))
+    vae = small_wan()
     limits, latent = [1], randn(1, 16, 6, 6, 6)
     for _ in range(12):
         fuse(vae, graph=True, memory_limit=limits[-1])

@@ -35,7 +35,14 @@ from .comfy_unets import (
     wrapped_methods,
 )
 from .containers import looping_methods, other_entrances, pipeline_models, splits_by_memory
-from .frame_caches import Loan, fixed_dims, has_caches, permissions_for, with_dense_chunk
+from .frame_caches import (
+    Loan,
+    fixed_dims,
+    has_caches,
+    permissions_for,
+    unpin_caches,
+    with_dense_chunk,
+)
 from .monai import only_carries_metadata, with_metadata_of
 from .norms import calls_group_norm, may_normalise, norm_modules
 from .offloading import follows_class, holders, is_offloaded_by_layer, saved_forwards
@@ -80,6 +87,7 @@ __all__ = [
     "splits_by_memory",
     "standing_in",
     "takes_options",
+    "unpin_caches",
     "with_dense_chunk",
     "with_metadata_of",
     "with_scaling_outside",

@@ -24,6 +24,7 @@ from ..graph.analysis.norm_call import NormCall
 from ..graph.analysis.values import value_of
 from ..graph.ops import copies
 from ..graph.program import HAS_HANDLER, Permissions, Program
+from ..graph.strips import host_memory
 
 _ARGUMENT = "feat_cache"
 _PACKAGES = {  # by the name of the argument
@@ -114,9 +115,7 @@ class Loan:
     """
 
     def __init__(self, function: Any, keywords: dict[str, Any]) -> None:
-        caches = keywords.get(_ARGUMENT)
-        may_lend = type(caches) is list and has_caches(function) and not torch.is_grad_enabled()
-        self._caches: Any = caches if may_lend and _is_own_loop(function) else []
+        self._caches = _caches_of_own_loop(function, keywords)
         self.is_spent = False  # whether an entry was emptied, and not replaced
 
     def __enter__(self) -> None:
@@ -134,6 +133,20 @@ class Loan:
                 f"fused_groupnorm freed an entry of {_ARGUMENT} that the model did not replace. "
                 "Call unfuse() on it, and please report this"
             )
+
+
+def unpin_caches(function: Any, keywords: dict[str, Any]) -> None:
+    """After an error, the VAE would keep the caches that strips have left in host memory."""
+    caches = _caches_of_own_loop(function, keywords)
+    for place, cache in enumerate(caches):
+        if host_memory.holds_any([cache]):
+            caches[place] = cache.new_empty(0)  # None would pass for the start of a clip
+
+
+def _caches_of_own_loop(function: Any, keywords: dict[str, Any]) -> list[Any]:
+    caches: Any = keywords.get(_ARGUMENT)
+    is_known = type(caches) is list and has_caches(function) and not torch.is_grad_enabled()
+    return caches if is_known and _is_own_loop(function) else []
 
 
 def _is_own_loop(function: Any) -> bool:

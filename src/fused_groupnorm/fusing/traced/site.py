@@ -61,6 +61,9 @@ class Site:
         outer, attempts = running.current(None), list[Call]()
         try:
             result = self._run(function, args, kwargs, shapes, attempts, None)
+        except BaseException:
+            quirks.unpin_caches(function, kwargs)
+            raise
         finally:
             has_traced = any(call.has_traced for call in attempts)
             if has_traced and outer is not None:

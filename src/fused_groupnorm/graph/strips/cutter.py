@@ -17,17 +17,14 @@ from ..foresight import Foresight
 from ..ops import chained_ops
 from ..targets import is_target
 from ..warm_up import Shapes
-from . import host_memory, whole_run
+from . import free_memory, host_memory, whole_run
 from .budget import usable
 from .examples import bytes_in, examples_of, is_bookkeeping
+from .free_memory import AS_ASKED, LARGEST_SHARE, LEAST_SHARE, Failures
+from .host_memory import PinningError
 from .planning import MemoryLimitError, Planner, in_mib, remembered, signature
 from .sweeps import Run
 
-_SHARE_OF_FREE_MEMORY = 0.85  # the rest is lost between the allocator's blocks
-# A strip's freed blocks get split, so more may be lost. A graph that cannot start again allows for
-# that at once, where it can.
-_SHARES_TO_TRY = _SHARE_OF_FREE_MEMORY, 0.72, 0.6, 0.4
-_SHARES_FOR_ONE_TRY = 0.6, 0.72, _SHARE_OF_FREE_MEMORY
 _TENSORS_AT_ONCE = 8  # more than a VAE holds, for a first guess
 _SECONDS_BEFORE_PROGRESS = 2
 _BAR: Any = {"desc": "Strips", "bar_format": "{l_bar}{bar}| {elapsed}<{remaining}", "leave": False}
@@ -64,8 +61,7 @@ class Cutter:
         self._device = self._largest.device
         self._frees_inputs = any(is_bookkeeping(node) and node.all_input_nodes for node in nodes)
         self._wholes: dict[object, _Whole] = {}
-        # The sizes that have run out of memory, with the shares to try for each, in order.
-        self._too_large: dict[object, list[float]] = {}
+        self._failures: dict[object, Failures] = {}  # by sizes and limit
 
     def run(self, forward: Callable[..., Any], arguments: Sequence[Any], caller: Caller) -> Any:
         if self._needs_gradients:
@@ -73,21 +69,32 @@ class Cutter:
                 caller.note("not cut into strips, because it needs gradients")
             return forward(*arguments)
         goes_on = host_memory.holds_any(arguments)  # with the frame caches of a call that was cut
-        if caller.limit is not None:
+        as_asked, allowed, for_strips = forward, math.inf, None
+        if (limit := caller.limit) is not None:
             inputs = (x for x in arguments if type(x) is Tensor and x.device == self._device)
             held = caller.held_bytes([x for x in inputs if not host_memory.holds_any([x])])
-            if goes_on or self._whole(arguments).peak + held > usable(caller.limit):
-                return self._in_strips(arguments, caller, caller.limit, held)
-        if goes_on or self._would_run_out(arguments, caller):
-            return self._in_free_memory(arguments, caller, forward)
+            allowed = limit - held
+            if goes_on or self._whole(arguments).peak + held > usable(limit):
+                as_asked = functools.partial(self._in_strips, caller, limit, held)
+                for_strips = allowed
+        room = self._room(caller) if self._looks_ahead() else None
+        if (goes_on and limit is None) or (
+            room is not None and self._would_run_out(arguments, caller, room, for_strips)
+        ):
+            return self._in_free_memory(arguments, caller, allowed, as_asked)
         try:
-            return forward(*arguments)
+            return as_asked(*arguments)
+        except (MemoryLimitError, PinningError):
+            raise
         except torch.OutOfMemoryError as error:
-            remembered(self._too_large, self._shapes.free_sizes(arguments), self._first_shares)
+            failures = self._failures_for(arguments, caller)
             if not self._can_start_again(arguments):
+                failures.note(AS_ASKED, room or self._room(caller))
                 raise
             message = str(error)  # the error itself holds the graph's tensors
-        return self._in_free_memory(arguments, caller, functools.partial(_run_out, message))
+        failures.note(AS_ASKED, self._room(caller))
+        run_out = functools.partial(_run_out, message)
+        return self._in_free_memory(arguments, caller, allowed, run_out)
 
     def bytes_when_whole(self, arguments: Sequence[Any]) -> int:
         """Its inputs count, but for weights. Where sizes depend on values, there is no bound."""
@@ -97,55 +104,67 @@ class Cutter:
             return sys.maxsize
         return peak + bytes_in([x for x in arguments if type(x) is Tensor])
 
-    def _would_run_out(self, arguments: Sequence[Any], caller: Caller) -> bool:
-        """Asked after a failure, and of a graph that frees its inputs and so cannot start again."""
-        if not (self._too_large or (self._frees_inputs and self._device.type == "cuda")):
-            return False
+    def _looks_ahead(self) -> bool:
+        """It does after a failure, and if it frees its inputs and so cannot start again."""
+        return bool(self._failures) or (self._frees_inputs and self._device.type == "cuda")
+
+    def _would_run_out(
+        self, arguments: Sequence[Any], caller: Caller, room: int, for_strips: float | None
+    ) -> bool:
+        """``for_strips`` is what the caller's limit leaves, if that has the call cut."""
         sizes = self._shapes.free_sizes(arguments)
-        if sizes not in self._too_large:
+        if (failures := self._failures.get((sizes, caller.limit))) is None:
             largest = math.prod(self._shapes.resizer(sizes)(self._largest.shape))
             tensors = _TENSORS_AT_ONCE + len(self._module.graph.output_node().all_input_nodes)
-            guess = tensors * largest * self._largest.dtype.itemsize
-            if guess < self._room(caller):
+            if tensors * largest * self._largest.dtype.itemsize < room:
                 return False
         if self._planner.why_whole:
             return False
-        return self._whole(arguments).peak > _SHARE_OF_FREE_MEMORY * self._room(caller)
+        need = self._whole(arguments).peak if for_strips is None else for_strips
+        has_failed = failures and failures.rule_out(AS_ASKED, room)
+        return need > room * (LEAST_SHARE if has_failed else LARGEST_SHARE)
 
     def _room(self, caller: Caller) -> int:
-        return free_bytes(self._device) + caller.evictable_bytes(self._device)
+        return free_memory.free_bytes(self._device) + caller.evictable_bytes(self._device)
 
     def _in_free_memory(
-        self, arguments: Sequence[Any], caller: Caller, otherwise: Callable[..., Any]
+        self,
+        arguments: Sequence[Any],
+        caller: Caller,
+        allowed: float,
+        otherwise: Callable[..., Any],
     ) -> Any:
-        sizes, reasons = self._shapes.free_sizes(arguments), {}
-        shares = self._too_large.get(sizes) or self._first_shares()
-        for share in list(shares):
+        failures, room = self._failures_for(arguments, caller), self._room(caller)
+        too_little, reason = 0.0, "they ran out of memory too"
+        for share in free_memory.shares_to_try(self._frees_inputs):
+            if share < too_little or failures.rule_out(share, room):
+                continue
             torch.cuda.empty_cache()  # its blocks are of the wrong sizes
-            limit = int(min(share * self._room(caller), caller.limit or math.inf))
-            unit = 1 << max(limit.bit_length() - 4, 0)  # so that most calls get the same strips
+            limit = free_memory.rounded(share * max(min(room, allowed), 0))
             try:
-                return self._in_strips(arguments, caller, max(limit // unit * unit, 1), 0)
+                return self._in_strips(caller, limit, 0, *arguments)
             except MemoryLimitError as error:
-                reasons[share] = str(error)
+                too_little, reason = share, str(error)
+            except PinningError:
+                raise
             except torch.OutOfMemoryError:
-                shares.remove(share)
-                remembered(self._too_large, sizes, lambda: shares).append(share)
+                failures.note(share, room)
                 if not self._can_start_again(arguments):
                     raise
-                reasons[share] = "they ran out of memory too"
-        caller.note(f"not cut into strips, because {reasons[max(reasons)]}")
+        failures.forget()  # the lack may pass
+        caller.note(f"not cut into strips, because {reason}")
         return otherwise(*arguments)
 
-    def _first_shares(self) -> list[float]:
-        return list(_SHARES_FOR_ONE_TRY if self._frees_inputs else _SHARES_TO_TRY)
+    def _failures_for(self, arguments: Sequence[Any], caller: Caller) -> Failures:
+        key = self._shapes.free_sizes(arguments), caller.limit
+        return remembered(self._failures, key, Failures)
 
     def _can_start_again(self, arguments: Sequence[Any]) -> bool:
         is_spent = any(isinstance(x, Tensor) and not x.numel() for x in arguments)
         planner = self._planner
         return not (is_spent or planner.why_whole or planner.draws_random_numbers(arguments))
 
-    def _in_strips(self, arguments: Sequence[Any], caller: Caller, limit: int, held: int) -> Any:
+    def _in_strips(self, caller: Caller, limit: int, held: int, *arguments: Any) -> Any:
         whole = self._whole(arguments)
         must_be_cut = host_memory.holds_any(arguments) and not self._planner.why_whole
         peak = None if must_be_cut else whole.peak
@@ -182,15 +201,6 @@ class Cutter:
 def computed_values(module: GraphModule) -> list[Value]:
     values = (value_of(node) for node in module.graph.nodes if node.op != "placeholder")
     return [value for value in values if value and is_target(value.device)]
-
-
-def free_bytes(device: torch.device) -> int:
-    """What PyTorch could still allocate."""
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
-    statistics = torch.cuda.memory_stats_as_nested_dict(device)
-    reserved, used = (statistics[f"{k}_bytes"]["all"]["current"] for k in ("reserved", "allocated"))
-    return int(min(free + reserved, allowed) - used)
 
 
 def _run_out(message: str, *_: object) -> None:

@@ -24,6 +24,10 @@ _lock = threading.RLock()
 _pools = weakref.WeakValueDictionary[Any, "Pool"]()
 
 
+class PinningError(torch.OutOfMemoryError):
+    """It is the host that is short of memory."""
+
+
 def available_bytes() -> int | None:
     """What is pinned already counts. None where the system does not say."""
     lines = _MEMORY_INFO.read_text().splitlines() if _MEMORY_INFO.exists() else []
@@ -127,7 +131,7 @@ def _pin(address: int, size: int, device: torch.device) -> None:
     with torch.cuda.device(device):
         status = torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE_AND_MAPPED)
     if int(status):
-        raise torch.OutOfMemoryError(f"{size >> 20} MiB more of host memory could not be pinned")
+        raise PinningError(f"{size >> 20} MiB more of host memory could not be pinned")
 
 
 def _unpin(address: int, device: torch.device, memory: Tensor) -> None:

@@ -152,7 +152,8 @@ def _cause(cut: _Cut, held: int) -> str:
     if held > cut.least:
         return "its results so far take most of that"
     if step.node in cut.schedule.output.all_input_nodes or step.node.op == "output":
-        size = bytes_in([examples[node] for node in cut.schedule.output.all_input_nodes])
+        results = set(cut.schedule.output.all_input_nodes) - cut.on_host
+        size = bytes_in([examples[node] for node in results])
         return f"its result takes {in_mib(size)}"
     if step.is_sweep:
         return f"one row of {_name(step.node)} takes more, with the tensors that must be whole"
