@@ -9,6 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from fused_groupnorm import fuse, unfuse
 from fused_groupnorm.fusing.traced import tracing
 from fused_groupnorm.graph import backend
+from fused_groupnorm.graph.strips import free_memory
 from fused_groupnorm.quirks import frame_caches
 
 from architectures import ARCHITECTURES, VIDEO_VAES, WAN, video_vae
@@ -185,6 +186,7 @@ def test_wan_chunk_can_be_tried_again(monkeypatch):
 
 @pytest.mark.wide
 def test_wan_decodes_again_after_a_failure_in_a_later_chunk(monkeypatch):
+    monkeypatch.setattr(free_memory, "free_bytes", lambda _: 2**34)
     model, stock, _ = pair()
     with_failing_end(model, stock)
     latent = torch.randn(1, 4, 2, 4, 4).to(DEVICE)
