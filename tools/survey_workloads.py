@@ -4,6 +4,7 @@ A class has its default configuration where that is a published checkpoint's.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -49,32 +50,28 @@ def _given(workload: Workload, **keywords: Any) -> Workload:
     return workload._replace(keywords=keywords)
 
 
-def _damped(workload: Workload, last_layer: str) -> Workload:
+def _adjusted(workload: Workload, adjust: Callable[[nn.Module], None]) -> Workload:
+    @functools.wraps(workload.make)
+    def make() -> Any:
+        model = workload.make()
+        adjust(model)
+        return model
+
+    return workload._replace(make=make)
+
+
+def _damp(model: nn.Module, last_layer: str) -> None:
     """Weakens the residual branches. Random ones would amplify stock's own rounding to over 50%."""
-
-    @functools.wraps(workload.make)
-    def make() -> Any:
-        model = workload.make()
-        for name, parameter in model.named_parameters():
-            if last_layer in name:
-                parameter.detach().mul_(0.1)
-        return model
-
-    return workload._replace(make=make)
+    for name, parameter in model.named_parameters():
+        if last_layer in name:
+            parameter.detach().mul_(0.1)
 
 
-def _without_zeros(workload: Workload) -> Workload:
+def _replace_zeros(model: nn.Module) -> None:
     """Gives random weights to the layers that start at zero, which would hide any difference."""
-
-    @functools.wraps(workload.make)
-    def make() -> Any:
-        model = workload.make()
-        for module in model.modules():
-            if isinstance(module, nn.Conv3d) and not (module.weight.is_meta or module.weight.any()):
-                module.reset_parameters()
-        return model
-
-    return workload._replace(make=make)
+    for module in model.modules():
+        if isinstance(module, nn.Conv3d) and not (module.weight.is_meta or module.weight.any()):
+            module.reset_parameters()
 
 
 def _inference(make: Any, *inputs: Any, method: str = "__call__") -> Workload:
@@ -204,9 +201,9 @@ _UNETS = {
         "I2VGenXLUNet",
         *((1, 4, 16, 32, 56), [500], [16], (1, 4, 16, 32, 56), (1, 1, 1024), (1, 77, 1024)),
     ),
-    "kandinsky3": _damped(
+    "kandinsky3": _adjusted(
         _diffusers("Kandinsky3UNet", (2, 4, 128, 128), [500] * 2, (2, 128, 4096), [[1] * 128] * 2),
-        "resnet_blocks.3.projection",
+        functools.partial(_damp, last_layer="resnet_blocks.3.projection"),
     ),
     "modelscope-t2v": _diffusers(
         "UNet3DConditionModel", (2, 4, 16, 32, 32), [500] * 2, (2, 77, 1024)
@@ -258,8 +255,8 @@ _MONAI = {
         _monai("SwinUNETR", 1, 14, feature_size=48), ((1, *_PATCH[1:]),)
     ),
     "monai-vae": _inference(_LATENT_VAE, (1, 8, 36, 44, 28), method="decode"),
-    "monai-diffusion-train": _without_zeros(
-        mixed_training(_LATENT_UNET, ((1, 8, 36, 44, 28), [500]))
+    "monai-diffusion-train": _adjusted(
+        mixed_training(_LATENT_UNET, ((1, 8, 36, 44, 28), [500])), _replace_zeros
     ),
 }
 
