@@ -1,7 +1,7 @@
 """What must hold after a phase. Tests and ``FUSED_GROUPNORM_STRICT=1`` run these."""
 
 from ..norm.spec.form import GROUP
-from .analysis.calls import is_size_query
+from .analysis.calls import is_size_query, name_of
 from .analysis.norm_call import NormCall
 from .analysis.values import known
 from .clean.seen_tensors import unmarked_readers
@@ -57,7 +57,8 @@ def only_tested_ops_see_other_layouts(program: Program) -> None:
     free = program.outputs_in_any_layout
     for node in filter(program.in_other_layout.__contains__, program.graph.nodes):
         for user in node.users:
-            is_known = is_tested(user) or is_size_query(user) or user in program.in_place_again
+            is_in_place_again = user in program.were_in_place and name_of(user).endswith("_")
+            is_known = is_tested(user) or is_size_query(user) or is_in_place_again
             if not (is_known or (user.op == "output" and node in free)):
                 raise CheckError(f"{user} is not tested in the layout of {node}")
 

@@ -45,7 +45,6 @@ class Program:
         self.outputs_in_any_layout: set[Node] = set()
         self.saved_in_stock: set[Node] = set()  # for backward, by the ops that our norms replace
         self.were_in_place: set[Node] = set()  # in stock
-        self.in_place_again: set[Node] = set()  # of those
         self.narrowed: set[Node] = set()  # norms that have taken a cast which rounds
         self.channels_last: set[Node] = set()
         self.mends_weight_gradient: set[Node] = set()  # convolutions, once they are lowered

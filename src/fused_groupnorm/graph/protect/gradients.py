@@ -72,7 +72,6 @@ def activate_in_place_again(program: Program) -> None:
         is_spare = name_of(source) in _DO_NOT_SAVE_THEIR_RESULT and readers(source) == [node]
         if is_spare and known(node).requires_grad:
             node.update_kwarg("inplace", True)
-            program.in_place_again.add(node)
 
 
 def mend_weight_gradients(program: Program) -> None:
