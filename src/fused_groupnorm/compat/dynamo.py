@@ -51,6 +51,7 @@ _SETTINGS = {
     "suppress_errors": False,
     "allow_unspec_int_on_nn_module": True,  # or a counter would need a graph for each value
     "record_runtime_overhead": False,  # marks for a profiler, in each call
+    "fake_tensor_cache_enabled": False,  # with free sizes, it takes more time than it saves
     "run_gc_after_compile": False,  # the caller collects once, after all traces of a call
     "recompile_limit": sys.maxsize,  # the caller has limits of its own
     "accumulated_recompile_limit": sys.maxsize,

@@ -129,8 +129,6 @@ class FreeSizes:
             return False
         holds = sympy.Eq(self._batch, 1) if self._batch_size == 1 else sympy.Ge(self._batch, 2)
         self._shapes.evaluate_expr(holds)
-        if self._batch_size == 1:
-            self._shapes.fake_tensor_cache.clear()  # its results are for several
         return self._batch_size == 1
 
     def has_batch(self, size: Any) -> bool:
