@@ -60,6 +60,7 @@ POOLS = _names(
 SPLITS = _names("split chunk tensor_split")
 SHUFFLES = _names("pixel_shuffle pixel_unshuffle")
 # These keep every element once, and only give it another index or address.
+SIZE_QUERIES = {"size", "numel", "dim", "getattr"}  # the last only for ``shape``
 RESHAPES = _names(
     "view reshape view_as reshape_as flatten unflatten squeeze unsqueeze permute transpose movedim "
     "moveaxis swapaxes rearrange contiguous"
@@ -275,7 +276,7 @@ def is_number(argument: object, number: float) -> bool:
 
 def is_size_query(node: Node) -> bool:
     name = name_of(node)
-    return name in ("size", "numel", "dim") or (name == "getattr" and "shape" in node.args)
+    return name in SIZE_QUERIES and (name != "getattr" or "shape" in node.args)
 
 
 _signature = functools.cache(inspect.signature)

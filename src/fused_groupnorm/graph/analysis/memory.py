@@ -27,6 +27,7 @@ from .calls import (
     REORDER,
     RESHAPES,
     SHUFFLES,
+    SIZE_QUERIES,
     SMALL_OP,
     SNAPSHOT,
     SUM,
@@ -74,16 +75,17 @@ class Memory:
         self._barriers: list[Node] = []  # might write to anything exposed, or switch a mode
         inference_modes = 0
         for node in graph.nodes:
-            self._add(node)
+            name = name_of(node)  # only once, since most rewrites need a new account
+            self._add(node, name)
             inference_modes += compat.inference_mode_change(node.target)
             # Its tensors cannot be saved or changed later, but copies can. Where the mode is
             # switched off, those from before still need the model's own copies.
-            if inference_modes and name_of(node) != SNAPSHOT:
+            if inference_modes and name != SNAPSHOT:
                 self._exposed.add(node)
 
     def roots(self, node: Node) -> frozenset[Node]:
         if node not in self._roots:
-            self._roots[node] = self._find_roots(node)
+            self._roots[node] = self._find_roots(node, name_of(node))
         return self._roots[node]
 
     def has_barrier(self, start: Node, end: Node) -> bool:
@@ -143,15 +145,15 @@ class Memory:
             return None
         return max((user for sharer in sharers for user in sharer.users), default=None)
 
-    def _add(self, node: Node) -> None:
+    def _add(self, node: Node, name: str) -> None:
+        self._roots[node] = self._find_roots(node, name)
         for root in self.roots(node):
             self._sharers[root].append(node)
-        name = name_of(node)
         if node.op == "output":
             self._returned |= self._roots_of(node.all_input_nodes)
         elif node.op in ("placeholder", "get_attr"):
             self._exposed.add(node)
-        elif is_opaque(node):
+        elif _is_opaque(node, name):
             self._barriers.append(node)
             self._exposed |= self.roots(node)
         elif name.endswith("_"):
@@ -160,7 +162,7 @@ class Memory:
                 value.is_float or value.rank
             )
             self._add_write(node, self.roots(node), may_alias=not is_counter)
-        elif state := state_updated_by(node):
+        elif name in _UPDATES_STATE and (state := state_updated_by(node)):
             self._add_write(node, self._roots_of(state), may_alias=False)
 
     def _add_write(self, node: Node, roots: frozenset[Node], may_alias: bool) -> None:
@@ -169,13 +171,13 @@ class Memory:
         if may_alias and roots & self._exposed:
             self._outside_writes.append(node)
 
-    def _find_roots(self, node: Node) -> frozenset[Node]:
-        name, first = name_of(node), input_of(node)
-        if _is_number(node):
+    def _find_roots(self, node: Node, name: str) -> frozenset[Node]:
+        first = input_of(node)
+        if _is_number(node, name):
             return frozenset()
-        if is_opaque(node):
+        if _is_opaque(node, name):
             return self._roots_of(node.all_input_nodes) | {node}
-        if name in _ALLOCATES or not node.all_input_nodes or _converts(node):
+        if name in _ALLOCATES or not node.all_input_nodes or _converts(node, name):
             return frozenset({node})
         if isinstance(first, Node) and name.endswith("_"):
             return self.roots(first)
@@ -189,9 +191,12 @@ class Memory:
 
 def is_opaque(node: Node) -> bool:
     """Whether the node may do more than compute its result, or change its first argument."""
-    if not node.op.startswith("call_") or _is_number(node):
+    return _is_opaque(node, name_of(node))
+
+
+def _is_opaque(node: Node, name: str) -> bool:
+    if not node.op.startswith("call_") or _is_number(node, name):
         return False
-    name = name_of(node)
     if not name or name.startswith("_"):
         return True
     if name == "getattr":
@@ -225,14 +230,14 @@ def _only_reads_state(node: Node) -> bool:
     return given.get("training") is False or given.get("max_norm", 0) is None
 
 
-def _is_number(node: Node) -> bool:
+def _is_number(node: Node, name: str) -> bool:
     """Whether the node's result is a Python number, such as a size."""
     example = node.meta.get("example_value")
-    if is_size_query(node):
+    if name in SIZE_QUERIES and is_size_query(node):
         return True
     if not isinstance(example, NUMBERS):
         return False
-    return bool(name_of(node)) or all(map(_has_number, node.all_input_nodes))
+    return bool(name) or all(map(_has_number, node.all_input_nodes))
 
 
 def _is_parameter(node: Node) -> bool:
@@ -243,9 +248,11 @@ def _has_number(node: Node) -> bool:
     return isinstance(node.meta.get("example_value"), NUMBERS)
 
 
-def _converts(node: Node) -> bool:
+def _converts(node: Node, name: str) -> bool:
+    if name not in CASTS:
+        return False
     result, source = value_of(node), value_of(input_of(node))
-    return name_of(node) in CASTS and bool(result and source and result.dtype != source.dtype)
+    return bool(result and source and result.dtype != source.dtype)
 
 
 def _any_between(ordered: list[Node], start: Node, end: Node) -> bool:
