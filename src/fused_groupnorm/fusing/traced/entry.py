@@ -57,7 +57,8 @@ class Entry(Router):
             return compat.call_with_hooks(module, args, kwargs)
 
     def run(self, module: nn.Module, function: Function, args: Any, kwargs: Any) -> Any:
-        is_aside = bool(self.reporter.ledger.pieces.why_aside)
+        site = self._sites.get(getattr(function, "__code__", None))
+        is_aside = bool(self.reporter.ledger.pieces.why_aside or (site and site.stays_out()))
         if as_in_first_run(module, is_aside or _is_all_stock.get() or is_watched()):
             return function(module, *args, **kwargs)
         tensors: list[Any] = [

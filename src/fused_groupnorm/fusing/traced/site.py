@@ -50,12 +50,16 @@ class Site:
         self._is_idle = False  # for good, so that a checkpoint's second run is like its first
         self._failures = collections.Counter[object]()  # by the shapes of the inputs
 
+    def stays_out(self) -> bool:
+        """Whether its graphs have no norm, so that their guards would only cost time."""
+        stays_out = self._is_idle and self.reporter.ledger.memory_limit is None
+        if stays_out:
+            self.reporter.note_stock(NO_NORM)
+        return stays_out
+
     def run(self, function: Function, args: Any, kwargs: dict[str, Any], shapes: object) -> Any:
         """The function's result, or a ``Rerun``. The first of ``args`` is the module."""
-        if self._failures.get(shapes, 0) >= _MOST_FAILURES:
-            return function(*args, **kwargs)
-        if self._is_idle and self.reporter.ledger.memory_limit is None:
-            self.reporter.note_stock(NO_NORM)  # their guards would only cost time
+        if self._failures.get(shapes, 0) >= _MOST_FAILURES or self.stays_out():
             return function(*args, **kwargs)
         self._calls += 1
         outer, attempts = running.current(None), list[Call]()
