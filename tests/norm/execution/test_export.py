@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from fused_groupnorm import GroupNormSiLU
+from fused_groupnorm import GroupNormSiLU, add_group_norm, channel_rms_norm, group_norm
 
-from checks import HAS_TORCHSCRIPT, make
+from checks import HAS_TORCHSCRIPT, make, poisoned_memory
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -53,6 +53,34 @@ def test_artefacts_run_without_this_package(model, device, tmp_path):
     for layout in ("contiguous", "channels_last"):  # in one process, which is slow to start
         paths += saved_artefacts(model, device, layout, tmp_path / layout)
     subprocess.run([sys.executable, "-c", RUN_ELSEWHERE, *paths], check=True)
+
+
+class EveryForm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(8))
+
+    def forward(self, x):
+        h, total = add_group_norm(x, x.flip(1), 2, self.weight, activation="silu")
+        h = channel_rms_norm(h + total, self.weight, clamp=True, pad=[1, 0], pad_mode="replicate")
+        h = group_norm(h, 4, self.weight, pad=[4, 4, 4, 4], pad_mode="reflect")
+        return group_norm(h, 2, self.weight, pad=[1, -2, -1, 2], pad_mode="reflect")
+
+
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this PyTorch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:Converting a tensor to a Python boolean")
+@pytest.mark.parametrize("tool", ["script", "trace"])
+def test_torchscript_trains_every_form(device, layout, tool):
+    model = EveryForm().to(device)
+    example, other = (make(s, device, layout=layout)[0] for s in [(3, 8, 5, 4), (2, 8, 6, 5)])
+    compiled = torch.jit.script(model) if tool == "script" else torch.jit.trace(model, example)
+    expected, leaves = model(other.requires_grad_()), (other, model.weight)
+    gradient = torch.randn_like(expected)
+    with poisoned_memory():  # in which PyTorch's backward of these reflections is wrong on a GPU
+        output = compiled(other)
+        ours = output, *torch.autograd.grad(output, leaves, gradient)
+    theirs = expected, *torch.autograd.grad(expected, leaves, gradient)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.parametrize("dynamo", [True, False])

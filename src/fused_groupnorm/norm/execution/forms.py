@@ -51,7 +51,7 @@ def run_form(
     if context.is_jit_tracing():  # sizes are tensors here, so the checks are left to PyTorch
         dtype = input.dtype if residual is None else sum_dtype(input, residual)
         out_dtype = out_dtype or default_out_dtype(dtype, autocast)
-        return _in_steps(run, operands, num_groups, eps, activation, out_dtype, form)
+        return _as_scripted(operands, num_groups, eps, activation, out_dtype, form)
     out_dtype = checked_out_dtype(operands, num_groups, out_dtype, autocast, form=form)
     options = num_groups, eps, activation, out_dtype, form
     is_sharded = any(hasattr(operand, "device_mesh") for operand in given(operands).values())
@@ -101,8 +101,7 @@ def _in_steps(
         adds_up = trains and form.pad_mode in ("replicate", "reflect")
         dtype = torch.promote_types(out_dtype, torch.float32) if adds_up else out_dtype
         output, total = run_form(run, operands, *options[:-1], dtype, form.without_padding())
-        pad = _reflected_by_dimension if trains and form.pad_mode == "reflect" else reference.padded
-        padded = pad(output, list(form.pad), form.pad_mode).to(out_dtype)
+        padded = reference.padded(output, list(form.pad), form.pad_mode).to(out_dtype)
         return reference.in_format(padded, output_format(operands.input)), total
     if operands.residual is not None:
         dtype = sum_dtype(operands.input, operands.residual)
@@ -113,9 +112,23 @@ def _in_steps(
     return reference.positions.forward(operands, form.norm, eps, activation, out_dtype), None
 
 
-def _reflected_by_dimension(tensor: Tensor, pad: list[int], mode: str) -> Tensor:
-    """PyTorch's deterministic backward on CUDA is wrong for crops, and where corners overlap."""
-    for dim in range(len(pad) // 2):
-        margins = [max(amount, 0) if i // 2 == dim else 0 for i, amount in enumerate(pad)]
-        tensor = reference.padded(tensor, margins, mode)
-    return reference.padded(tensor, [min(amount, 0) for amount in pad], "constant")
+def _as_scripted(
+    operands: Operands,
+    num_groups: int,
+    eps: float,
+    activation: Activation,
+    out_dtype: torch.dtype,
+    form: Form,
+) -> Results:
+    """For ``torch.jit.trace``, whose one record must serve any layout, with gradients or not."""
+    total = None
+    if operands.residual is not None:
+        total = reference.rounded_sum(operands.input, operands.residual, operands.add)
+        operands = operands._replace(input=total, residual=None, add=None)
+    if form.norm == GROUP:
+        output = reference.in_standard_ops(operands, num_groups, eps, activation, out_dtype)
+    else:
+        output = reference.positions.in_standard_ops(
+            operands, form.norm, eps, activation, out_dtype
+        )
+    return reference.padded(output, list(form.pad), form.pad_mode) if form.pad else output, total

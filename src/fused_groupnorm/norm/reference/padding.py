@@ -1,16 +1,31 @@
 """Padding and its backward pass, in PyTorch's ops."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from ..spec.dtypes import real_dtype
 from ..spec.form import Form
 
+_is_traced: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+
 
 def padded(tensor: Tensor, pad: list[int], mode: str) -> Tensor:
     """``F.pad``, for any dimensions that ``check_padding`` admits. TorchScript compiles this."""
     if mode == "constant" or mode == "unset":
         return torch.ops.aten.constant_pad_nd(tensor, pad)  # type: ignore[no-any-return]
+    if mode != "reflect" or not (tensor.requires_grad or _is_traced()):  # a trace may train later
+        return _with_edges(tensor, pad, mode)
+    # PyTorch's deterministic backward on CUDA is wrong for crops, and where corners overlap.
+    for dim in range(len(pad) // 2):
+        margins = [max(amount, 0) if i // 2 == dim else 0 for i, amount in enumerate(pad)]
+        tensor = _with_edges(tensor, margins, mode)
+    crops = [min(amount, 0) for amount in pad]
+    return torch.ops.aten.constant_pad_nd(tensor, crops)  # type: ignore[no-any-return]
+
+
+def _with_edges(tensor: Tensor, pad: list[int], mode: str) -> Tensor:
     # PyTorch wants exactly one or two dimensions before the padded ones.
     kept = tensor.dim() - len(pad) // 2
     result: Tensor = torch.ops.aten.pad(tensor.flatten(0, kept - 1).unsqueeze(0), pad, mode)

@@ -7,7 +7,7 @@ from ..spec.activations import DEFAULT_NEGATIVE_SLOPE, Activation, activate
 from ..spec.dtypes import real_dtype
 from ..spec.form import CLAMPED_RMS
 from ..spec.layout import output_format
-from ..spec.operands import BEFORE_NORM, Gradients, Needs, Operands, Summed
+from ..spec.operands import BEFORE_NORM, Gradients, Needs, Operands, Summed, replaced
 from .padding import padded
 from .whole import affine, first_sweep, in_format, modulated, second_sweep, with_gradient_in_format
 
@@ -34,14 +34,19 @@ def standard_ops(
     return output if pad is None else padded(output, pad, pad_mode)
 
 
+def in_standard_ops(
+    operands: Operands, norm: str, eps: float, activation: Activation, out_dtype: torch.dtype
+) -> Tensor:
+    input, weight, bias = operands.input, operands.weight, operands.bias
+    options = eps, *activation, norm == CLAMPED_RMS, operands.add
+    return standard_ops(input, weight, bias, *options, out_dtype=out_dtype, shift=operands.shift)
+
+
 def forward(
     operands: Operands, norm: str, eps: float, activation: Activation, out_dtype: torch.dtype
 ) -> Tensor:
-    input, clamp = with_gradient_in_format(operands.input), norm == CLAMPED_RMS
-    options = eps, *activation, clamp, operands.add
-    output = standard_ops(
-        input, operands.weight, operands.bias, *options, out_dtype=out_dtype, shift=operands.shift
-    )
+    watched = replaced(operands, input=with_gradient_in_format(operands.input))
+    output = in_standard_ops(watched, norm, eps, activation, out_dtype)
     return in_format(output, output_format(operands.input))
 
 
