@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fused_groupnorm import fuse
-from fused_groupnorm.fusing.traced import running, site, versions
+from fused_groupnorm.fusing.traced import entry, running, site, versions
 
 import tiny_diffusers as tiny
 from fusing import DEVICE, error, prepared, randn, sandwich, without_tf32
@@ -599,6 +599,19 @@ def test_model_whose_graph_has_no_norm_runs_as_stock_from_then_on():
         twins.step(activations=0)
         assert run.called
         assert not twins.report.notes
+
+
+def test_model_that_shows_no_norm_inside_a_checkpoint_skips_the_checks_afterwards():
+    twins, input = Twins(OnlyNamesANorm(8, 8, 1)), randn(2, 8, 4, 3)
+    for model in twins.stock, twins.model:
+        with without_tf32():
+            twice = nn.Sequential(model, model)
+            checkpoint(twice, input, use_reentrant=False).square().sum().backward()
+    assert twins.report.traces
+    assert error(twins.model.weight.grad, twins.stock.weight.grad) < 1e-5
+    with mock.patch.object(entry, "_why_stock") as check:
+        twins.model(input)
+    assert not check.called
 
 
 class NormsOnRequest(nn.Module):

@@ -22,7 +22,13 @@ _MOST_TERMS = 4  # of one part
 
 
 def sum_into_joins(program: Program) -> None:
-    """Has the sums before a ``cat`` of channels write their parts of its result."""
+    """Has the sums before a ``cat`` of channels write their parts of its result.
+
+    A skip connection is still copied, which takes under 1% of a UNet's step. Reading two sources
+    would not pay: the shortcut would need a second matrix product, which costs about as much.
+    Writing the skip in place would hold the whole result from the encoder on, and cuDNN would
+    copy the skip anyway where it is downsampled.
+    """
     if not program.permissions.runs_eagerly:
         return
     for node in list(program.graph.nodes):
