@@ -524,6 +524,21 @@ def test_tracing_resumes_once_changes_settle(changes):
     assert sum(trace.module == "" for trace in report.traces) <= 7
 
 
+class Finishing(nn.Sequential):
+    def forward(self, x):
+        return self.finish(super().forward(x))
+
+
+def test_difference_from_another_model_is_not_taken_for_a_change():
+    for finish in lambda x: x + 1, lambda x: x * 2, lambda x: x - 1:
+        model = Finishing(nn.Conv2d(8, 8, 1), nn.GroupNorm(2, 8), nn.SiLU())
+        model.finish = finish
+        twins, input = Twins(model), randn(2, 8, 4, 3)
+        for each in input, input.contiguous(memory_format=torch.channels_last), input[:, :, :1]:
+            assert twins.step(each) == [""]
+        assert not twins.report.notes
+
+
 def test_hook_that_appends_costs_only_its_own_part():
     layers = [nn.Sequential(nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 8, 1)) for _ in range(2)]
     twins, handles = Twins(nn.Sequential(*layers)), []

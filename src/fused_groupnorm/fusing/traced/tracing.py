@@ -36,7 +36,7 @@ from .patience import Miss
 from .quick_examples import Repeats, quick_example
 from .running import Call, Graph, StaleError, Tokens, current
 from .single_sample import Op, SingleSample
-from .versions import FIRST_ARGUMENT, dynamo
+from .versions import FIRST_ARGUMENT, Traced, dynamo
 from .weight_check import WeightCheck
 
 _ONE_SAMPLE = "a single sample has strides of its own"
@@ -96,7 +96,7 @@ def _on_frame(frame: Any, convert: Callable[[], Any]) -> Any:
     if key in call.given_up or context.needs_stock_ops() or patience.is_waiting():
         return _run_as_stock(call, call.given_up.get(key, ""))
     survey = call.site.survey(call) if is_first else None
-    guard = dynamo().failed_guard(frame, call.version.graphs.__contains__)
+    guard = _failed_guard(call, frame)
     miss = Miss.of(guard, _plain_arguments(frame), call.shapes) if guard else None
     if quirks.names_adapter_state(guard):
         global _have_adapters_changed
@@ -118,7 +118,7 @@ def _on_frame(frame: Any, convert: Callable[[], Any]) -> Any:
     for graph in trace.graphs:
         graph.why_broken, graph.holds_patch = reason, trace.has_met_patch
     call.has_broken_graph |= bool(reason)
-    call.version.graphs.append(result.guarded_code.code)
+    call.version.graphs.append(Traced(result.guarded_code.code, trace.graphs))
     if call.is_block and len(trace.graphs) == 1:
         call.version.add_block(result.guarded_code.code, *trace.graphs)
     if is_first or dynamo().is_resumed(code):
@@ -126,6 +126,14 @@ def _on_frame(frame: Any, convert: Callable[[], Any]) -> Any:
     else:
         dynamo().exempt_from_limit(result, frame)
     return result
+
+
+def _failed_guard(call: Call, frame: Any) -> str:
+    """Of a graph that the module has run, if any. That it differs from others is no change."""
+    shared = call.version.graphs
+    own = [code for code, graphs in shared if all(map(call.reporter.has_run, graphs))]
+    guard: str = dynamo().failed_guard(frame, own.__contains__)
+    return guard or dynamo().failed_guard(frame, [code for code, _ in shared].__contains__)
 
 
 def _run_as_stock(call: Call, reason: str = "") -> Any:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .binding import Function
 from .patches import Watch
@@ -26,6 +26,11 @@ def dynamo() -> Any:
     return dynamo
 
 
+class Traced(NamedTuple):
+    bytecode: CodeType  # which Dynamo runs in place of a frame
+    graphs: list[Any]  # that it calls
+
+
 @dataclass(eq=False)
 class Version:
     """A function's graphs, for one state of the classes and functions that they stand for."""
@@ -38,7 +43,7 @@ class Version:
     watch: Watch = field(default_factory=Watch)
     numbers_seen: dict[Any, Any] = field(default_factory=dict)  # Dynamo frees those that change
     private_codes: set[CodeType] = field(default_factory=set)  # that have graphs
-    graphs: list[CodeType] = field(default_factory=list)  # the bytecode that calls each
+    graphs: list[Traced] = field(default_factory=list)
     blocks: dict[int, tuple[Any, Function]] = field(default_factory=dict)  # by that bytecode's id
 
     def __post_init__(self) -> None:
@@ -78,7 +83,7 @@ class Version:
         return dynamo().graph_for(self.code, variables)
 
 
-def _free(codes: set[CodeType], graphs: list[CodeType], blocks: dict[int, Any]) -> None:
+def _free(codes: set[CodeType], graphs: list[Traced], blocks: dict[int, Any]) -> None:
     dynamo().forget(codes)
     graphs.clear()
     blocks.clear()
