@@ -83,13 +83,37 @@ def test_torchscript_trains_every_form(device, layout, tool):
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-3)
 
 
-@pytest.mark.parametrize("dynamo", [True, False])
-def test_onnx(model, device, tmp_path, dynamo):
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this PyTorch has no TorchScript")
+def test_trace_refuses_a_pad_that_it_would_fix(device):
+    input = torch.randn(2, 8, 5, 4, device=device)
+    with pytest.raises(RuntimeError, match="computed from sizes"):
+        torch.jit.trace(lambda x: group_norm(x, 2, pad=[0, x.shape[3] % 2]), input)
+
+
+class Reflecting(EveryForm):
+    def forward(self, x):
+        return channel_rms_norm(x, self.weight, pad=[1, 2, 2, 1], pad_mode="reflect")
+
+
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this PyTorch has no TorchScript")
+def test_traced_pad_keeps_its_dtype_under_autocast(device):
+    def padded(x):
+        return group_norm(x, 2, pad=[1, 1], pad_mode="reflect", out_dtype=torch.bfloat16)
+
+    input = torch.randn(2, 8, 5, 4, device=device)
+    with torch.autocast(input.device.type, torch.bfloat16):
+        assert torch.jit.trace(padded, input)(input).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("way", ["dynamo", "trace", *["script"] * HAS_TORCHSCRIPT])
+def test_onnx(model, device, tmp_path, way):
     import onnxruntime
 
+    model.append(Reflecting().to(device).eval())
+    exported, dynamo = torch.jit.script(model) if way == "script" else model, way == "dynamo"
     example, other = torch.randn(2, 3, 8, 5, 4, device=device)
     path = str(tmp_path / "model.onnx")
-    torch.onnx.export(model, (example,), path, input_names=["x"], dynamo=dynamo, verbose=False)
+    torch.onnx.export(exported, (example,), path, input_names=["x"], dynamo=dynamo, verbose=False)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     (output,) = session.run(None, {"x": other.cpu().numpy()})
     torch.testing.assert_close(torch.from_numpy(output), model(other).cpu())

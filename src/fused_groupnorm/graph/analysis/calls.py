@@ -59,8 +59,8 @@ POOLS = _names(
 )
 SPLITS = _names("split chunk tensor_split")
 SHUFFLES = _names("pixel_shuffle pixel_unshuffle")
+SIZE_QUERIES = _names("size numel dim getattr")  # the last only for ``shape``
 # These keep every element once, and only give it another index or address.
-SIZE_QUERIES = {"size", "numel", "dim", "getattr"}  # the last only for ``shape``
 RESHAPES = _names(
     "view reshape view_as reshape_as flatten unflatten squeeze unsqueeze permute transpose movedim "
     "moveaxis swapaxes rearrange contiguous"

@@ -15,7 +15,7 @@ def padded(tensor: Tensor, pad: list[int], mode: str) -> Tensor:
     """``F.pad``, for any dimensions that ``check_padding`` admits. TorchScript compiles this."""
     if mode == "constant" or mode == "unset":
         return torch.ops.aten.constant_pad_nd(tensor, pad)  # type: ignore[no-any-return]
-    if mode != "reflect" or not (tensor.requires_grad or _is_traced()):  # a trace may train later
+    if mode != "reflect" or not _may_train(tensor):
         return _with_edges(tensor, pad, mode)
     # PyTorch's deterministic backward on CUDA is wrong for crops, and where corners overlap.
     for dim in range(len(pad) // 2):
@@ -25,10 +25,17 @@ def padded(tensor: Tensor, pad: list[int], mode: str) -> Tensor:
     return torch.ops.aten.constant_pad_nd(tensor, crops)  # type: ignore[no-any-return]
 
 
+def _may_train(tensor: Tensor) -> bool:
+    if torch.jit.is_scripting():  # type: ignore[attr-defined]
+        return True
+    return tensor.requires_grad or _is_traced()
+
+
 def _with_edges(tensor: Tensor, pad: list[int], mode: str) -> Tensor:
     # PyTorch wants exactly one or two dimensions before the padded ones.
     kept = tensor.dim() - len(pad) // 2
     result: Tensor = torch.ops.aten.pad(tensor.flatten(0, kept - 1).unsqueeze(0), pad, mode)
+    result = result.to(tensor.dtype)  # the CPU's autocast widens it
     return result.reshape(list(tensor.shape[:kept]) + list(result.shape[2:]))
 
 

@@ -274,10 +274,15 @@ def second_sweep(
 
 
 def affine(values: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    by_channel = [-1] + [1] * (values.dim() - 2)
     if weight is not None:
-        values = values * weight.to(values.dtype).reshape(by_channel)
-    return values if bias is None else values + bias.to(values.dtype).reshape(by_channel)
+        values = values * _by_channel(weight, values)
+    return values if bias is None else values + _by_channel(bias, values)
+
+
+def _by_channel(parameter: Tensor, values: Tensor) -> Tensor:
+    """ONNX's exporter would mistranslate a scripted reshape to ``[-1] + [1] * n``."""
+    last = values.dim() - 1
+    return parameter.to(values.dtype).expand_as(values.transpose(1, last)).transpose(1, last)
 
 
 def in_format(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...context import is_jit_tracing
+
 PAD_MODES = "constant", "replicate", "reflect"
 UNSET = "unset"  # leaves the border unwritten, for the graph pass, which fills it itself
 
@@ -48,6 +50,11 @@ def checked_form(pad: Any, pad_mode: object, norm: str = GROUP) -> Form:
         raise TypeError(f"pad must be a tuple of ints, but got {pad!r}")
     if len(pad) % 2:
         raise RuntimeError(f"Expected pad to have two amounts for each dimension, but got {pad}")
+    if is_jit_tracing() and any(isinstance(amount, torch.Tensor) for amount in pad):
+        raise RuntimeError(
+            "torch.jit.trace would fix a pad that is computed from sizes at its present value. "
+            "Leave pad out, and apply F.pad to the result"
+        )
     amounts = [n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in pad]
     return Form(tuple(amounts), pad_mode, norm)  # type: ignore[arg-type]
 
