@@ -88,4 +88,6 @@ def _inverse(values: Tensor, clamp: bool, eps: float) -> tuple[Tensor, Tensor]:
         return (squares + eps).rsqrt(), torch.zeros_like(squares, dtype=torch.bool)
     tiny = 2.0**-1022 if values.dtype == torch.float64 else 2.0**-126  # if eps squared underflows
     least = max(eps, 0.0) ** 2 / max(values.shape[1], 1) + tiny
-    return squares.clamp(min=least).rsqrt(), squares < least
+    is_clamped = squares < least
+    # Under ``torch.jit.trace``, ``least`` is a tensor on the CPU, which ``clamp`` would refuse.
+    return squares.masked_fill(is_clamped, least).rsqrt(), is_clamped
