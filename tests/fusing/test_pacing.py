@@ -74,6 +74,12 @@ def test_unclear_times_keep_our_graphs(monkeypatch, ours, stock):
     assert model.runs.count("s") == 6
 
 
+@pytest.mark.parametrize("ours", [0.0495, [0.049, 0.052, 0.052]], ids=["tie", "one lucky call"])
+def test_gain_within_the_noise_goes_to_stock(monkeypatch, ours):
+    Clock(monkeypatch, ours, 0.05)
+    assert Model().calls(12) == "o" * 9 + "s" * 3
+
+
 def test_call_that_cannot_be_repeated_is_made_once(monkeypatch):
     Clock(monkeypatch, 0.05, 0.07)
     model = Model(can_repeat=False)

@@ -12,6 +12,7 @@ _CALLS_BEFORE_DOUBT = 2
 _ROUNDS = 6  # the first of stock's may be slow, while cuDNN makes its plans
 _FEWEST_ROUNDS = 2
 _CLEAR_GAIN = 1.1
+_LEAST_GAIN = 1.03  # the node's own work around a call is not timed, and calls vary by this much
 _GPU_LAGS = 1.1  # its time over the host's, above which the GPU sets the pace
 # A longer call has filled the GPU's queue, or copies to the host. A trial would cost too much.
 _MOST_SECONDS = 0.5
@@ -20,7 +21,7 @@ _MOST_SECONDS = 0.5
 class Verdict(enum.Enum):
     OPEN = enum.auto()
     NO_DOUBT = enum.auto()
-    WON = enum.auto()  # which includes a gain that is too small to be sure of
+    WON = enum.auto()
     LOST = enum.auto()
 
 
@@ -60,7 +61,7 @@ class Contest:
             return Verdict.WON
         if len(stock) < _ROUNDS:
             return Verdict.OPEN
-        is_quicker = min(ours) < min(stock) or median(ours) < median(stock)
+        is_quicker = any(_LEAST_GAIN * pick(ours) < pick(stock) for pick in (min, median))
         return Verdict.WON if is_quicker else Verdict.LOST
 
     def _times(self) -> tuple[list[float], list[float]]:
