@@ -34,8 +34,7 @@ def test_unet_and_control_net_step_aside_for_one_size(comfy, monkeypatch, log):
     log()
     for _ in range(2):
         assert assert_same(run, stock, fused).equal(expected)
-    assert clock.sides.count("stock") == 2 * 5
-    assert_same(run, stock, fused)
+    assert clock.sides.count("stock") == 2 * 3
     assert not compared(run, stock, fused)[1]
     assert sorted(log()) == [f"Fused GroupNorm: {x} {LOSS}" for x in ("ControlNet", "UNetModel")]
     assert_same(lambda model: run(model, 2, size=12), stock, fused)
@@ -50,7 +49,7 @@ def test_patch_runs_once_in_each_step_of_a_trial(comfy, monkeypatch):
     stock.set_model_attn1_output_patch(patch)
     clock = Clock(monkeypatch, 0.05, 0.07)
     assert_same(lambda model: sample(model, steps=8), stock, *FusedGroupNormModel().fuse(stock))
-    assert clock.sides.count("stock") == 2
+    assert clock.sides.count("stock") == 3
     assert blocks == blocks[:4] * 16
 
 
@@ -61,7 +60,7 @@ def test_vae_steps_aside(comfy, monkeypatch, log, method):
     input = torch.randn(1, 4, 8, 12) if method == "decode" else torch.rand(1, 64, 96, 3)
     Clock(monkeypatch, 0.06, 0.05)
     runs = [compared(lambda vae: getattr(vae, method)(input), stock, fused) for _ in range(12)]
-    assert all(norms for _, norms in runs[:9])
+    assert all(norms for _, norms in runs[:8])
     assert not any(norms for _, norms in runs[-2:])
     assert log()[1:] == [f"Fused GroupNorm: AutoencoderKL.{method} {LOSS}"]
 
@@ -126,7 +125,7 @@ def test_code_of_other_nodes_does_not_see_a_trial(comfy, monkeypatch, patch):
     patch(comfy, monkeypatch, stock, calls)
     clock = Clock(monkeypatch, 0.05, 0.07)
     assert_same(run, stock, *FusedGroupNormModel().fuse(stock))
-    assert clock.sides.count("stock") == 2
+    assert clock.sides.count("stock") == 3
     assert counts[0] == counts[1]
 
 
@@ -145,7 +144,7 @@ def test_vae_that_remembers_its_last_call_does_not_see_a_trial(comfy, monkeypatc
     module.__class__ = Streaming
     clock = Clock(monkeypatch, 0.05, 0.07)
     compared(run, stock, *FusedGroupNormVAE().fuse(stock))
-    assert clock.sides.count("stock") == 2
+    assert clock.sides.count("stock") == 3
 
 
 def test_vae_that_has_stepped_aside_asks_for_the_memory_of_stock(comfy, monkeypatch):
@@ -178,10 +177,10 @@ def test_control_lora_is_judged_once_though_each_run_builds_it_anew(comfy, monke
 
     clock = Clock(monkeypatch, 0.05, 0.07)
     assert_same(run, stock, fused)
-    assert clock.sides.count("stock") == 2 * 2
+    assert clock.sides.count("stock") == 2 * 3
     log()
     with traces() as causes:
         assert len(compared(run, stock, fused)[1]) == 8 * (21 + 10)
     assert not causes
-    assert clock.sides.count("stock") == 2 * 2
+    assert clock.sides.count("stock") == 2 * 3
     assert not log()

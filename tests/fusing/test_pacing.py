@@ -1,12 +1,14 @@
 """When ComfyUI's nodes step aside on time. tests/comfyui has it with real models."""
 
 import collections
+import random
 
 import pytest
 import torch
 
 from fused_groupnorm.comfyui import stopwatch
 from fused_groupnorm.comfyui.pacing import Pacer, Sides
+from fused_groupnorm.comfyui.stopwatch import Reading
 
 from fake_clock import Clock
 
@@ -47,43 +49,78 @@ def test_stock_never_runs_where_the_gpu_sets_the_pace(monkeypatch, seconds, gpu_
     assert len(clock.sides) == 2
 
 
-def test_clear_gain_costs_two_trials_for_all_sizes_and_changes_no_result(monkeypatch):
+def test_clear_gain_costs_three_trials_for_all_sizes_and_changes_no_result(monkeypatch):
     Clock(monkeypatch, 0.05, 0.07)
     model = Model()
     assert model.calls(20) + model.calls(20, size=8) == "o" * 40
-    assert model.runs.count("s") == 2
+    assert model.runs.count("s") == 3
+
+
+def test_gain_on_the_gpu_alone_holds_for_one_size(monkeypatch):
+    clock, model = Clock(monkeypatch, Reading(0.052, 0.055), Reading(0.05, 0.07)), Model()
+    assert model.calls(20) == "o" * 20
+    clock.set(0.052, 0.05)
+    assert model.calls(20, size=8)[-1] == "s"
+    assert model.calls(20) == "o" * 20
 
 
 def test_loss_is_final_and_for_one_size(monkeypatch):
     clock, model = Clock(monkeypatch, 0.06, [2, *[0.05] * 9]), Model()  # stock's first is slow
-    assert model.calls(12) == "o" * 9 + "s" * 3
+    assert model.calls(12) == "o" * 8 + "s" * 4
     clock.set(0.01, 0.05)
     assert model.calls(12, size=8) == "o" * 12
     assert model.calls(12) == "s" * 12
 
 
+def test_call_that_follows_a_trial_is_not_timed(monkeypatch):
+    clock, model = Clock(monkeypatch, 0.05, 0.05), Model()
+    for _ in range(12):
+        timed, model.runs = len(clock.sides), ""
+        model.calls(1)
+        assert clock.sides[timed:] == ["stock"] or model.runs == "o"
+    assert clock.sides.count("stock") == 5
+
+
 @pytest.mark.parametrize(
     ("ours", "stock"),
-    [([0.05, 0.2, 0.2], 0.052), (0.05, [0.04, 0.06, 0.06])],
-    ids=["ours loads weights", "stock is lucky"],
+    [([0.05, 0.05, 0.7], 0.065), (0.05, [0.04, 0.06, 0.06]), (0.05, 0.053)],
+    ids=["ours stalls", "stock is lucky", "small gain"],
 )
 def test_unclear_times_keep_our_graphs(monkeypatch, ours, stock):
     Clock(monkeypatch, ours, stock)
     model = Model()
-    assert model.calls(30) == "o" * 30
-    assert model.runs.count("s") == 6
+    assert model.calls(40) == "o" * 40
+    assert 3 < model.runs.count("s") <= 12
 
 
-@pytest.mark.parametrize("ours", [0.0495, [0.049, 0.052, 0.052]], ids=["tie", "one lucky call"])
-def test_gain_within_the_noise_goes_to_stock(monkeypatch, ours):
-    Clock(monkeypatch, ours, 0.05)
-    assert Model().calls(12) == "o" * 9 + "s" * 3
+@pytest.mark.parametrize(
+    ("ours", "stock"),
+    [(0.0495, 0.05), ([0.045, 0.052, 0.052], 0.05), (0.05, [2, 0.7, *[0.05] * 10])],
+    ids=["tie", "ours is lucky", "stock stalls"],
+)
+def test_gain_within_the_noise_goes_to_stock(monkeypatch, ours, stock):
+    Clock(monkeypatch, ours, stock)
+    assert Model().calls(30)[-1] == "s"
+
+
+@pytest.mark.parametrize(("gain", "side"), [(0.96, "s"), (1.2, "o")])
+def test_host_whose_speed_changes_seldom_misleads(monkeypatch, gain, side):
+    """As on a shared machine: calls vary by 5%, and slow spells come and go."""
+    generator, clock, verdicts = random.Random(0), Clock(monkeypatch, 0, 0), ""
+    for _ in range(100):
+        seconds, is_slow = [], False
+        for _ in range(26):
+            is_slow ^= generator.random() < 0.1
+            seconds.append((0.06 if is_slow else 0.04) * generator.lognormvariate(0, 0.05))
+        clock.set(seconds[:1] + seconds[1::2], [gain * each for each in seconds[2::2]])
+        verdicts += Model().calls(28)[-1]
+    assert verdicts.count(side) >= 97
 
 
 def test_call_that_cannot_be_repeated_is_made_once(monkeypatch):
     Clock(monkeypatch, 0.05, 0.07)
     model = Model(can_repeat=False)
-    assert model.calls(10) == model.runs == "ooososoooo"
+    assert model.calls(12) == model.runs == "ooosososoooo"
 
 
 def test_calls_that_trace_do_not_count(monkeypatch):
@@ -95,7 +132,7 @@ def test_calls_that_trace_do_not_count(monkeypatch):
     Clock(monkeypatch, 0.05, 0.07)
     model = Tracing()
     model.calls(15)
-    assert model.runs == "o" * 12 + "sosoo"
+    assert model.runs == "o" * 12 + "sooso"
 
 
 def test_nothing_waits_for_the_gpu(monkeypatch):

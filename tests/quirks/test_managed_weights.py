@@ -162,4 +162,4 @@ def test_trial_of_stock_code_draws_nothing_from_a_given_generator(ops, monkeypat
     monkeypatch.setattr(Autoencoder, "decode", decode)
     stock, latent, clock = VAE(ops, blocks=1), randn(2, 8, 6, 4), Clock(monkeypatch, 0.05, 0.07)
     assert error(run(*FusedGroupNormVAE().fuse(stock)), run(stock)) < 1e-5
-    assert clock.sides.count("stock") == 2
+    assert clock.sides.count("stock") == 3

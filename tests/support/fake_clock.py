@@ -7,7 +7,7 @@ from fused_groupnorm.comfyui.pacing import Pacer
 
 
 class Clock:
-    """Each side's seconds are a number, or a list that is repeated."""
+    """Each side's seconds are a number or a ``Reading``, or a list of them that is repeated."""
 
     def __init__(self, monkeypatch, ours, stock, gpu_over_host=1.0):
         self.sides, self.is_gpu_done = [], True  # those that have been timed
@@ -22,7 +22,9 @@ class Clock:
                 pass
 
             def read(self):
-                reading = stopwatch.Reading(self._seconds, self._seconds * gpu_over_host)
+                reading = self._seconds
+                if not isinstance(reading, stopwatch.Reading):
+                    reading = stopwatch.Reading(reading, reading * gpu_over_host)
                 return reading if clock.is_gpu_done else None
 
         def note_side(pacer, contest, device, function, is_stock, *arguments):

@@ -1,19 +1,22 @@
 """Decides from timed calls of one size whether our graphs or the stock code are to run.
 
 Our kernels take less time than stock's, so there is doubt only where the GPU waits for the host.
+A shared host's speed can halve for a while. So the sides take turns, each call of stock's is
+compared with ours just before it, and these rounds go on until one side has a clear lead.
 """
 
 import enum
+import math
 from statistics import median
 
 from .stopwatch import Reading
 
 _CALLS_BEFORE_DOUBT = 2
-_ROUNDS = 6  # the first of stock's may be slow, while cuDNN makes its plans
-_FEWEST_ROUNDS = 2
-_CLEAR_GAIN = 1.1
-_LEAST_GAIN = 1.03  # the node's own work around a call is not timed, and calls vary by this much
-_GPU_LAGS = 1.1  # its time over the host's, above which the GPU sets the pace
+_MOST_TRIALS = 12
+_LEAST_GAIN = 1.05  # the node's own work around a call is not timed
+_MOST_PER_ROUND = 0.15  # in the logarithm of a gain, so that no one stall decides
+_CLEAR_LEAD = 2 * _MOST_PER_ROUND
+_GPU_LAGS = 1.2  # its time over the host's, above which the GPU sets the pace
 # A longer call has filled the GPU's queue, or copies to the host. A trial would cost too much.
 _MOST_SECONDS = 0.5
 
@@ -22,6 +25,7 @@ class Verdict(enum.Enum):
     OPEN = enum.auto()
     NO_DOUBT = enum.auto()
     WON = enum.auto()
+    WON_ON_HOST = enum.auto()  # whose work is much the same at all sizes
     LOST = enum.auto()
 
 
@@ -35,14 +39,12 @@ class Contest:
 
     @property
     def wants_stock(self) -> bool:
-        """The sides take turns, so that a busy spell of the machine slows both."""
-        is_behind = len(self._stock) + _CALLS_BEFORE_DOUBT <= len(self._ours)
-        return self.verdict is Verdict.OPEN and is_behind
+        return len(self._stock) + _CALLS_BEFORE_DOUBT <= len(self._ours)
 
     @property
     def seconds(self) -> tuple[float, float]:
         """Ours and stock's."""
-        ours, stock = map(median, self._times())
+        ours, stock = (median(map(max, side)) for side in zip(*self._rounds(), strict=True))
         return ours, stock
 
     def add(self, reading: Reading, is_stock: bool) -> None:
@@ -53,19 +55,22 @@ class Contest:
     def _judge(self) -> Verdict:
         if len(self._ours) == _CALLS_BEFORE_DOUBT and not any(map(_waits_for_host, self._ours)):
             return Verdict.NO_DOUBT
-        if len(self._stock) < _FEWEST_ROUNDS:
+        rounds = self._rounds()
+        lead = sum(_score(max(ours), max(stock)) for ours, stock in rounds)
+        if abs(lead) < _CLEAR_LEAD and len(self._stock) < _MOST_TRIALS:
             return Verdict.OPEN
-        # Loading weights or a busy machine only ever adds time, so the quickest call counts too.
-        ours, stock = self._times()
-        if min(stock) > _CLEAR_GAIN * median(ours):
-            return Verdict.WON
-        if len(stock) < _ROUNDS:
-            return Verdict.OPEN
-        is_quicker = any(_LEAST_GAIN * pick(ours) < pick(stock) for pick in (min, median))
-        return Verdict.WON if is_quicker else Verdict.LOST
+        if lead <= 0:
+            return Verdict.LOST
+        is_host_quicker = median(_score(ours.host, stock.host) for ours, stock in rounds) > 0
+        return Verdict.WON_ON_HOST if is_host_quicker else Verdict.WON
 
-    def _times(self) -> tuple[list[float], list[float]]:
-        return [max(each) for each in self._ours[-_ROUNDS:]], [max(each) for each in self._stock]
+    def _rounds(self) -> list[tuple[Reading, Reading]]:
+        """All but the first, in which cuDNN makes its plans for stock."""
+        return list(zip(self._ours[_CALLS_BEFORE_DOUBT:], self._stock[1:], strict=False))
+
+
+def _score(ours: float, stock: float) -> float:
+    return max(-_MOST_PER_ROUND, min(math.log(stock / (_LEAST_GAIN * ours)), _MOST_PER_ROUND))
 
 
 def _waits_for_host(reading: Reading) -> bool:

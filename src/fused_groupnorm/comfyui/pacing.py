@@ -35,8 +35,8 @@ class Pacer:
         self.lost_shapes: set[torch.Size] = set()  # of the first tensor, where stock code runs
         self.traces = traces
         self._contests: dict[Hashable, Contest] = {}
-        self._unread: list[tuple[Contest, stopwatch.Stopwatch, bool]] = []
-        self._has_won = False  # the host's work is much the same at all sizes, so once is enough
+        self._unread: tuple[Contest, stopwatch.Stopwatch, bool] | None = None
+        self._has_won = False  # at all sizes that have not lost yet
 
     @property
     def is_judging(self) -> bool:
@@ -56,20 +56,22 @@ class Pacer:
         if contest.verdict is Verdict.LOST:
             self.lost_shapes.add(sizes[0][0])
             return sides.stock(*args, **kwargs)
-        if contest.verdict is not Verdict.OPEN or self._has_won:
+        if contest.verdict is not Verdict.OPEN or self._has_won or self._unread:
             return sides.ours(*args, **kwargs)
-        if contest.wants_stock and not any(is_stock for *_, is_stock in self._unread):
-            takes_our_place = not sides.can_repeat()
-            try:
-                if takes_our_place:
-                    return self._timed(contest, device, sides.stock, True, args, kwargs)
-                with torch.random.fork_rng([device] if device.type == "cuda" else []):
-                    self._timed(contest, device, sides.stock, True, *_copied((args, kwargs)))
-            except RuntimeError:  # a lack of memory has many forms. Our call meets any other fault
-                contest.verdict = Verdict.WON
-                if takes_our_place:  # and may have used its arguments up
-                    raise
-        return self._timed(contest, device, sides.ours, False, args, kwargs)
+        if not contest.wants_stock:
+            return self._timed(contest, device, sides.ours, False, args, kwargs)
+        takes_our_place = not sides.can_repeat()
+        try:
+            if takes_our_place:
+                return self._timed(contest, device, sides.stock, True, args, kwargs)
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                self._timed(contest, device, sides.stock, True, *_copied((args, kwargs)))
+        except RuntimeError:  # a lack of memory has many forms. Our call meets any other fault
+            self._has_won = True
+            if takes_our_place:  # and may have used its arguments up
+                raise
+        # Not timed: just after a trial, a call looks about 5% quicker than it is.
+        return sides.ours(*args, **kwargs)
 
     def _timed(
         self,
@@ -84,14 +86,14 @@ class Pacer:
         result = function(*args, **kwargs)
         watch.stop()
         if self.traces() == traces:
-            self._unread.append((contest, watch, is_stock))
+            self._unread = contest, watch, is_stock
         return result
 
     def _read(self) -> None:
-        while self._unread and (reading := self._unread[0][1].read()):
-            contest, _, is_stock = self._unread.pop(0)
+        if self._unread and (reading := self._unread[1].read()):
+            (contest, _, is_stock), self._unread = self._unread, None
             contest.add(reading, is_stock)
-            self._has_won |= contest.verdict is Verdict.WON
+            self._has_won |= contest.verdict is Verdict.WON_ON_HOST
             if contest.verdict is Verdict.LOST:
                 self.loss = self.loss or contest.seconds
 
