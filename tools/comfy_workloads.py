@@ -14,7 +14,7 @@ from fused_groupnorm.profiling import gpu
 
 import comfy_models
 
-MOST_CALLS_TO_SETTLE = 30
+MOST_CALLS_TO_SETTLE = 60
 
 
 def decoding(make, *shape):

@@ -16,7 +16,7 @@ from graphs import any_kernel, fresh_dynamo  # noqa: F401
 
 pytestmark = MARKS
 
-LOSS = "runs unchanged at sizes that gain nothing: a call took 60 ms fused, and 50 ms without."
+LOSS = "runs unchanged at sizes that gain little: a call took 60 ms fused, and 50 ms without."
 
 
 def test_unet_and_control_net_step_aside_for_one_size(comfy, monkeypatch, log):
@@ -25,7 +25,7 @@ def test_unet_and_control_net_step_aside_for_one_size(comfy, monkeypatch, log):
     control = comfy_models.control_net(comfy, torch.float32, **SMALL)
     control.set_cond_hint(torch.rand(1, 3, 64, 64))
 
-    def run(model, steps=4, size=8):
+    def run(model, steps=7, size=8):
         return sample(model, size, steps=steps, control=control)
 
     assert_same(run, stock, fused)
@@ -48,9 +48,9 @@ def test_patch_runs_once_in_each_step_of_a_trial(comfy, monkeypatch):
     stock, blocks = comfy_models.sd15(comfy, torch.float32, **SMALL), []
     stock.set_model_attn1_output_patch(patch)
     clock = Clock(monkeypatch, 0.05, 0.07)
-    assert_same(lambda model: sample(model, steps=8), stock, *FusedGroupNormModel().fuse(stock))
+    assert_same(lambda model: sample(model, steps=14), stock, *FusedGroupNormModel().fuse(stock))
     assert clock.sides.count("stock") == 3
-    assert blocks == blocks[:4] * 16
+    assert blocks == blocks[:4] * 28
 
 
 @pytest.mark.parametrize("method", ["decode", "encode"])
@@ -59,10 +59,31 @@ def test_vae_steps_aside(comfy, monkeypatch, log, method):
     (fused,) = FusedGroupNormVAE().fuse(stock)
     input = torch.randn(1, 4, 8, 12) if method == "decode" else torch.rand(1, 64, 96, 3)
     Clock(monkeypatch, 0.06, 0.05)
-    runs = [compared(lambda vae: getattr(vae, method)(input), stock, fused) for _ in range(12)]
-    assert all(norms for _, norms in runs[:8])
+    runs = [compared(lambda vae: getattr(vae, method)(input), stock, fused) for _ in range(18)]
+    assert all(norms for _, norms in runs[:14])
     assert not any(norms for _, norms in runs[-2:])
     assert log()[1:] == [f"Fused GroupNorm: AutoencoderKL.{method} {LOSS}"]
+
+
+def test_loss_is_logged_though_the_call_that_found_it_was_cancelled(comfy, monkeypatch, log):
+    def cancel(*_):
+        raise comfy.model_management.InterruptProcessingException
+
+    stock, latent = comfy_models.sd_vae(comfy, **EIGHTFOLD), torch.randn(1, 4, 8, 12)
+    (fused,) = FusedGroupNormVAE().fuse(stock)
+    Clock(monkeypatch, 0.06, 0.05)
+    with torch.inference_mode():
+        for _ in range(14):
+            fused.decode(latent)
+        assert len(log()) == 1
+        with (
+            stock.first_stage_model.decoder.register_forward_hook(cancel),
+            pytest.raises(comfy.model_management.InterruptProcessingException),
+        ):
+            fused.decode(latent)
+        for _ in range(2):
+            fused.decode(latent)
+    assert log() == [f"Fused GroupNorm: AutoencoderKL.decode {LOSS}"]
 
 
 def counting(calls, function):
@@ -117,7 +138,7 @@ def patch_block(comfy, monkeypatch, model, calls):
 def test_code_of_other_nodes_does_not_see_a_trial(comfy, monkeypatch, patch):
     def run(model):
         calls[:] = [torch.zeros(())]
-        result = sample(model, steps=8)
+        result = sample(model, steps=14)
         counts.append(len(calls) + int(calls[0]))
         return result
 
@@ -139,7 +160,7 @@ def test_vae_that_remembers_its_last_call_does_not_see_a_trial(comfy, monkeypatc
         module.last = 0
         return torch.cat([vae.decode(latent) for latent in latents])
 
-    stock, latents = comfy_models.sd_vae(comfy, **EIGHTFOLD), torch.randn(8, 1, 4, 8, 8)
+    stock, latents = comfy_models.sd_vae(comfy, **EIGHTFOLD), torch.randn(14, 1, 4, 8, 8)
     module = stock.first_stage_model
     module.__class__ = Streaming
     clock = Clock(monkeypatch, 0.05, 0.07)
@@ -157,7 +178,7 @@ def test_vae_that_has_stepped_aside_asks_for_the_memory_of_stock(comfy, monkeypa
     with torch.inference_mode():
         fused.decode(latent)
         assert need(fused) < need(stock)
-        for _ in range(11):
+        for _ in range(15):
             fused.decode(latent)
     assert need(fused) == need(stock)
 
@@ -173,14 +194,15 @@ def test_control_lora_is_judged_once_though_each_run_builds_it_anew(comfy, monke
     control.set_cond_hint(torch.rand(1, 3, 64, 64))
 
     def run(model):
-        return sample(model, steps=8, control=control.copy())
+        return sample(model, steps=14, control=control.copy())
 
     clock = Clock(monkeypatch, 0.05, 0.07)
+    assert_same(run, stock, fused)
     assert_same(run, stock, fused)
     assert clock.sides.count("stock") == 2 * 3
     log()
     with traces() as causes:
-        assert len(compared(run, stock, fused)[1]) == 8 * (21 + 10)
+        assert len(compared(run, stock, fused)[1]) == 14 * (21 + 10)
     assert not causes
     assert clock.sides.count("stock") == 2 * 3
     assert not log()

@@ -60,21 +60,21 @@ def test_gain_on_the_gpu_alone_holds_for_one_size(monkeypatch):
     clock, model = Clock(monkeypatch, Reading(0.052, 0.055), Reading(0.05, 0.07)), Model()
     assert model.calls(20) == "o" * 20
     clock.set(0.052, 0.05)
-    assert model.calls(20, size=8)[-1] == "s"
+    assert model.calls(30, size=8)[-1] == "s"
     assert model.calls(20) == "o" * 20
 
 
 def test_loss_is_final_and_for_one_size(monkeypatch):
     clock, model = Clock(monkeypatch, 0.06, [2, *[0.05] * 9]), Model()  # stock's first is slow
-    assert model.calls(12) == "o" * 8 + "s" * 4
+    assert model.calls(18) == "o" * 14 + "s" * 4
     clock.set(0.01, 0.05)
-    assert model.calls(12, size=8) == "o" * 12
+    assert model.calls(18, size=8) == "o" * 18
     assert model.calls(12) == "s" * 12
 
 
 def test_call_that_follows_a_trial_is_not_timed(monkeypatch):
     clock, model = Clock(monkeypatch, 0.05, 0.05), Model()
-    for _ in range(12):
+    for _ in range(22):
         timed, model.runs = len(clock.sides), ""
         model.calls(1)
         assert clock.sides[timed:] == ["stock"] or model.runs == "o"
@@ -89,7 +89,7 @@ def test_call_that_follows_a_trial_is_not_timed(monkeypatch):
 def test_unclear_times_keep_our_graphs(monkeypatch, ours, stock):
     Clock(monkeypatch, ours, stock)
     model = Model()
-    assert model.calls(40) == "o" * 40
+    assert model.calls(60) == "o" * 60
     assert 3 < model.runs.count("s") <= 12
 
 
@@ -100,7 +100,7 @@ def test_unclear_times_keep_our_graphs(monkeypatch, ours, stock):
 )
 def test_gain_within_the_noise_goes_to_stock(monkeypatch, ours, stock):
     Clock(monkeypatch, ours, stock)
-    assert Model().calls(30)[-1] == "s"
+    assert Model().calls(60)[-1] == "s"
 
 
 @pytest.mark.parametrize(("gain", "side"), [(0.96, "s"), (1.2, "o")])
@@ -113,14 +113,39 @@ def test_host_whose_speed_changes_seldom_misleads(monkeypatch, gain, side):
             is_slow ^= generator.random() < 0.1
             seconds.append((0.06 if is_slow else 0.04) * generator.lognormvariate(0, 0.05))
         clock.set(seconds[:1] + seconds[1::2], [gain * each for each in seconds[2::2]])
-        verdicts += Model().calls(28)[-1]
+        verdicts += Model().calls(52)[-1]
     assert verdicts.count(side) >= 97
+
+
+@pytest.mark.parametrize(
+    ("ours", "side"), [(Reading(0.05, 0.055), "o"), (Reading(0.06, 0.06), "s")]
+)
+def test_trials_have_a_limit_though_the_size_keeps_changing(monkeypatch, ours, side):
+    clock, model = Clock(monkeypatch, ours, Reading(0.05, 0.06)), Model()
+    used = [model.calls(20, size) for size in range(1, 21)]
+    assert clock.sides.count("stock") == 24
+    assert used[-1] == "o" * 5 + side * 15
+
+
+def test_sizes_that_never_stay_for_a_round_keep_our_graphs(monkeypatch):
+    clock, model = Clock(monkeypatch, 0.05, 0.07), Model()
+    assert "".join(model.calls(6, size) for size in range(1, 31)) == "o" * 180
+    assert clock.sides.count("stock") == 24
+
+
+def test_both_sides_are_timed_on_the_same_half_of_a_step(monkeypatch):
+    clock, model, timed = Clock(monkeypatch, 0.05, 0.05), Model(), set()
+    for half in ["with prompt", "without"] * 20:
+        before = len(clock.sides)
+        model.calls(1)
+        timed |= {(side, half) for side in clock.sides[before:]}
+    assert timed == {("ours", "without"), ("stock", "without")}
 
 
 def test_call_that_cannot_be_repeated_is_made_once(monkeypatch):
     Clock(monkeypatch, 0.05, 0.07)
     model = Model(can_repeat=False)
-    assert model.calls(12) == model.runs == "ooosososoooo"
+    assert model.calls(20) == model.runs == "ooooosooosooosoooooo"
 
 
 def test_calls_that_trace_do_not_count(monkeypatch):
@@ -131,8 +156,8 @@ def test_calls_that_trace_do_not_count(monkeypatch):
 
     Clock(monkeypatch, 0.05, 0.07)
     model = Tracing()
-    model.calls(15)
-    assert model.runs == "o" * 12 + "sooso"
+    model.calls(16)
+    assert model.runs == "o" * 15 + "so"
 
 
 def test_nothing_waits_for_the_gpu(monkeypatch):
@@ -141,20 +166,23 @@ def test_nothing_waits_for_the_gpu(monkeypatch):
     model.calls(10)
     assert model.runs == "o" * 10
     clock.is_gpu_done = True
-    assert model.calls(10)[-1] == "s"
+    assert model.calls(14)[-1] == "s"
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError])  # as cuDNN's or CUDA's is
-def test_trial_that_runs_out_of_memory_is_the_last(monkeypatch, error):
+def test_trial_that_runs_out_of_memory_is_the_last_of_its_size(monkeypatch, error):
     class Large(Model):
         def stock(self, x, skips):
-            super().stock(x, skips)
-            raise error
+            if len(x) == 4:
+                self.runs += "s"
+                raise error
+            return super().stock(x, skips)
 
     Clock(monkeypatch, 0.06, 0.05)
     model = Large()
     assert model.calls(20) == "o" * 20
     assert model.runs.count("s") == 1
+    assert model.calls(20, size=2)[-1] == "s"
 
 
 def test_trial_in_place_of_our_call_fails_only_once(monkeypatch):
@@ -165,8 +193,8 @@ def test_trial_in_place_of_our_call_fails_only_once(monkeypatch):
     Clock(monkeypatch, 0.06, 0.05)
     model = Large(can_repeat=False)
     with pytest.raises(torch.OutOfMemoryError):
-        model.calls(5)
-    assert model.calls(20) == "o" * 20
+        model.calls(6)
+    assert model.calls(20) + model.calls(20, size=8) == "o" * 40
 
 
 def test_trial_does_not_use_up_the_lists_in_any_kind_of_dictionary(monkeypatch):

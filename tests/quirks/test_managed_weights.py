@@ -157,7 +157,7 @@ def test_trial_of_stock_code_draws_nothing_from_a_given_generator(ops, monkeypat
 
     def run(vae):
         generator = torch.Generator().manual_seed(0)
-        return torch.stack([vae.first_stage_model.decode(latent, generator) for _ in range(8)])
+        return torch.stack([vae.first_stage_model.decode(latent, generator) for _ in range(16)])
 
     monkeypatch.setattr(Autoencoder, "decode", decode)
     stock, latent, clock = VAE(ops, blocks=1), randn(2, 8, 6, 4), Clock(monkeypatch, 0.05, 0.07)

@@ -82,7 +82,7 @@ def fused(
         lent = Lent(module, most_breaks)
         setups[key] = Setup(lent, Pacer(lent.traces))
     lent, pacer = setup = setups[key]
-    is_news, had_lost = not lent.why_aside and not lent.norms, bool(pacer.loss)
+    is_news = not lent.why_aside and not lent.norms
     with lent.for_one_call(choice and functools.partial(choice, setup)):
         yield setup
     if not (lent.norms or lent.why_aside) and (is_used or lent.why_idle):
@@ -92,10 +92,10 @@ def fused(
     elif is_news and lent.norms:
         graphs = f"{lent.graphs} graph{'s' * (lent.graphs > 1)}"
         _say(module, logging.INFO, f"{name} has {lent.norms} norms fused, in {graphs}")
-    elif pacer.loss and not had_lost:
+    if pacer.loss:
         ours, stock = (f"{1e3 * seconds:.0f} ms" for seconds in pacer.loss)
         times = f"a call took {ours} fused, and {stock} without"
-        _say(module, logging.WARNING, f"{name} runs unchanged at sizes that gain nothing: {times}")
+        _say(module, logging.WARNING, f"{name} runs unchanged at sizes that gain little: {times}")
 
 
 def is_judging() -> bool:

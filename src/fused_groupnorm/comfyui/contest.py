@@ -2,7 +2,7 @@
 
 Our kernels take less time than stock's, so there is doubt only where the GPU waits for the host.
 A shared host's speed can halve for a while. So the sides take turns, each call of stock's is
-compared with ours just before it, and these rounds go on until one side has a clear lead.
+compared with the last of ours, and these rounds go on until one side has a clear lead.
 """
 
 import enum
@@ -36,10 +36,21 @@ class Contest:
         self.verdict = Verdict.OPEN
         self._ours: list[Reading] = []
         self._stock: list[Reading] = []
+        self.calls = 0  # since the first, timed or not
+
+    @property
+    def wants_time(self) -> bool:
+        """Every second call, since a step's two halves, with and without the prompt, may differ."""
+        return self.verdict is Verdict.OPEN and self.calls % 2 == 1
 
     @property
     def wants_stock(self) -> bool:
         return len(self._stock) + _CALLS_BEFORE_DOUBT <= len(self._ours)
+
+    @property
+    def lead(self) -> float:
+        """Ours, so far."""
+        return sum(_score(max(ours), max(stock)) for ours, stock in self._rounds())
 
     @property
     def seconds(self) -> tuple[float, float]:
@@ -55,14 +66,12 @@ class Contest:
     def _judge(self) -> Verdict:
         if len(self._ours) == _CALLS_BEFORE_DOUBT and not any(map(_waits_for_host, self._ours)):
             return Verdict.NO_DOUBT
-        rounds = self._rounds()
-        lead = sum(_score(max(ours), max(stock)) for ours, stock in rounds)
-        if abs(lead) < _CLEAR_LEAD and len(self._stock) < _MOST_TRIALS:
+        if abs(self.lead) < _CLEAR_LEAD and len(self._stock) < _MOST_TRIALS:
             return Verdict.OPEN
-        if lead <= 0:
+        if self.lead <= 0:
             return Verdict.LOST
-        is_host_quicker = median(_score(ours.host, stock.host) for ours, stock in rounds) > 0
-        return Verdict.WON_ON_HOST if is_host_quicker else Verdict.WON
+        on_host = median(_score(ours.host, stock.host) for ours, stock in self._rounds())
+        return Verdict.WON_ON_HOST if on_host > 0 else Verdict.WON
 
     def _rounds(self) -> list[tuple[Reading, Reading]]:
         """All but the first, in which cuDNN makes its plans for stock."""

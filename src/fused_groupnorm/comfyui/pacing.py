@@ -16,6 +16,7 @@ from . import stopwatch
 from .contest import Contest, Verdict
 
 _MOST_SIZES = 256
+_MOST_TRIALS = 24  # of all sizes together, or they would cost more than a small gain saves
 
 Function = Callable[..., Any]
 
@@ -36,6 +37,7 @@ class Pacer:
         self.traces = traces
         self._contests: dict[Hashable, Contest] = {}
         self._unread: tuple[Contest, stopwatch.Stopwatch, bool] | None = None
+        self._trials_left = _MOST_TRIALS
         self._has_won = False  # at all sizes that have not lost yet
 
     @property
@@ -53,25 +55,38 @@ class Pacer:
             if len(self._contests) < _MOST_SIZES:
                 self._contests[sizes] = Contest()
             return sides.ours(*args, **kwargs)
+        contest.calls += 1
+        if contest.wants_time and contest.wants_stock and not self._trials_left:
+            self._judge_by_others(contest)
         if contest.verdict is Verdict.LOST:
             self.lost_shapes.add(sizes[0][0])
             return sides.stock(*args, **kwargs)
-        if contest.verdict is not Verdict.OPEN or self._has_won or self._unread:
+        if not contest.wants_time or self._has_won or self._unread:
             return sides.ours(*args, **kwargs)
         if not contest.wants_stock:
             return self._timed(contest, device, sides.ours, False, args, kwargs)
         takes_our_place = not sides.can_repeat()
+        self._trials_left -= 1
         try:
             if takes_our_place:
                 return self._timed(contest, device, sides.stock, True, args, kwargs)
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
                 self._timed(contest, device, sides.stock, True, *_copied((args, kwargs)))
         except RuntimeError:  # a lack of memory has many forms. Our call meets any other fault
-            self._has_won = True
+            contest.verdict = Verdict.WON
             if takes_our_place:  # and may have used its arguments up
+                self._trials_left = 0
                 raise
         # Not timed: just after a trial, a call looks about 5% quicker than it is.
         return sides.ours(*args, **kwargs)
+
+    def _judge_by_others(self, contest: Contest) -> None:
+        contests = self._contests.values()
+        if self._has_won or sum(each.lead for each in contests) >= 0:
+            contest.verdict = Verdict.WON
+        else:
+            contest.verdict = Verdict.LOST
+            self.loss = self.loss or min(contests, key=lambda each: each.lead).seconds
 
     def _timed(
         self,
